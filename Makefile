@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra requirements for the environment, such as exact versions.
+PINS ?=
+BIN = $(VENV)/bin
+READY = $(VENV)/.installed
+# One thread a process: the workers already fill the cores.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8
+
+.PHONY: demo test test-exhaustive test-oldest lint
+
+demo: $(READY)
+	$(BIN)/python examples/train_svm.py
+	$(BIN)/tkernels bench --quick
+
+test: $(READY)
+	$(PYTEST)
+
+test-exhaustive: $(READY)
+	$(PYTEST) -m exhaustive
+
+test-oldest:
+	$(MAKE) test test-exhaustive VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable ".[dev]" $(PINS)
+	touch $@

@@ -1,0 +1,3 @@
+from tkernels.cli import app
+
+app(prog_name="tkernels")

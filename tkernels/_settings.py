@@ -1,0 +1,108 @@
+"""Process-wide settings. A value given to `configure` wins over its environment variable."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+try:
+    import triton  # noqa: F401
+
+    HAS_TRITON = True
+except ImportError:
+    HAS_TRITON = False
+
+T = TypeVar("T")
+
+_BACKENDS = {"auto": "auto", "triton": "triton", "reference": "reference"}
+_SWITCH = {"0": False, "1": True, "false": False, "true": True, "off": False, "on": True}
+
+
+class _Configured:
+    backend: str | None = None
+    check: bool | None = None
+
+
+_configured = _Configured()
+
+
+class _Restore(AbstractContextManager[None]):
+    def __init__(self, previous: dict[str, object]) -> None:
+        self._previous = previous
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exception: object) -> None:
+        for name, value in self._previous.items():
+            setattr(_configured, name, value)
+
+
+def configure(*, backend: str | None = None, check: bool | None = None) -> AbstractContextManager[None]:
+    """Change settings for the whole process, or, in a `with` statement, until the block ends.
+
+    Args:
+        backend: "auto" runs the kernels on GPU tensors and plain torch on all others. "triton" always runs
+            the kernels, interpreted for CPU tensors. "reference" always runs plain torch.
+            Overrides TKERNELS_BACKEND.
+        check: Whether to validate labels and indices on the host, which waits for the device. Until it is
+            set, CPU tensors are checked and GPU tensors are not. Overrides TKERNELS_CHECK.
+
+    Example:
+        >>> with tk.configure(backend="triton"):
+        ...     tk.mean(torch.tensor([1.0, 2.0]))
+        tensor(1.5000)
+    """
+    changes: dict[str, object] = {}
+    if backend is not None:
+        changes["backend"] = _choose("backend", backend, _BACKENDS)
+    if check is not None:
+        changes["check"] = _choose("check", check, _SWITCH)
+    previous = {name: getattr(_configured, name) for name in changes}
+    for name, value in changes.items():
+        setattr(_configured, name, value)
+    return _Restore(previous)
+
+
+def backend() -> str:
+    return _configured.backend or _from_environment("TKERNELS_BACKEND", _BACKENDS) or "auto"
+
+
+def check() -> bool | None:
+    """None leaves the choice to each tensor's device."""
+    if _configured.check is None:
+        return _from_environment("TKERNELS_CHECK", _SWITCH)
+    return _configured.check
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("TKERNELS_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tkernels"
+
+
+def uses_kernels(tensor: Tensor) -> bool:
+    chosen = backend()
+    if chosen == "triton" and not HAS_TRITON:
+        raise RuntimeError("the 'triton' backend needs Triton, which is not installed; choose 'auto'")
+    return chosen == "triton" or (chosen == "auto" and HAS_TRITON and tensor.is_cuda)
+
+
+def checks_values(tensor: Tensor) -> bool:
+    chosen = check()
+    return tensor.is_cpu if chosen is None else chosen
+
+
+def _from_environment(variable: str, choices: Mapping[str, T]) -> T | None:
+    text = os.environ.get(variable)
+    return _choose(variable, text, choices) if text else None
+
+
+def _choose(name: str, given: object, choices: Mapping[str, T]) -> T:
+    key = str(given).strip().lower()
+    if key not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {given!r}")
+    return choices[key]

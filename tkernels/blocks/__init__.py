@@ -1,0 +1,1 @@
+"""Device functions that several op families use."""

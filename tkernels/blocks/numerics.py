@@ -1,0 +1,32 @@
+"""Precision rules: compute in float32, or in float64 for float64."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(value):
+    return value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
+
+
+@triton.jit
+def wide_scalar(number, pointer):
+    """`number` in the type of arithmetic on what `pointer` holds. Annotate a float argument as tl.float64."""
+    return tl.full((), number, tl.float64 if pointer.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def divide(numerator, denominator):
+    """Division by a scalar, correctly rounded so that n / n is 1. A GPU's float32 `/` is good to 2 ulp."""
+    denominator = tl.full((), denominator, numerator.dtype)
+    if numerator.dtype == tl.float64:
+        quotient = numerator / denominator
+    else:
+        quotient = tl.div_rn(numerator, denominator)
+    return quotient
+
+
+@triton.jit
+def at_least(value, floor):
+    """max(value, floor). Plain tl.maximum drops NaN on a GPU and would hide a diverged model."""
+    return tl.maximum(value, tl.full((), floor, value.dtype), propagate_nan=tl.PropagateNan.ALL)

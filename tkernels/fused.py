@@ -1,0 +1,13 @@
+"""A value and its gradient from one call, outside autograd.
+
+Each function takes its op's arguments and `grad_output`, a number or a tensor that broadcasts to the value:
+
+    loss, grad = tk.fused.hinge_loss(scores, labels)
+    scores.backward(grad)
+"""
+
+from tkernels.ops.hinge.api import fused_hinge_loss as hinge_loss
+from tkernels.ops.mean.api import fused_mean as mean
+from tkernels.ops.nll.api import fused_nll_loss as nll_loss
+
+__all__ = ["hinge_loss", "mean", "nll_loss"]

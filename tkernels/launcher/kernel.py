@@ -1,0 +1,108 @@
+"""A Triton kernel together with everything needed to plan it."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from tkernels.launcher import tables
+from tkernels.launcher.execute import Launch, execute
+from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Plan, Problem, Source, gpu_for
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A search space, the choice to make in it when nothing is tuned, and the grid that a choice needs.
+
+    Every configuration in `space` must be correct for every problem.
+    """
+
+    space: Sequence[triton.Config]
+    heuristic: Callable[[Problem, Gpu], triton.Config]
+    grid: Callable[[Problem, triton.Config, Gpu], Grid]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`sparse` maps a launch's arguments to the elements it touches in tensors that it gathers or scatters."""
+
+    function: Any
+    schedule: Schedule
+    sparse: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.function.fn.__name__)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with the source of the kernel or of any device function that it calls."""
+        return hashlib.sha256("".join(_sources(self.function.fn)).encode()).hexdigest()[:16]
+
+    def plan(self, problem: Problem, device: torch.device) -> Plan:
+        return plan(self, problem, gpu_for(device))
+
+    def launch(self, plan: Plan, device: torch.device, /, **arguments: Any) -> None:
+        if 0 not in plan.grid:
+            execute(Launch(self, plan, device, arguments))
+
+
+_overrides: dict[Kernel, triton.Config] = {}
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
+    config, source = _choose_config(kernel, problem, gpu)
+    grid = kernel.schedule.grid(problem, config, gpu)
+    if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
+        raise ValueError(
+            f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}"
+        )
+    return Plan(grid, config, source)
+
+
+@contextmanager
+def override(kernel: Kernel, config: triton.Config) -> Iterator[None]:
+    """Launch `kernel` with `config`, whatever the tables say."""
+    previous = dict(_overrides)
+    _overrides[kernel] = config
+    plan.cache_clear()
+    try:
+        yield
+    finally:
+        _overrides.clear()
+        _overrides.update(previous)
+        plan.cache_clear()
+
+
+def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
+    release = ".".join(triton.__version__.split(".")[:2])
+    dtype = str(problem.dtype).removeprefix("torch.")
+    return tables.Key(kernel.name, kernel.fingerprint, release, dtype, problem.variant, problem.bucket)
+
+
+def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source]:
+    if kernel in _overrides:
+        return _overrides[kernel], "override"
+    for source, path in tables.search_path(gpu):
+        if table := tables.read(path):
+            stored = table.get(table_key(kernel, problem))
+            # Only the search space is known to be correct, so an entry outside it is stale.
+            for config in kernel.schedule.space:
+                if config.all_kwargs() == stored:
+                    return config, source
+    return kernel.schedule.heuristic(problem, gpu), "heuristic"
+
+
+def _sources(function: Any) -> Iterator[str]:
+    yield inspect.getsource(function)
+    for name in function.__code__.co_names:
+        callee = function.__globals__.get(name)
+        if isinstance(callee, triton.KernelInterface):
+            yield from _sources(callee.fn)

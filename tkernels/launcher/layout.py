@@ -1,0 +1,145 @@
+"""Describe tensors of any layout to a kernel, so that it reads them in place.
+
+Axes are sorted into memory order and merged wherever all tensors allow. Dense tensors end with one axis of
+stride 1, for which Triton compiles the index arithmetic away.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Ints = tuple[int, ...]
+Layout = tuple[Ints, Ints]
+# A tensor and its stride along each merged axis. No strides: one value serves every position.
+Operand = tuple[Tensor, *Ints]
+
+VECTOR_BYTES = 16
+# A shorter row would be mostly ragged ends.
+SHORTEST_PEELED_ROW = 64
+
+
+class Walk(NamedTuple):
+    """Positions 0 to `total` - 1, which unravel over `sizes`, outermost axis first."""
+
+    total: int
+    sizes: Ints
+    strides: tuple[Ints, ...]
+
+
+class Matrix(NamedTuple):
+    """A tensor seen as rows and columns, each of them a walk with the tensor's strides first.
+
+    `vector` is the tile, in (rows, columns), that one aligned access can move. With `peel`, that holds
+    only between the ragged ends of each row.
+    """
+
+    rows: Walk
+    columns: Walk
+    vector: tuple[int, int]
+    peel: bool
+    fastest: str
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.total, self.columns.total
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """What a kernel passes on to the functions of `blocks.matrix`."""
+        return {
+            "rows": (self.rows.total, self.rows.sizes, self.rows.strides[0]),
+            "columns": (self.columns.total, self.columns.sizes, self.columns.strides[0]),
+            "VECTOR": self.vector,
+            "PEEL": self.peel,
+        }
+
+
+def footprint(tensor: Tensor) -> int:
+    """The bytes that a tensor's elements occupy. An expanded axis counts once."""
+    sizes = (
+        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return math.prod(sizes) * tensor.itemsize
+
+
+def operand(tensor: Tensor | None) -> Operand | None:
+    """A tensor with its own strides, for a kernel that indexes it by axis."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def flatten(lead: Tensor, *others: Tensor | None, skip: Ints = ()) -> tuple[Walk, list[Operand | None]]:
+    """Walk `lead` in memory order, with `others` broadcast to it. If it is dense, position equals offset.
+
+    A tensor with more axes than `lead` is taken at index 0 of its axes `skip`.
+    """
+    walk = _walk((lead.shape, lead.stride()), _layouts(others), skip)
+    return walk, _operands(walk, others)
+
+
+def as_matrix(lead: Tensor, dims: Ints, *per_row: Tensor | None) -> tuple[Matrix, list[Operand | None]]:
+    """See the axes `dims` of `lead` as columns and the rest as rows.
+
+    A tensor in `per_row` broadcasts to the rows' shape, or has `lead`'s rank and is taken at column 0.
+    """
+    matrix = _matrix((lead.shape, lead.stride()), lead.itemsize, dims, _layouts(per_row))
+    return matrix, _operands(matrix.rows, per_row)
+
+
+def _layouts(tensors: Sequence[Tensor | None]) -> tuple[Layout | None, ...]:
+    return tuple([None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors])
+
+
+def _operands(walk: Walk, tensors: Sequence[Tensor | None]) -> list[Operand | None]:
+    pairs = zip(tensors, walk.strides[1:], strict=True)
+    return [None if tensor is None else (tensor, *strides) for tensor, strides in pairs]
+
+
+@functools.lru_cache(maxsize=4096)
+def _walk(lead: Layout, others: tuple[Layout | None, ...], skip: Ints) -> Walk:
+    shape, lead_strides = lead
+    by_tensor = [lead_strides, *(_broadcast_strides(other, len(shape), skip) for other in others)]
+    axes = [(size, steps) for size, *steps in zip(shape, *by_tensor, strict=True) if size != 1]
+    # An expanded axis goes outermost, which keeps neighbouring lanes on neighbouring addresses.
+    axes.sort(key=lambda axis: axis[1][0] or math.inf, reverse=True)
+    merged: list[tuple[int, list[int]]] = []
+    for size, steps in axes:
+        if merged and merged[-1][1] == [size * step for step in steps]:
+            size *= merged.pop()[0]
+        merged.append((size, steps))
+    merged = merged or [(1, [0] * len(by_tensor))]
+    first, *rest = zip(*(steps for _, steps in merged), strict=True)
+    sizes = tuple(size for size, _ in merged)
+    return Walk(math.prod(shape), sizes, (first, *(strides if any(strides) else () for strides in rest)))
+
+
+def _broadcast_strides(layout: Layout | None, rank: int, skip: Ints) -> Ints:
+    layout = layout or ((), ())
+    shape, strides = _without(layout, skip) if len(layout[0]) > rank else layout
+    own = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (rank - len(own)) + own
+
+
+@functools.lru_cache(maxsize=4096)
+def _matrix(lead: Layout, itemsize: int, dims: Ints, per_row: tuple[Layout | None, ...]) -> Matrix:
+    kept = tuple(dim for dim in range(len(lead[0])) if dim not in dims)
+    rows, columns = _walk(_without(lead, dims), per_row, dims), _walk(_without(lead, kept), (), ())
+    row_strides, column_strides = rows.strides[0], columns.strides[0]
+    lanes = VECTOR_BYTES // itemsize
+
+    if (row_strides[-1] or math.inf) < (column_strides[-1] or math.inf):
+        width = math.gcd(lanes, rows.sizes[-1], *row_strides[:-1], *column_strides)
+        return Matrix(rows, columns, (width if row_strides[-1] == 1 else 1, 1), False, "rows")
+    width = math.gcd(lanes, columns.sizes[-1], *column_strides[:-1], *row_strides)
+    if column_strides == (1,) and width < lanes and columns.total >= SHORTEST_PEELED_ROW:
+        return Matrix(rows, columns, (1, lanes), True, "columns")
+    return Matrix(rows, columns, (1, width if column_strides[-1] == 1 else 1), False, "columns")
+
+
+def _without(layout: Layout, dims: Ints) -> Layout:
+    shape, strides = (
+        tuple(value for dim, value in enumerate(values) if dim not in dims) for values in layout
+    )
+    return shape, strides

@@ -1,0 +1,63 @@
+"""Compile a recorded launch for a GPU that need not be present."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tkernels.launcher.execute import Launch
+from tkernels.offline.interpreter import LANGUAGE_LOCK
+from tkernels.offline.machine_code import AmdBinary, Binary, NvidiaBinary
+
+# Each target with the most shared memory that one program may use. Triton checks that only on loading.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+}
+MOST_THREADS = 1024
+
+
+def compile_launch(launch: Launch, target: str) -> Binary:
+    """Compile with the specialisation of a real launch: alignment, integer widths, ones and Nones.
+
+    Raises:
+        ValueError: If the target is unknown, or could not load the result.
+    """
+    if target not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}; got {target!r}")
+    function = launch.kernel.function
+    if not isinstance(function, triton.JITFunction):
+        raise ValueError("Triton cannot compile while TRITON_INTERPRET is set; unset it")
+    gpu, shared_limit = TARGETS[target]
+    # Triton keeps binaries by device, so a name in that place keeps these apart from a real GPU's.
+    driver = SimpleNamespace(
+        get_current_device=lambda: target, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
+    )
+    with LANGUAGE_LOCK, active_driver(driver):
+        compiled = function.run(
+            grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords
+        )
+    binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
+    threads = compiled.metadata.num_warps * gpu.warp_size
+    if binary.shared_bytes > shared_limit or threads > MOST_THREADS:
+        raise ValueError(
+            f"{launch.kernel.name} needs {threads} threads and {binary.shared_bytes} bytes of shared memory; "
+            f"{target} allows {MOST_THREADS} and {shared_limit}"
+        )
+    return binary
+
+
+@contextmanager
+def active_driver(driver: Any) -> Iterator[None]:
+    # Reading the public `active` would start the real driver, which fails without a GPU.
+    previous = triton.runtime.driver._active
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(previous)

@@ -1,0 +1,102 @@
+"""Read resources and access widths from a compiled kernel."""
+
+import re
+import subprocess
+import tempfile
+from abc import ABC, abstractmethod
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import triton
+
+
+class Binary(ABC):
+    """Figures are read on demand, because disassembling takes longer than compiling."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+        self.shared_bytes: int = compiled.metadata.shared
+
+    @property
+    @abstractmethod
+    def registers(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def spill_bytes(self) -> int:
+        """Stack or scratch memory per thread."""
+
+    @property
+    @abstractmethod
+    def opcodes(self) -> list[str]: ...
+
+    @abstractmethod
+    def _width(self, opcode: str, kind: str) -> int | None:
+        """Bits per thread, if `opcode` is a "load" or "store" (`kind`) of global memory."""
+
+    @property
+    def loads(self) -> Counter[int]:
+        """How many instructions load from global memory, by their width in bits."""
+        return Counter(filter(None, (self._width(opcode, "load") for opcode in self.opcodes)))
+
+    @property
+    def stores(self) -> Counter[int]:
+        return Counter(filter(None, (self._width(opcode, "store") for opcode in self.opcodes)))
+
+
+class NvidiaBinary(Binary):
+    @property
+    def registers(self) -> int:
+        return _number(r"REG:(\d+)", self._usage)
+
+    @property
+    def spill_bytes(self) -> int:
+        return _number(r"STACK:(\d+)", self._usage)
+
+    @cached_property
+    def opcodes(self) -> list[str]:
+        return re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(?!NOP)([A-Z][\w.]*)", self._dump("-sass"))
+
+    def _width(self, opcode: str, kind: str) -> int | None:
+        if not opcode.startswith("LDG." if kind == "load" else "STG."):
+            return None
+        suffix = re.search(r"\.[US]?(8|16|64|128|256)\b", opcode)
+        return int(suffix[1]) if suffix else 32
+
+    @cached_property
+    def _usage(self) -> str:
+        return self._dump("-res-usage")
+
+    def _dump(self, flag: str) -> str:
+        tool = Path(triton.knobs.nvidia.cuobjdump.path)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(self._compiled.asm["cubin"])
+            # cuobjdump looks for its disassembler on PATH, and Triton ships that beside it.
+            path = {"PATH": str(tool.parent)}
+            return subprocess.run(
+                [tool, flag, cubin.name], env=path, capture_output=True, text=True, check=True
+            ).stdout
+
+
+class AmdBinary(Binary):
+    @property
+    def registers(self) -> int:
+        return _number(r"\.vgpr_count:\s+(\d+)", self._compiled.asm["amdgcn"])
+
+    @property
+    def spill_bytes(self) -> int:
+        return _number(r"\.private_segment_fixed_size:\s+(\d+)", self._compiled.asm["amdgcn"])
+
+    @cached_property
+    def opcodes(self) -> list[str]:
+        return re.findall(r"\n\s+((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", self._compiled.asm["amdgcn"])
+
+    def _width(self, opcode: str, kind: str) -> int | None:
+        unit = re.match(rf"(?:global|buffer|flat)_{kind}_[us]?(byte|short|dword)(?:x(\d))?", opcode)
+        return {"byte": 8, "short": 16, "dword": 32}[unit[1]] * int(unit[2] or 1) if unit else None
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])

@@ -1,0 +1,105 @@
+"""Count what a call would do on a GPU, and catch wild accesses and races on the way."""
+
+import math
+import weakref
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tkernels.launcher.execute import Launch, executing_with
+from tkernels.offline import torch_model
+from tkernels.offline.accesses import Trace
+
+
+class Event(NamedTuple):
+    """One launch. A kernel's bytes are counted lane by lane; a torch op's are modelled."""
+
+    name: str
+    is_kernel: bool
+    read: int
+    written: int
+    distinct: int
+
+
+class Meter:
+    """A context manager for one thread's work. Kernels that run on a GPU are counted, but their bytes are not.
+
+    An access outside the kernel's arguments raises OutOfBoundsError. Memory from `torch.empty` is poisoned, so
+    an output that a kernel leaves unwritten shows in the result.
+    """
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.races: list[str] = []
+        self.syncs = 0
+        self.peak_bytes = 0
+        self._live: dict[int, int] = {}
+        self._in_kernel = False
+
+    @property
+    def launches(self) -> int:
+        return len(self.events)
+
+    @property
+    def kernel_launches(self) -> int:
+        return sum(event.is_kernel for event in self.events)
+
+    @property
+    def bytes(self) -> int:
+        return sum(event.read + event.written for event in self.events)
+
+    def __enter__(self) -> Self:
+        self._hooks = ExitStack()
+        self._execute = self._hooks.enter_context(executing_with(self._on_launch))
+        self._hooks.enter_context(_TorchOps(self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._hooks.close()
+
+    def _on_launch(self, launch: Launch) -> None:
+        trace = Trace(launch.kernel.name, launch.tensors)
+        self._in_kernel = True
+        try:
+            with trace.watching():
+                self._execute(launch)
+        finally:
+            self._in_kernel = False
+        self.events.append(Event(launch.kernel.name, True, trace.read, trace.written, trace.distinct_bytes()))
+        self.races += trace.races()
+
+    def _on_torch_op(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        # The interpreter keeps its own books with torch.
+        if self._in_kernel:
+            return
+        self.syncs += torch_model.waits_for_device(op, inputs)
+        if moved := torch_model.traffic(op, inputs, outputs):
+            self.events.append(Event(torch_model.name_of(op), False, *moved, sum(moved)))
+        given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        for output in outputs:
+            storage = output.untyped_storage()
+            if storage.data_ptr() and storage.data_ptr() not in given:
+                self._live[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
+            if torch_model.name_of(op) in torch_model.ALLOCATIONS:
+                output.fill_(math.nan if output.is_floating_point() else 0x55)
+        self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
+
+
+class _TorchOps(TorchDispatchMode):
+    def __init__(self, meter: Meter) -> None:
+        super().__init__()
+        self._meter = meter
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        self._meter._on_torch_op(op, _tensors((args, kwargs)), _tensors(result))
+        return result
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,103 @@
+"""Checks that need only shapes, types and devices. Each names the argument, what came and what was expected."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Types(NamedTuple):
+    description: str
+    members: frozenset[torch.dtype]
+
+
+_SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
+_UNSIGNED = {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+FLOATS = Types(
+    "float16, bfloat16, float32 or float64",
+    frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}),
+)
+INTEGERS = Types("an integer type", frozenset(_SIGNED | _UNSIGNED))
+REALS = Types(
+    f"bool, an integer type, {FLOATS.description}", FLOATS.members | INTEGERS.members | {torch.bool}
+)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of arithmetic, and of a loss."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def require_tensor(name: str, value: object, types: Types, beside: Tensor | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if type(value).__name__ == "DTensor":
+        raise TypeError(
+            f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() or .to_local() on it"
+        )
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor; got layout {value.layout}")
+    if value.dtype not in types.members:
+        raise TypeError(f"{name} must be {types.description}; got {value.dtype}")
+    if beside is not None and value.device != beside.device:
+        raise ValueError(f"{name} must be on input's device, {beside.device}; got {value.device}")
+
+
+def on_device_of(input: Tensor, name: str, value: Tensor) -> Tensor:
+    """For scalars and offsets, which may also come from the CPU."""
+    if value.device == input.device:
+        return value
+    if not value.is_cpu:
+        raise ValueError(f"{name} must be on input's device, {input.device}, or the CPU; got {value.device}")
+    return value.to(input.device, non_blocking=True)
+
+
+def require_constant(name: str, value: Tensor) -> None:
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} gets no gradient, but it requires one; pass {name}.detach()")
+
+
+def require_broadcast(name: str, value: Tensor, shape: Sequence[int], whose: str) -> None:
+    fits = value.ndim <= len(shape)
+    for size, wanted in zip(reversed(value.shape), reversed(shape), strict=False):
+        fits = fits and (size == 1 or size == wanted)
+    if not fits:
+        raise ValueError(f"{name} must broadcast to {whose} shape {list(shape)}; got {list(value.shape)}")
+
+
+def number(name: str, value: object, expected: str = "a number") -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be {expected}; got {type(value).__name__}")
+    return float(value)
+
+
+def finite_number(name: str, value: object, expected: str = "a number") -> float:
+    real = number(name, value, expected)
+    if not -math.inf < real < math.inf:
+        raise ValueError(f"{name} must be finite; got {real}")
+    return real
+
+
+def integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    whole = int(value)
+    if not -(2**63) <= whole < 2**63:
+        raise ValueError(f"{name} must fit in 64 bits; got {whole}")
+    return whole
+
+
+def flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def axis(name: str, value: object, rank: int) -> int:
+    dim = integer(name, value)
+    if not -rank <= dim < rank:
+        raise IndexError(f"{name} must be from {-rank} to {rank - 1}; got {dim}")
+    return dim % rank

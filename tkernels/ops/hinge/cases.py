@@ -1,0 +1,83 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.layout import footprint
+from tkernels.nn import HingeLoss
+from tkernels.ops.hinge.api import fused_hinge_loss, hinge_loss
+from tkernels.ops.spec import Arguments, Case, Op, Sampler, Shape, Workload
+
+
+def eager(
+    input: Tensor,
+    target: Tensor,
+    margin: float = 1.0,
+    squared: bool = False,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+) -> Tensor:
+    sign = 2 * target.to(input.dtype) - 1
+    # Of the cases, only those with int64 labels may hold -1.
+    sign = sign.clamp(min=-1) if target.dtype == torch.int64 else sign
+    losses = torch.relu(margin - sign * input)
+    losses = losses.square() if squared else losses
+    losses = losses if weight is None else losses * weight
+    if reduction == "none":
+        return losses
+    if normalizer is not None:
+        return losses.sum() / normalizer
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _scores(draw: Sampler, shape: Shape, labels: torch.dtype, **options: Any) -> Arguments:
+    return {"input": draw.normal(shape), "target": draw.integers(shape, 0, 2).to(labels), **options}
+
+
+def _signed(draw: Sampler, shape: Shape) -> Arguments:
+    signs = 2 * draw.integers(shape, 0, 2) - 1
+    return {"input": draw.normal(shape), "target": signs, "margin": 0.3, "squared": True, "reduction": "sum"}
+
+
+def _weighted(draw: Sampler, shape: Shape) -> Arguments:
+    return _scores(draw, shape, torch.int8, weight=draw.uniform(shape[-1:], 0.5, 2), reduction="none")
+
+
+def _squared_weighted(draw: Sampler, shape: Shape) -> Arguments:
+    weight, normalizer = draw.uniform(shape, 0.5, 2), draw.integers((), 50, 100)
+    return _scores(draw, shape, torch.uint8, squared=True, weight=weight, normalizer=normalizer)
+
+
+def _floor_bytes(arguments: Arguments) -> int:
+    """Read every tensor, write the gradient, and, if unreduced, write the losses and read their gradient."""
+    input: Tensor = arguments["input"]
+    unreduced = 2 * input.numel() * max(input.itemsize, 4) if arguments.get("reduction") == "none" else 0
+    return (
+        footprint(input)
+        + unreduced
+        + sum(footprint(value) for value in arguments.values() if torch.is_tensor(value))
+    )
+
+
+HINGE_LOSS = Op(
+    hinge_loss,
+    eager,
+    fused=fused_hinge_loss,
+    module=HingeLoss,
+    cases={
+        "float labels": Case((9, 1009), lambda draw, shape: _scores(draw, shape, draw.dtype)),
+        "bool labels": Case((301,), lambda draw, shape: _scores(draw, shape, torch.bool, normalizer=77.0)),
+        "squared": Case((3, 5, 7), _signed),
+        "weighted, unreduced": Case((7, 33), _weighted),
+        "squared, weighted": Case((11, 19), _squared_weighted),
+    },
+    workloads=[
+        Workload("float labels", torch.float32, lambda elements: (elements,)),
+        Workload("bool labels", torch.bfloat16, lambda elements: (elements,)),
+    ],
+    floor_bytes=_floor_bytes,
+    axes="the shape of the scores",
+    ranks=range(65),
+    labels=(("target", 2),),
+)

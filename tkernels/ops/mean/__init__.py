@@ -1,0 +1,1 @@
+"""Mean, of a whole tensor or over some of its axes."""

@@ -1,0 +1,132 @@
+import torch
+from torch import Tensor
+
+from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels.ops import arguments
+from tkernels.ops.fusion import split_grad_output, value_and_gradient
+from tkernels.ops.nll import reference
+from tkernels.ops.nll.options import Options
+from tkernels.ops.reduction import parse_normalizer, parse_reduction
+from tkernels.ops.values import reject
+
+if HAS_TRITON:
+    from tkernels.ops.nll import operators
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    log_input: bool = True,
+    dim: int = 1,
+    normalizer: float | Tensor | None = None,
+) -> Tensor:
+    """Negative log-likelihood: -weight[label] * input[label] for each row.
+
+    Only the label's entry is read, so -inf or NaN in another class does no harm.
+
+    Args:
+        input: Log-probabilities, with the classes on axis `dim`.
+        target: Integer labels, shaped as `input` without that axis. A label outside the classes raises
+            IndexError or, with checks off, makes that row's loss and gradient NaN.
+        weight: One factor per class. They get no gradient.
+        ignore_index: A label whose rows have no loss, no gradient and no share in the mean, or None.
+        reduction: "none", "sum" or "mean". The mean divides by the summed weights of the rows that count,
+            and is 0 if that is 0.
+        log_input: False if `input` holds probabilities p. The loss is then -log(max(p, 1e-7)), and its slope
+            -1 / max(p, 1e-10). In float16 both floors are 6.104e-5.
+        dim: The class axis. A 1-d input is a single row.
+        normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
+
+    Returns:
+        The loss in float32, or in float64 for a float64 input.
+
+    Example:
+        >>> tk.nll_loss(torch.tensor([[-0.5, -1.0], [-2.0, -0.25]]), torch.tensor([0, 1]))
+        tensor(0.3750)
+    """
+    target, divisor_tensor, options = _parse(
+        input, target, weight, ignore_index, reduction, log_input, dim, normalizer
+    )
+    if not uses_kernels(input):
+        return reference.nll_loss(input, target, weight, divisor_tensor, options)
+    return operators.LOSS(input, target, weight, divisor_tensor, options)
+
+
+@torch.no_grad()
+def fused_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    log_input: bool = True,
+    dim: int = 1,
+    normalizer: float | Tensor | None = None,
+    grad_output: float | Tensor = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`nll_loss` and its gradient times `grad_output`.
+
+    Example:
+        >>> tk.fused.nll_loss(torch.tensor([[-0.5, -1.0]]), torch.tensor([1]))
+        (tensor(1.), tensor([[ 0., -1.]]))
+    """
+    target, divisor_tensor, options = _parse(
+        input, target, weight, ignore_index, reduction, log_input, dim, normalizer
+    )
+    upstream, scale = split_grad_output(
+        grad_output, input, target.shape if options.reduction == "none" else ()
+    )
+    if not uses_kernels(input):
+        return value_and_gradient(
+            lambda values: reference.nll_loss(values, target, weight, divisor_tensor, options),
+            input,
+            upstream,
+            scale,
+        )
+    return operators.fused(input, target, weight, divisor_tensor, upstream, scale, options)
+
+
+def _parse(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int | None,
+    reduction: str,
+    log_input: bool,
+    dim: int,
+    normalizer: float | Tensor | None,
+) -> tuple[Tensor, Tensor | None, Options]:
+    arguments.require_tensor("input", input, arguments.FLOATS)
+    arguments.require_tensor("target", target, arguments.INTEGERS, input)
+    if input.ndim == 0:
+        raise ValueError("input must have a class axis; got a 0-d tensor")
+    dim = 0 if input.ndim == 1 and dim == 1 else arguments.axis("dim", dim, input.ndim)
+    shape = input.shape
+    classes, rows = shape[dim], shape[:dim] + shape[dim + 1 :]
+    if target.shape != rows:
+        raise ValueError(
+            f"target must have shape {list(rows)}, which is input's {list(shape)} without its class axis "
+            f"dim={dim}; got {list(target.shape)}"
+        )
+    if classes == 0 and target.numel() > 0:
+        raise ValueError(f"input must have at least one class on axis {dim}; got shape {list(shape)}")
+    if weight is not None:
+        arguments.require_tensor("weight", weight, arguments.FLOATS, input)
+        arguments.require_constant("weight", weight)
+        if weight.shape != (classes,):
+            raise ValueError(f"weight must have shape [{classes}], one per class; got {list(weight.shape)}")
+    if ignore_index is not None:
+        ignore_index = arguments.integer("ignore_index", ignore_index)
+    reduction = parse_reduction(reduction)
+    divisor, divisor_tensor = parse_normalizer(normalizer, reduction, input)
+    options = Options(dim, ignore_index, arguments.flag("log_input", log_input), reduction, divisor)
+    if checks_values(target):
+        _, bad = reference.classify(target, classes, ignore_index)
+        rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
+        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes))
+    return target, divisor_tensor, options

@@ -1,0 +1,115 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.blocks.reduction import finish, partials_for
+from tkernels.launcher.layout import as_matrix, flatten, operand
+from tkernels.launcher.plan import Problem
+from tkernels.ops.nll.kernels import BACKWARD, FORWARD
+from tkernels.ops.nll.options import Options, probability_floors
+from tkernels.ops.reduction import empty_loss
+from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
+
+
+@Operator
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
+) -> Outputs:
+    """The loss and, for a mean that has to count its rows, their summed weight."""
+    loss = empty_loss(input, target, options.reduction)
+    counted = torch.empty_like(loss) if options.divisor is None and divisor_tensor is None else None
+    yield [loss] if counted is None else [loss, counted]
+
+    losses, total = (loss, None) if options.reduction == "none" else (None, loss)
+    lead = target if losses is None else losses
+    walk, (labels, values) = flatten(lead, target, input, skip=(options.dim,))
+    plan = FORWARD.plan(Problem((walk.total,), input.dtype), input.device)
+    partials, partial_counts = partials_for(total, plan), partials_for(counted, plan)
+    divisor = options.divisor or 0.0
+    FORWARD.launch(
+        plan,
+        input.device,
+        values=values,
+        labels=labels,
+        weights=operand(weight),
+        losses=losses,
+        partials=partials,
+        partial_counts=partial_counts,
+        count=walk.total,
+        sizes=walk.sizes,
+        classes=input.shape[options.dim],
+        class_stride=input.stride(options.dim),
+        ignore_index=options.ignore_index,
+        divisor=divisor,
+        divisor_pointer=divisor_tensor,
+        FLOOR=None if options.log_input else probability_floors(input.dtype)[0],
+    )
+    finish(partials, total, divisor, divisor_tensor, partial_counts, counted)
+
+
+@Operator
+def nll_loss_backward(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    divisor_tensor: Tensor | None,
+    upstream: Tensor | None,
+    scale: float,
+    options: Options,
+) -> Outputs:
+    grad = torch.empty_like(input)
+    yield [grad]
+
+    probabilities = None if options.log_input else input
+    matrix, (values, labels, factors) = as_matrix(grad, (options.dim,), probabilities, target, upstream)
+    BACKWARD.launch(
+        BACKWARD.plan(Problem(matrix.shape, input.dtype, matrix.fastest), input.device),
+        input.device,
+        values=values,
+        labels=labels,
+        weights=operand(weight),
+        upstream=factors,
+        grads=grad,
+        class_stride=input.stride(options.dim),
+        ignore_index=options.ignore_index,
+        scale=scale,
+        divisor=options.divisor or 0.0,
+        divisor_pointer=divisor_tensor,
+        FLOOR=None if options.log_input else probability_floors(input.dtype)[1],
+        **matrix.arguments,
+    )
+
+
+def fused(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    divisor_tensor: Tensor | None,
+    upstream: Tensor | None,
+    scale: float,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    """The two kernels in a row: a mean's gradient needs the whole count, and only the labels are read twice."""
+    outputs = nll_loss(input, target, weight, divisor_tensor, options)
+    tensors, _ = _keep(outputs, input, target, weight, divisor_tensor, options)
+    return outputs[0], nll_loss_backward(*tensors, upstream, scale, options)[0]
+
+
+def _keep(
+    outputs: list[Tensor],
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    divisor_tensor: Tensor | None,
+    options: Options,
+) -> Kept:
+    return (input, target, weight, outputs[1] if len(outputs) > 1 else divisor_tensor), options
+
+
+def _gradients(upstream: Tensor, kept: Sequence[Any], options: Options) -> list[Tensor]:
+    return nll_loss_backward(*kept, upstream, 1.0, options)
+
+
+LOSS = Differentiable(nll_loss, _keep, _gradients)

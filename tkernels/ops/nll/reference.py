@@ -1,0 +1,43 @@
+import math
+
+import torch
+from torch import Tensor
+
+from tkernels._settings import checks_values
+from tkernels.ops.arguments import wide
+from tkernels.ops.nll.options import Options, probability_floors
+from tkernels.ops.reduction import reduce
+
+
+def classify(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """Which labels count, and which are bad. The rest are ignored."""
+    label = target.long()
+    wanted = torch.ones_like(label, dtype=torch.bool) if ignore_index is None else label != ignore_index
+    in_range = (label >= 0) & (label < classes)
+    return wanted & in_range, wanted & ~in_range
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
+) -> Tensor:
+    dtype, dim = wide(input.dtype), options.dim
+    counts, bad = classify(target, input.shape[dim], options.ignore_index)
+    label = torch.where(counts, target.long(), 0)
+    if not checks_values(target):
+        # The factor marks a bad row's whole gradient. It costs a pass, which checked labels do not need.
+        input = input * torch.where(bad, math.nan, 1.0).to(input.dtype).unsqueeze(dim)
+    likelihood = torch.where(counts, input.gather(dim, label.unsqueeze(dim)).squeeze(dim).to(dtype), 1.0)
+    if not options.log_input:
+        likelihood = _floored_log(likelihood, *probability_floors(input.dtype))
+    row_weight = counts.to(dtype) if weight is None else torch.where(counts, weight.to(dtype)[label], 0.0)
+    losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0))
+    return reduce(losses, options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
+
+
+def _floored_log(probability: Tensor, loss_floor: float, slope_floor: float) -> Tensor:
+    """log(max(p, loss_floor)), with a slope of 1 / max(p, slope_floor) that does not vanish under the floors."""
+    raised = torch.where(
+        probability < slope_floor, slope_floor + (probability - probability.detach()), probability
+    )
+    log = raised.log()
+    return torch.where(probability < loss_floor, math.log(loss_floor) + (log - log.detach()), log)

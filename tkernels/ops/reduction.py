@@ -1,0 +1,65 @@
+"""`reduction` and `normalizer`, which mean the same for every loss."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tkernels.ops import arguments
+
+REDUCTIONS = ("none", "sum", "mean")
+
+
+def parse_reduction(reduction: object) -> str:
+    name = reduction.lower() if isinstance(reduction, str) else None
+    if name is None or name not in REDUCTIONS:
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean'; got {reduction!r}")
+    return name
+
+
+def parse_normalizer(
+    normalizer: float | Tensor | None, reduction: str, input: Tensor
+) -> tuple[float | None, Tensor | None]:
+    """The divisor as a number or else as a tensor. Neither means: divide by what the loss counts."""
+    if normalizer is None:
+        return (None if reduction == "mean" else 1.0), None
+    if reduction != "mean":
+        raise ValueError(f"normalizer needs reduction='mean', whose divisor it replaces; got {reduction!r}")
+    if isinstance(normalizer, Tensor):
+        arguments.require_tensor("normalizer", normalizer, arguments.REALS)
+        arguments.require_constant("normalizer", normalizer)
+        if normalizer.ndim != 0:
+            raise ValueError(
+                f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}"
+            )
+        return None, arguments.on_device_of(input, "normalizer", normalizer)
+    divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
+    if divisor < 0:
+        raise ValueError(f"normalizer must not be negative; got {normalizer}")
+    if torch.compiler.is_compiling():
+        # A graph is specialised on the floats that it passes to an op, and this one changes every step.
+        return None, input.new_ones((), dtype=torch.float64) * normalizer
+    return divisor, None
+
+
+def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:
+    """Room for a loss: one per element of `like`, in its memory order, or a scalar."""
+    dtype = arguments.wide(input.dtype)
+    return torch.empty_like(like, dtype=dtype) if reduction == "none" else input.new_empty((), dtype=dtype)
+
+
+def reduce(
+    losses: Tensor,
+    reduction: str,
+    counted: float | Tensor,
+    divisor: float | None,
+    divisor_tensor: Tensor | None,
+) -> Tensor:
+    """The references' twin of `blocks.reduction`."""
+    if reduction == "none":
+        return losses
+    count = divisor_tensor if divisor_tensor is not None else counted if divisor is None else divisor
+    if isinstance(count, Tensor):
+        count = count.to(losses.dtype)
+        return losses.sum() / torch.where(count == 0, math.inf, count)
+    return losses.sum() / (math.inf if count == 0 else count)

@@ -1,0 +1,120 @@
+"""Make kernel launches known to autograd and to torch.compile.
+
+A registered op costs tens of microseconds a call, which is most of a small loss. So eager code calls the
+launches directly, under a bare autograd.Function, and only tracing goes through the dispatcher.
+"""
+
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Outputs = Iterator[list[Tensor]]
+Kept = tuple[Sequence[Tensor | None], Any]
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    torch.dtype: "ScalarType",
+    bool: "bool",
+    str: "str",
+    int: "int",
+    int | None: "int?",
+    float: "float",
+    float | None: "float?",
+    tuple[int, ...]: "SymInt[]",
+}
+
+
+class Operator:
+    """Registers a generator that allocates its outputs, yields them, and then launches what fills them.
+
+    Tracing stops at the yield, so one function gives both the shapes and the values. The schema comes from its
+    annotations. The first parameter is a tensor, and the last is a NamedTuple of options.
+    """
+
+    def __init__(self, steps: Callable[..., Outputs]) -> None:
+        self._steps = steps
+        *leading, (_, self._options), _ = typing.get_type_hints(steps).items()
+        self._leading = len(leading)
+        parameters = [*leading, *typing.get_type_hints(self._options).items()]
+        self.name = steps.__name__
+        self.registered = torch.library.custom_op(
+            f"tkernels::{self.name}",
+            lambda *flat: self.run(*self.regroup(flat)),
+            mutates_args=(),
+            schema=f"({', '.join(f'{_SCHEMA_TYPES[kind]} {name}' for name, kind in parameters)}) -> Tensor[]",
+        )
+        self.registered.register_fake(lambda *flat: next(steps(*self.regroup(flat))))
+
+    def __call__(self, *arguments: Any) -> list[Tensor]:
+        if _is_traced(arguments[0]):
+            outputs: list[Tensor] = self.registered(*arguments[:-1], *arguments[-1])
+            return outputs
+        return self.run(*arguments)
+
+    def run(self, *arguments: Any) -> list[Tensor]:
+        # Unpacking asks for a second item, which runs the generator to its end.
+        (outputs,) = self._steps(*arguments)
+        return outputs
+
+    def regroup(self, flat: Sequence[Any]) -> tuple[Any, ...]:
+        values = [tuple(value) if isinstance(value, list) else value for value in flat]
+        return (*values[: self._leading], self._options(*values[self._leading :]))
+
+
+class Differentiable:
+    """Gives the first output of `forward` a gradient.
+
+    `keep(outputs, *arguments)` returns the tensors, and any other state, that the gradient needs.
+    `gradients(upstream, tensors, state)` returns those of the leading arguments.
+    """
+
+    def __init__(
+        self,
+        forward: Operator,
+        keep: Callable[..., Kept],
+        gradients: Callable[[Tensor, Sequence[Any], Any], Sequence[Tensor | None]],
+    ) -> None:
+        def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
+            tensors, ctx.state = keep(outputs, *arguments)
+            ctx.save_for_backward(*tensors)
+
+        def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+            # once_differentiable would let a gradient penalty through with its second derivative missing.
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"the kernels of {forward.name} have no double backward; for create_graph=True, "
+                    "compute it under tkernels.configure(backend='reference')"
+                )
+            leading = gradients(upstream, ctx.saved_tensors, ctx.state)
+            return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+        def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
+            outputs = forward.run(*arguments)
+            remember(ctx, outputs, arguments)
+            return outputs[0]
+
+        def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+            ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)
+            remember(ctx, output, forward.regroup(inputs))
+
+        methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(backward)}
+        function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        self._apply = function.apply
+        self._forward = forward
+        forward.registered.register_autograd(
+            lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup
+        )
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        value: Tensor = self._forward(*arguments)[0] if _is_traced(arguments[0]) else self._apply(*arguments)
+        return value
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TENSORS

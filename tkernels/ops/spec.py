@@ -1,0 +1,86 @@
+"""An op as data: all that the contract tests, the benchmark and `tkernels explain` know about it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.arguments import wide
+
+Shape = tuple[int, ...]
+Arguments = dict[str, Any]
+
+
+class Sampler:
+    """Seeded random tensors of one type on one device. Meta tensors cost nothing at any size."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> None:
+        self.dtype, self.device = dtype, torch.device(device)
+        generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+        self._where: dict[str, Any] = {"device": self.device, "generator": generator}
+
+    def normal(self, shape: Sequence[int], mean: float = 0.0) -> Tensor:
+        return (torch.randn(shape, dtype=wide(self.dtype), **self._where) + mean).to(self.dtype)
+
+    def uniform(self, shape: Sequence[int], low: float, high: float) -> Tensor:
+        return (torch.rand(shape, dtype=wide(self.dtype), **self._where) * (high - low) + low).to(self.dtype)
+
+    def integers(self, shape: Sequence[int], low: int, high: int) -> Tensor:
+        return torch.randint(low, high, shape, **self._where)
+
+
+class Case(NamedTuple):
+    """One way to call an op. `make` gives its keyword arguments for any shape; `shape` is a small, odd one."""
+
+    shape: Shape
+    make: Callable[[Sampler, Shape], Arguments]
+
+
+class Workload(NamedTuple):
+    """A line of the benchmark. `shape` maps a rough element count to a shape."""
+
+    case: str
+    dtype: torch.dtype
+    shape: Callable[[int], Shape]
+
+
+@dataclass(frozen=True)
+class Op:
+    """
+    Attributes:
+        eager: The same call as a torch user would write it. It shares no code with the op, so it serves as
+            the oracle in float64, and as the baseline, with and without torch.compile.
+        cases: Together they reach every variant of the kernels. The first is the plainest.
+        floor_bytes: The least traffic that gives the value and the gradients for these arguments.
+        axes: What a case's shape means, and `ranks`, how many axes it may have.
+        differentiable: The arguments that get a gradient.
+        labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
+    """
+
+    function: Callable[..., Any]
+    eager: Callable[..., Any]
+    cases: Mapping[str, Case]
+    workloads: Sequence[Workload]
+    floor_bytes: Callable[[Arguments], int]
+    axes: str
+    ranks: range
+    fused: Callable[..., tuple[Tensor, ...]] | None = None
+    module: type[torch.nn.Module] | None = None
+    differentiable: tuple[str, ...] = ("input",)
+    labels: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def step(
+        self, function: Callable[..., Any], arguments: Arguments, upstream: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Call `function`, which takes this op's arguments, and go back through it: values, then gradients."""
+        if not self.differentiable:
+            return tuple(function(**arguments))
+        leaves = {name: arguments[name].detach().requires_grad_() for name in self.differentiable}
+        value = function(**{**arguments, **leaves})
+        return value.detach(), *torch.autograd.grad(value, list(leaves.values()), upstream)

@@ -1,0 +1,110 @@
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels.ops import arguments
+from tkernels.ops.ragged import parse_offsets
+from tkernels.ops.target_assign import reference
+from tkernels.ops.target_assign.options import Options
+from tkernels.ops.values import reject
+
+if HAS_TRITON:
+    from tkernels.ops.target_assign import operators
+
+
+def target_assign(
+    input: Tensor,
+    match_indices: Tensor,
+    offsets: Tensor | Sequence[int],
+    *,
+    mismatch_value: float = 0,
+    negative_indices: Tensor | None = None,
+    negative_offsets: Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Give each prior (anchor) of each image the target of the row that it is matched with.
+
+    For i = match_indices[n, m] >= 0, out[n, m] = input[offsets[n] + i, m % P] and weight[n, m] = 1. Any other
+    prior gets `mismatch_value` and weight 0. A prior listed as a negative gets `mismatch_value` and weight 1,
+    even if it is matched. There is no gradient.
+
+    A bad index or offset raises IndexError or ValueError. With checks off it gives a NaN weight instead: to its
+    own prior for a match, to the nearest prior for a negative, and within its image for an offset.
+
+    Args:
+        input: [R, P, K] of any real type: the rows of all images, stacked. P = 1 shares a row among all priors.
+        match_indices: [N, M] integers that count from the image's own first row.
+        offsets: N + 1 integers; image n owns rows offsets[n] up to offsets[n + 1]. To capture the call in a
+            CUDA graph, pass a tensor that is already on the device.
+        mismatch_value: A number that `input`'s type can hold.
+        negative_indices: [L] or [L, 1] prior numbers, stacked by image. Repeats are harmless.
+        negative_offsets: N + 1 integers that split `negative_indices` among the images.
+
+    Returns:
+        `out`, [N, M, K] in `input`'s type, and `weight`, [N, M, 1] in float32.
+
+    Example:
+        >>> labels = torch.tensor([7, 8, 9]).view(3, 1, 1)
+        >>> out, weight = tk.target_assign(labels, torch.tensor([[1, -1], [-1, 0]]), [0, 2, 3])
+        >>> out.flatten(), weight.flatten()
+        (tensor([8, 0, 0, 9]), tensor([1., 0., 0., 1.]))
+    """
+    arguments.require_tensor("input", input, arguments.REALS)
+    arguments.require_tensor("match_indices", match_indices, arguments.INTEGERS, input)
+    if input.ndim != 3:
+        raise ValueError(f"input must have shape [rows, P, K]; got {list(input.shape)}")
+    if match_indices.ndim != 2:
+        raise ValueError(f"match_indices must have shape [images, priors]; got {list(match_indices.shape)}")
+    images, priors = match_indices.shape
+    if input.shape[1] == 0 and priors > 0:
+        raise ValueError(f"input must have shape [rows, P, K] with P of at least 1; got {list(input.shape)}")
+    options = _parse_mismatch_value(mismatch_value, input.dtype)
+    starts = parse_offsets("offsets", offsets, images, input.shape[0], input)
+    if checks_values(match_indices):
+        owned = starts.long().diff()[:, None]
+        rule = "a match is below its image's row count, {}"
+        bad = match_indices.long() >= owned
+        match_indices = reject(match_indices, bad, "IndexError", "match_indices", rule, owned)
+    negatives = _parse_negatives(negative_indices, negative_offsets, images, priors, input)
+
+    assign = operators.target_assign if uses_kernels(input) else reference.target_assign
+    out, weight = assign(input.detach(), match_indices, starts, *negatives, options)
+    return out, weight
+
+
+def _parse_mismatch_value(value: float, dtype: torch.dtype) -> Options:
+    real = arguments.number("mismatch_value", value)
+    if dtype.is_floating_point:
+        if torch.finfo(dtype).max < abs(real) < math.inf:
+            raise ValueError(f"mismatch_value must fit input's type, {dtype}; got {value}")
+        return Options(0, real)
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    if not low <= value <= high or value != int(value):
+        raise ValueError(
+            f"mismatch_value must be a whole number from {low} to {high} for {dtype}; got {value}"
+        )
+    return Options(arguments.integer("mismatch_value", int(value)), 0.0)
+
+
+def _parse_negatives(
+    indices: Tensor | None, offsets: Tensor | Sequence[int] | None, images: int, priors: int, input: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    if indices is None and offsets is None:
+        return None, None
+    if indices is None or offsets is None:
+        missing = "negative_indices" if indices is None else "negative_offsets"
+        raise ValueError(f"negative_indices and negative_offsets go together; {missing} is None")
+    arguments.require_tensor("negative_indices", indices, arguments.INTEGERS, input)
+    if indices.ndim == 0 or indices.shape[1:] not in ((), (1,)):
+        raise ValueError(f"negative_indices must have shape [L] or [L, 1]; got {list(indices.shape)}")
+    indices = indices.flatten()
+    starts = parse_offsets("negative_offsets", offsets, images, indices.shape[0], input)
+    if checks_values(indices):
+        position = torch.arange(indices.shape[0], device=indices.device)
+        listed = (starts[0].long() <= position) & (position < starts[-1].long())
+        bad = listed & ((indices.long() < 0) | (indices.long() >= priors))
+        rule = "a negative is from 0 to below the prior count, {}"
+        indices = reject(indices, bad, "IndexError", "negative_indices", rule, torch.full((), priors))
+    return indices, starts

@@ -1,0 +1,41 @@
+"""Checks of labels and indices on the host. They wait for the device, so they run only when checks are on."""
+
+import torch
+from torch import Tensor
+
+_ERRORS = {"IndexError": IndexError, "ValueError": ValueError}
+
+
+def reject(
+    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None = None
+) -> Tensor:
+    """Raise for the first of `values` that is `bad`, or return them. `limit` there fills the {} in `rule`.
+
+    Use the result in place of `values`: under torch.compile, that is what keeps the check in the graph.
+    """
+    if torch.compiler.is_compiling():
+        checked: Tensor = _reject_in_graph(values.detach(), bad, error, name, rule, limit)
+        return checked
+    _raise_for_first(values, bad, error, name, rule, limit)
+    return values
+
+
+def _raise_for_first(
+    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None
+) -> None:
+    if bad.any():
+        position = tuple(bad.nonzero()[0].tolist())
+        if limit is not None:
+            rule = rule.format(limit.expand(bad.shape)[position].item())
+        raise _ERRORS[error](f"{name}{list(position) or ''} is {values[position].item()}, but {rule}")
+
+
+@torch.library.custom_op("tkernels::reject", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _reject_in_graph(
+    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None
+) -> Tensor:
+    _raise_for_first(values, bad, error, name, rule, limit)
+    return values.clone()
+
+
+_reject_in_graph.register_fake(lambda values, *rest: torch.empty_like(values))
