@@ -37,11 +37,7 @@ def objective(weights: Tensor, features: Tensor, labels: Tensor) -> Tensor:
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    where = (
-        f"on {torch.cuda.get_device_name()}"
-        if device == "cuda"
-        else "interpreted on the CPU (there is no GPU)"
-    )
+    where = f"on {torch.cuda.get_device_name()}" if device == "cuda" else "interpreted on the CPU (there is no GPU)"
     print(f"Training a linear SVM through the Triton kernels, {where}")
 
     measurements, diagnoses = load_breast_cancer(return_X_y=True)

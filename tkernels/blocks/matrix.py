@@ -1,7 +1,8 @@
 """Cover a `launcher.layout.Matrix` in tiles. Grid axis 0 picks the rows; axis 1 shares out their columns.
 
-`rows` and `columns` are each (count, sizes, strides). Where rows are contiguous but start anywhere, as with
-50257 classes, PEEL sets each row's ragged ends apart so that its body moves in aligned 128-bit accesses.
+`rows` and `columns` are each (count, sizes, strides). ACCESS says which way memory runs, in aligned vectors of
+VECTOR elements: "across" a row, or "down" a column. "peeled" is across rows that start anywhere, as with 50257
+classes: their ragged ends are set apart, so that their bodies still move 128 bits at a time.
 """
 
 import triton
@@ -31,11 +32,11 @@ def ends(head, body, lane):
 
 
 @triton.jit
-def body_tile(first, live, columns, tile, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, PEEL: tl.constexpr):
+def body_tile(first, live, columns, tile, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, ACCESS: tl.constexpr):
     """Offsets, column numbers and mask of one [ROWS, COLUMNS] tile."""
     lane = positions(tile, columns[0], COLUMNS)[None, :]
-    if PEEL:
-        head, body = peel(first[:, None], columns[0], VECTOR[1])
+    if ACCESS == "peeled":
+        head, body = peel(first[:, None], columns[0], VECTOR)
         column = head + lane
         offset = (first[:, None] + head) + lane
         mask = live[:, None] & (lane < body)
@@ -43,17 +44,25 @@ def body_tile(first, live, columns, tile, COLUMNS: tl.constexpr, VECTOR: tl.cons
         column = lane
         offset = first[:, None] + offsets(lane, columns[1], columns[2])
         mask = live[:, None] & (lane < columns[0])
+
     # Triton learns only multiples of 16 from a launch; the host knows more.
-    DOWN: tl.constexpr = VECTOR[0] if first.shape[0] > VECTOR[0] else first.shape[0]
-    ACROSS: tl.constexpr = VECTOR[1] if VECTOR[1] < COLUMNS else COLUMNS
-    offset = tl.max_contiguous(tl.multiple_of(offset, [DOWN, ACROSS]), [DOWN, ACROSS])
-    return offset, column, tl.max_constancy(mask, [DOWN, ACROSS])
+    SIDE: tl.constexpr = first.shape[0] if ACCESS == "down" else COLUMNS
+    RUN: tl.constexpr = VECTOR if VECTOR < SIDE else SIDE
+    if ACCESS == "down":
+        # Threads go along the more contiguous axis, or the last in a tie. Claiming 2 breaks the tie, and the
+        # alignment and the mask still hold the access to RUN elements.
+        offset = tl.max_contiguous(tl.multiple_of(offset, [RUN, 1]), [RUN if RUN > 1 else 2, 1])
+        mask = tl.max_constancy(mask, [RUN, 1])
+    else:
+        offset = tl.max_contiguous(tl.multiple_of(offset, [1, RUN]), [1, RUN])
+        mask = tl.max_constancy(mask, [1, RUN])
+    return offset, column, mask
 
 
 @triton.jit
 def ends_tile(first, live, columns, VECTOR: tl.constexpr):
-    """The same for the ragged ends that PEEL leaves. Of the programs that share rows, the first has them."""
-    head, body = peel(first[:, None], columns[0], VECTOR[1])
-    column = ends(head, body, tl.arange(0, 2 * VECTOR[1])[None, :])
+    """The same for the ragged ends of peeled rows. Of the programs that share rows, the first has them."""
+    head, body = peel(first[:, None], columns[0], VECTOR)
+    column = ends(head, body, tl.arange(0, 2 * VECTOR)[None, :])
     mask = live[:, None] & (column < columns[0]) & (tl.program_id(1) == 0)
     return first[:, None] + column, column, mask

@@ -13,9 +13,7 @@ from tkernels.ops.catalog import OPS
 def bench(
     ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Two sizes only.")] = False,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path(
-        "tkernels-report"
-    ),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("tkernels-report"),
 ) -> None:
     """Check each op against its reference, and measure it: timed on a GPU, counted without one."""
     chosen = {op.name: op for op in (choose("op", name, OPS) for name in ops or OPS)}

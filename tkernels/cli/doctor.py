@@ -16,9 +16,7 @@ def doctor() -> None:
     except ValueError as error:
         refuse(str(error))
     routes = {
-        "auto": "the kernels for GPU tensors, plain torch for others"
-        if _settings.HAS_TRITON
-        else "plain torch",
+        "auto": "the kernels for GPU tensors, plain torch for others" if _settings.HAS_TRITON else "plain torch",
         "triton": "always the kernels, interpreted for CPU tensors",
         "reference": "always plain torch",
     }

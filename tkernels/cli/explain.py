@@ -1,15 +1,13 @@
 import math
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 from tabulate import tabulate
 
-import tkernels
 from tkernels.cli.inputs import choose, parse_shape, refuse, require_triton
 from tkernels.ops.arguments import FLOATS
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Arguments, Op, Sampler
+from tkernels.ops.spec import Sampler
 
 if TYPE_CHECKING:
     from tkernels.launcher.execute import Launch
@@ -31,42 +29,22 @@ def explain(
     op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype, DTYPES)
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
     if len(sizes) not in op.ranks:
-        refuse(
-            f"--shape for {op.name} is {op.axes}, such as {','.join(map(str, op.cases[case].shape))}; got {shape!r}"
-        )
+        refuse(f"--shape for {op.name} is {op.axes}, such as {','.join(map(str, op.cases[case].shape))}; got {shape!r}")
     if math.prod(max(size, 1) for size in sizes) > MOST_ELEMENTS:
         refuse(f"--shape may hold at most 2^40 elements; got {shape!r}")
     require_triton()
     from tkernels.launcher.plan import gpu_for
+    from tkernels.perf.launches import launches_of
 
     draw = Sampler(kind, "meta")
     try:
         arguments = op.cases[case].make(draw, sizes)
-        rows = [{"pass": name, **_describe(launch, target)} for name, launch in _launches(op, arguments)]
+        rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
     except (ValueError, IndexError) as error:
         refuse(str(error))
     typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu_for(draw.device).name}\n")
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
-    typer.echo(
-        f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move."
-    )
-
-
-def _launches(op: Op, arguments: Arguments) -> list[tuple[str, "Launch"]]:
-    from tkernels.launcher.execute import recording
-
-    leaves = [arguments[name].requires_grad_() for name in op.differentiable]
-    passes = {}
-    with tkernels.configure(backend="triton", check=False):
-        with recording() as passes["forward"]:
-            value = op.function(**arguments)
-        if leaves:
-            with recording() as passes["backward"]:
-                torch.autograd.grad(value, leaves, torch.empty_like(value))
-        if op.fused is not None:
-            with recording() as passes["fused"]:
-                op.fused(**arguments)
-    return [(name, launch) for name, launches in passes.items() for launch in launches]
+    typer.echo(f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move.")
 
 
 def _describe(launch: "Launch", target: str | None) -> dict[str, object]:

@@ -32,7 +32,5 @@ def parse_shape(text: str) -> tuple[int, ...]:
     sizes = re.split(r"\s*[,x]\s*|\s+", text.lower().strip("()[], "))
     # A leading zero is a thousands group, as in 1,000,000, which would otherwise be an empty tensor.
     if not all(re.fullmatch(r"0|[1-9]\d{0,17}", size.replace("_", "")) for size in sizes):
-        refuse(
-            f"--shape takes sizes without thousands separators, such as 1000000 or 4096,1000; got {text!r}"
-        )
+        refuse(f"--shape takes sizes without thousands separators, such as 1000000 or 4096,1000; got {text!r}")
     return tuple(int(size.replace("_", "")) for size in sizes)

@@ -22,9 +22,7 @@ class Launch(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        leading = {
-            name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()
-        }
+        leading = {name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()}
         return {name: value for name, value in leading.items() if isinstance(value, torch.Tensor)}
 
     @property

@@ -42,8 +42,8 @@ class Kernel:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with the source of the kernel or of any device function that it calls."""
-        return hashlib.sha256("".join(_sources(self.function.fn)).encode()).hexdigest()[:16]
+        """Changes with the source of the kernel or of any device function or constant that it uses."""
+        return hashlib.sha256("".join(_sources(self.function.fn, set())).encode()).hexdigest()[:16]
 
     def plan(self, problem: Problem, device: torch.device) -> Plan:
         return plan(self, problem, gpu_for(device))
@@ -61,9 +61,7 @@ def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
     config, source = _choose_config(kernel, problem, gpu)
     grid = kernel.schedule.grid(problem, config, gpu)
     if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
-        raise ValueError(
-            f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}"
-        )
+        raise ValueError(f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}")
     return Plan(grid, config, source)
 
 
@@ -100,9 +98,12 @@ def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.C
     return kernel.schedule.heuristic(problem, gpu), "heuristic"
 
 
-def _sources(function: Any) -> Iterator[str]:
+def _sources(function: Any, seen: set[Any]) -> Iterator[str]:
+    seen.add(function)
     yield inspect.getsource(function)
     for name in function.__code__.co_names:
-        callee = function.__globals__.get(name)
-        if isinstance(callee, triton.KernelInterface):
-            yield from _sources(callee.fn)
+        value = function.__globals__.get(name)
+        if isinstance(value, triton.language.constexpr):
+            yield repr(value)
+        elif isinstance(value, triton.KernelInterface) and value.fn not in seen:
+            yield from _sources(value.fn, seen)

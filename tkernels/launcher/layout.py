@@ -7,7 +7,7 @@ stride 1, for which Triton compiles the index arithmetic away.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -32,15 +32,13 @@ class Walk(NamedTuple):
 class Matrix(NamedTuple):
     """A tensor seen as rows and columns, each of them a walk with the tensor's strides first.
 
-    `vector` is the tile, in (rows, columns), that one aligned access can move. With `peel`, that holds
-    only between the ragged ends of each row.
+    `blocks.matrix` says what `access` and `vector` promise.
     """
 
     rows: Walk
     columns: Walk
-    vector: tuple[int, int]
-    peel: bool
-    fastest: str
+    access: Literal["across", "down", "peeled"]
+    vector: int
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -53,15 +51,13 @@ class Matrix(NamedTuple):
             "rows": (self.rows.total, self.rows.sizes, self.rows.strides[0]),
             "columns": (self.columns.total, self.columns.sizes, self.columns.strides[0]),
             "VECTOR": self.vector,
-            "PEEL": self.peel,
+            "ACCESS": self.access,
         }
 
 
 def footprint(tensor: Tensor) -> int:
     """The bytes that a tensor's elements occupy. An expanded axis counts once."""
-    sizes = (
-        size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return math.prod(sizes) * tensor.itemsize
 
 
@@ -131,15 +127,13 @@ def _matrix(lead: Layout, itemsize: int, dims: Ints, per_row: tuple[Layout | Non
 
     if (row_strides[-1] or math.inf) < (column_strides[-1] or math.inf):
         width = math.gcd(lanes, rows.sizes[-1], *row_strides[:-1], *column_strides)
-        return Matrix(rows, columns, (width if row_strides[-1] == 1 else 1, 1), False, "rows")
+        return Matrix(rows, columns, "down", width if row_strides[-1] == 1 else 1)
     width = math.gcd(lanes, columns.sizes[-1], *column_strides[:-1], *row_strides)
     if column_strides == (1,) and width < lanes and columns.total >= SHORTEST_PEELED_ROW:
-        return Matrix(rows, columns, (1, lanes), True, "columns")
-    return Matrix(rows, columns, (1, width if column_strides[-1] == 1 else 1), False, "columns")
+        return Matrix(rows, columns, "peeled", lanes)
+    return Matrix(rows, columns, "across", width if column_strides[-1] == 1 else 1)
 
 
 def _without(layout: Layout, dims: Ints) -> Layout:
-    shape, strides = (
-        tuple(value for dim, value in enumerate(values) if dim not in dims) for values in layout
-    )
+    shape, strides = (tuple(value for dim, value in enumerate(values) if dim not in dims) for values in layout)
     return shape, strides

@@ -46,7 +46,7 @@ def _matrix_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """A tile that is long on the axis that is fastest in memory, and no larger than it need be."""
     rows, columns = problem.bucket
     width = columns
-    if problem.variant.startswith("rows"):
+    if problem.variant.startswith("down"):
         # An unsplit problem gets all its parallelism from the rows, so each program takes few.
         width = min(columns, TILE // (16 if problem.variant.endswith("unsplit") else 128))
     width = clamp(max(width, TILE // rows), 4, TILE)
@@ -69,8 +69,8 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 # For a problem of shape (elements,), visited with `blocks.flat`.
 STREAMING = Schedule(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
 
-# For a problem of shape (rows, columns), visited with `blocks.matrix`. Its variant names the axis that is
-# fastest in memory, and ends in "unsplit" if each row must stay within one program.
+# For a problem of shape (rows, columns), visited with `blocks.matrix`. Its variant starts with the matrix's
+# access, and ends in "unsplit" if each row must stay within one program.
 MATRIX = Schedule(
     [
         config(warps, ROWS=tile >> log_width, COLUMNS=1 << log_width)

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tkernels._settings import cache_dir
 from tkernels.launcher.plan import Gpu, Source
@@ -49,7 +49,9 @@ def _parse(content: bytes) -> Table:
     document = json.loads(content)
     if document["version"] != VERSION:
         raise ValueError(f"its format version is {document['version']!r}, and this release reads {VERSION}")
-    return {
-        Key(*(entry[field] for field in Key._fields[:-1]), bucket=tuple(entry["bucket"])): entry["config"]
-        for entry in document["entries"]
-    }
+    return {_key(entry): entry["config"] for entry in document["entries"]}
+
+
+def _key(entry: Mapping[str, Any]) -> Key:
+    key = Key._make(entry[field] for field in Key._fields)
+    return key._replace(bucket=tuple(key.bucket))

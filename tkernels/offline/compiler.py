@@ -39,9 +39,7 @@ def compile_launch(launch: Launch, target: str) -> Binary:
         get_current_device=lambda: target, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
     )
     with LANGUAGE_LOCK, active_driver(driver):
-        compiled = function.run(
-            grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords
-        )
+        compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords)
     binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
     threads = compiled.metadata.num_warps * gpu.warp_size
     if binary.shared_bytes > shared_limit or threads > MOST_THREADS:

@@ -90,9 +90,7 @@ def _poisoning(original: Method) -> Method:
         if other is None:
             dtype = pointers.get_element_ty()
             poison = 0x7FC0 if dtype.is_bf16() else np.nan if dtype.is_floating() else 0x55
-            other = TensorHandle(
-                np.full(pointers.data.shape, poison, interpreter._get_np_dtype(dtype)), dtype
-            )
+            other = TensorHandle(np.full(pointers.data.shape, poison, interpreter._get_np_dtype(dtype)), dtype)
         return original(builder, pointers, mask, other, *options, **named)
 
     return load
@@ -102,9 +100,7 @@ def _sum(original: Method) -> Method:
     def total(reduction: Any, values: Any) -> Any:
         if not values.dtype.is_bf16():
             return original(reduction, values)
-        wide = original(
-            reduction, tl.tensor(_widened(values.handle), values.type.with_element_ty(tl.float32))
-        )
+        wide = original(reduction, tl.tensor(_widened(values.handle), values.type.with_element_ty(tl.float32)))
         return tl.tensor(_to_bfloat16(wide.handle.data), wide.type.with_element_ty(tl.bfloat16))
 
     return total

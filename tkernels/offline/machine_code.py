@@ -19,6 +19,10 @@ class Binary(ABC):
         self._compiled = compiled
         self.shared_bytes: int = compiled.metadata.shared
 
+    def text(self, stage: str) -> str:
+        """The code at a stage of the compiler, such as "ttgir" or "ptx"."""
+        return str(self._compiled.asm[stage])
+
     @property
     @abstractmethod
     def registers(self) -> int: ...
@@ -75,23 +79,21 @@ class NvidiaBinary(Binary):
             Path(cubin.name).write_bytes(self._compiled.asm["cubin"])
             # cuobjdump looks for its disassembler on PATH, and Triton ships that beside it.
             path = {"PATH": str(tool.parent)}
-            return subprocess.run(
-                [tool, flag, cubin.name], env=path, capture_output=True, text=True, check=True
-            ).stdout
+            return subprocess.run([tool, flag, cubin.name], env=path, capture_output=True, text=True, check=True).stdout
 
 
 class AmdBinary(Binary):
     @property
     def registers(self) -> int:
-        return _number(r"\.vgpr_count:\s+(\d+)", self._compiled.asm["amdgcn"])
+        return _number(r"\.vgpr_count:\s+(\d+)", self.text("amdgcn"))
 
     @property
     def spill_bytes(self) -> int:
-        return _number(r"\.private_segment_fixed_size:\s+(\d+)", self._compiled.asm["amdgcn"])
+        return _number(r"\.private_segment_fixed_size:\s+(\d+)", self.text("amdgcn"))
 
     @cached_property
     def opcodes(self) -> list[str]:
-        return re.findall(r"\n\s+((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", self._compiled.asm["amdgcn"])
+        return re.findall(r"\n\s+((?:[sv]|ds|global|buffer|flat|scratch)_\w+)", self.text("amdgcn"))
 
     def _width(self, opcode: str, kind: str) -> int | None:
         unit = re.match(rf"(?:global|buffer|flat)_{kind}_[us]?(byte|short|dword)(?:x(\d))?", opcode)

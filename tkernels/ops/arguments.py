@@ -21,9 +21,7 @@ FLOATS = Types(
     frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}),
 )
 INTEGERS = Types("an integer type", frozenset(_SIGNED | _UNSIGNED))
-REALS = Types(
-    f"bool, an integer type, {FLOATS.description}", FLOATS.members | INTEGERS.members | {torch.bool}
-)
+REALS = Types(f"bool, an integer type, {FLOATS.description}", FLOATS.members | INTEGERS.members | {torch.bool})
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -35,9 +33,7 @@ def require_tensor(name: str, value: object, types: Types, beside: Tensor | None
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if type(value).__name__ == "DTensor":
-        raise TypeError(
-            f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() or .to_local() on it"
-        )
+        raise TypeError(f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() or .to_local() on it")
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got layout {value.layout}")
     if value.dtype not in types.members:

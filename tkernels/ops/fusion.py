@@ -8,9 +8,7 @@ from torch import Tensor
 from tkernels.ops import arguments
 
 
-def split_grad_output(
-    grad_output: float | Tensor, input: Tensor, shape: Sequence[int]
-) -> tuple[Tensor | None, float]:
+def split_grad_output(grad_output: float | Tensor, input: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, float]:
     """`grad_output` as the tensor and the number whose product it is. `shape` is the value's."""
     if not isinstance(grad_output, Tensor):
         return None, arguments.number("grad_output", grad_output, "a number or a tensor")

@@ -10,23 +10,15 @@ from tkernels.ops import arguments
 from tkernels.ops.values import reject
 
 
-def parse_offsets(
-    name: str, offsets: Tensor | Sequence[int], images: int, rows: int, input: Tensor
-) -> Tensor:
+def parse_offsets(name: str, offsets: Tensor | Sequence[int], images: int, rows: int, input: Tensor) -> Tensor:
     """The offsets as a tensor on `input`'s device. Rows before the first and from the last are padding."""
     if not isinstance(offsets, Tensor):
         if not isinstance(offsets, (list, tuple, range)):
-            raise TypeError(
-                f"{name} must be a tensor or a sequence of integers; got {type(offsets).__name__}"
-            )
-        offsets = torch.tensor(
-            [arguments.integer(name, offset) for offset in offsets], dtype=torch.int64, device="cpu"
-        )
+            raise TypeError(f"{name} must be a tensor or a sequence of integers; got {type(offsets).__name__}")
+        offsets = torch.tensor([arguments.integer(name, offset) for offset in offsets], dtype=torch.int64, device="cpu")
     arguments.require_tensor(name, offsets, arguments.INTEGERS)
     if offsets.shape != (images + 1,):
-        raise ValueError(
-            f"{name} must have shape [{images + 1}] for {images} images; got {list(offsets.shape)}"
-        )
+        raise ValueError(f"{name} must have shape [{images + 1}] for {images} images; got {list(offsets.shape)}")
     if checks_values(offsets):
         starts = offsets.long()
         bad = (starts < torch.nn.functional.pad(starts[:-1], (1, 0))) | (starts > rows)

@@ -29,9 +29,7 @@ def parse_normalizer(
         arguments.require_tensor("normalizer", normalizer, arguments.REALS)
         arguments.require_constant("normalizer", normalizer)
         if normalizer.ndim != 0:
-            raise ValueError(
-                f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}"
-            )
+            raise ValueError(f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}")
         return None, arguments.on_device_of(input, "normalizer", normalizer)
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
     if divisor < 0:

@@ -107,9 +107,7 @@ class Differentiable:
         function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
         self._apply = function.apply
         self._forward = forward
-        forward.registered.register_autograd(
-            lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup
-        )
+        forward.registered.register_autograd(lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup)
 
     def __call__(self, *arguments: Any) -> Tensor:
         value: Tensor = self._forward(*arguments)[0] if _is_traced(arguments[0]) else self._apply(*arguments)

@@ -1,8 +1,8 @@
 """An op as data: all that the contract tests, the benchmark and `tkernels explain` know about it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,27 @@ class Workload(NamedTuple):
     shape: Callable[[int], Shape]
 
 
+class Goal(NamedTuple):
+    """A timed target: in the workloads of `case` whose size is in `elements`, be `speedup` times as fast as `against`.
+
+    `against` is "copy" for the copy bandwidth, "eager", "torch.compile", or one of the op's peers. `passes` is
+    "forward", "forward+backward" or "fused"; the peer is timed on `peer_passes`, if that differs.
+    """
+
+    case: str
+    against: str
+    speedup: float
+    elements: range
+    passes: str = "forward+backward"
+    peer_passes: str | None = None
+    clock: Literal["device", "wall"] = "device"
+
+
+# In float32, 256 MB and up is several times any L2 cache. A small call is bound by the host.
+LARGE = range(64_000_000, 2**63)
+SMALL = range(8192)
+
+
 @dataclass(frozen=True)
 class Op:
     """
@@ -57,6 +78,7 @@ class Op:
         axes: What a case's shape means, and `ranks`, how many axes it may have.
         differentiable: The arguments that get a gradient.
         labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
+        peers: Other implementations to time, each as a function that imports and returns it.
     """
 
     function: Callable[..., Any]
@@ -70,14 +92,14 @@ class Op:
     module: type[torch.nn.Module] | None = None
     differentiable: tuple[str, ...] = ("input",)
     labels: tuple[tuple[str, int], ...] = ()
+    peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
+    goals: Sequence[Goal] = ()
 
     @property
     def name(self) -> str:
         return self.function.__name__
 
-    def step(
-        self, function: Callable[..., Any], arguments: Arguments, upstream: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    def step(self, function: Callable[..., Any], arguments: Arguments, upstream: Tensor | None) -> tuple[Tensor, ...]:
         """Call `function`, which takes this op's arguments, and go back through it: values, then gradients."""
         if not self.differentiable:
             return tuple(function(**arguments))

@@ -6,9 +6,7 @@ from torch import Tensor
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}
 
 
-def reject(
-    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None = None
-) -> Tensor:
+def reject(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None = None) -> Tensor:
     """Raise for the first of `values` that is `bad`, or return them. `limit` there fills the {} in `rule`.
 
     Use the result in place of `values`: under torch.compile, that is what keeps the check in the graph.
@@ -20,9 +18,7 @@ def reject(
     return values
 
 
-def _raise_for_first(
-    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None
-) -> None:
+def _raise_for_first(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None) -> None:
     if bad.any():
         position = tuple(bad.nonzero()[0].tolist())
         if limit is not None:
@@ -31,9 +27,7 @@ def _raise_for_first(
 
 
 @torch.library.custom_op("tkernels::reject", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _reject_in_graph(
-    values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None
-) -> Tensor:
+def _reject_in_graph(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None) -> Tensor:
     _raise_for_first(values, bad, error, name, rule, limit)
     return values.clone()
 

@@ -39,7 +39,7 @@ def run(
     """`track` wraps the list of jobs, as a progress bar does."""
     jobs = [(op, workload, size) for op in ops for workload in op.workloads for size in sizes]
     with tkernels.configure(backend="triton", check=False):
-        results = [_measure(*job, kind, device) for job in track(jobs)]
+        results = [_measure(op, workload, size, kind, device) for op, workload, size in track(jobs)]
     versions = {
         "tkernels": tkernels.__version__,
         "torch": str(torch.__version__),
@@ -80,9 +80,7 @@ def _measure(op: Op, workload: Workload, size: int, kind: Kind, device: torch.de
             with Meter() as meter:
                 actual = step()
             distinct = sum(event.distinct for event in meter.events)
-            result.counted[name] = Counts(
-                meter.bytes, distinct, meter.launches, meter.syncs, meter.peak_bytes
-            )
+            result.counted[name] = Counts(meter.bytes, distinct, meter.launches, meter.syncs, meter.peak_bytes)
         if name in (AUTOGRAD, FUSED):
             _require_agreement(f"{name} {result.workload} {list(shape)}", actual, expected)
     return result
@@ -94,6 +92,4 @@ def _require_agreement(what: str, actual: Sequence[Tensor], expected: Sequence[T
         tolerance = max(torch.finfo(got.dtype).eps, 1e-5) if got.is_floating_point() else 0.0
         error, size = float((got.double() - wanted.double()).norm()), float(wanted.double().norm())
         if not error <= tolerance * size:
-            raise WrongResultError(
-                f"{what} differs from its reference by {error:.3g}, in a norm of {size:.3g}"
-            )
+            raise WrongResultError(f"{what} differs from its reference by {error:.3g}, in a norm of {size:.3g}")

@@ -67,13 +67,9 @@ def _bars(
     for row, result in enumerate(chosen):
         group = values(result)
         for slot, (name, value) in enumerate(group.items()):
-            bar = axes.barh(
-                row + BAR * (slot - (len(group) - 1) / 2), value, BAR, color=COLOURS[name], label=name
-            )
+            bar = axes.barh(row + BAR * (slot - (len(group) - 1) / 2), value, BAR, color=COLOURS[name], label=name)
             axes.bar_label(bar, fmt=number, padding=3, fontsize=8)
-    axes.set_yticks(
-        range(len(chosen)), [f"{result.workload}\n{list(result.shape)}" for result in chosen], fontsize=9
-    )
+    axes.set_yticks(range(len(chosen)), [f"{result.workload}\n{list(result.shape)}" for result in chosen], fontsize=9)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"{report.title}: {title}")
@@ -90,9 +86,7 @@ def _throughput(report: Report) -> Figure:
         for name in results[0].timed:
             speeds = [result.gigabytes_per_second(name) for result in results]
             axes.plot([result.elements for result in results], speeds, "o-", color=COLOURS[name], label=name)
-        axes.axhline(
-            report.copy_gigabytes_per_second or 0, color="black", linestyle="--", label="copy bandwidth"
-        )
+        axes.axhline(report.copy_gigabytes_per_second or 0, color="black", linestyle="--", label="copy bandwidth")
         axes.set_ylim(bottom=0)
         axes.set_title(workload, fontsize=10)
     figure.suptitle(f"{report.title}: throughput, forward plus backward")

@@ -75,9 +75,7 @@ class Report:
         return "Counted, not timed" if self.kind == "counted" else f"Timed on {self.gpu}"
 
     def by_workload(self) -> dict[str, list[Result]]:
-        return {
-            name: list(results) for name, results in groupby(self.results, lambda result: result.workload)
-        }
+        return {name: list(results) for name, results in groupby(self.results, lambda result: result.workload)}
 
     def save(self, path: Path) -> None:
         document = {"version": VERSION, **dataclasses.asdict(self)}

@@ -67,7 +67,7 @@ def fused_hinge_loss(
     """`hinge_loss` and its gradient times `grad_output`, from one pass over the scores.
 
     Example:
-        >>> tk.fused.hinge_loss(torch.tensor([2.0, 0.5]), torch.tensor([1, 0]))
+        >>> tk.fused.hinge_loss(torch.tensor([-2.0, 0.5]), torch.tensor([0, 0]))
         (tensor(0.7500), tensor([0.0000, 0.5000]))
     """
     target, divisor_tensor, options = _parse(input, target, margin, squared, weight, reduction, normalizer)

@@ -54,9 +54,7 @@ def _floor_bytes(arguments: Arguments) -> int:
     input: Tensor = arguments["input"]
     unreduced = 2 * input.numel() * max(input.itemsize, 4) if arguments.get("reduction") == "none" else 0
     return (
-        footprint(input)
-        + unreduced
-        + sum(footprint(value) for value in arguments.values() if torch.is_tensor(value))
+        footprint(input) + unreduced + sum(footprint(value) for value in arguments.values() if torch.is_tensor(value))
     )
 
 

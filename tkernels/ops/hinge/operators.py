@@ -40,9 +40,7 @@ def hinge_loss_fused(
 ) -> Outputs:
     loss, grad = empty_loss(input, input, options.reduction), torch.empty_like(input)
     yield [loss, grad]
-    _one_pass(
-        input, target, weight, divisor_tensor, options, loss=loss, grad=grad, upstream=upstream, scale=scale
-    )
+    _one_pass(input, target, weight, divisor_tensor, options, loss=loss, grad=grad, upstream=upstream, scale=scale)
 
 
 @Operator
@@ -141,9 +139,7 @@ def _keep(
     return [*sources, weight, divisor_tensor], (save_slopes, input.dtype, options)
 
 
-def _gradients(
-    upstream: Tensor, kept: Sequence[Any], state: tuple[bool, torch.dtype, Options]
-) -> list[Tensor]:
+def _gradients(upstream: Tensor, kept: Sequence[Any], state: tuple[bool, torch.dtype, Options]) -> list[Tensor]:
     saved_slopes, dtype, options = state
     if saved_slopes:
         return hinge_loss_backward_from_slopes(*kept, upstream, dtype, options)

@@ -51,9 +51,7 @@ def fused_mean(
     options = _parse(input, dim, keepdim)
     upstream, scale = split_grad_output(grad_output, input, options.result_shape(input.shape))
     if not uses_kernels(input):
-        value, grad = value_and_gradient(
-            lambda values: reference.wide_mean(values, options), input, upstream, scale
-        )
+        value, grad = value_and_gradient(lambda values: reference.wide_mean(values, options), input, upstream, scale)
         return value.to(input.dtype), grad
     value, grad = operators.mean_fused(input, upstream, scale, options)
     return value, grad

@@ -9,6 +9,20 @@ from tkernels.launcher.schedules import MATRIX
 
 
 @triton.jit
+def fold(tile, VECTOR: tl.constexpr, ACCESS: tl.constexpr):
+    """Add up columns that lie in one thread. The registers that this saves keep all its loads in flight."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    if ACCESS == "down":
+        PARTS: tl.constexpr = 4 if VECTOR <= 4 else 2
+        folded = tl.sum(tile.reshape(ROWS, PARTS, COLUMNS // PARTS), axis=1)
+    else:
+        RUN: tl.constexpr = VECTOR if VECTOR < COLUMNS else COLUMNS
+        folded = tl.sum(tile.reshape(ROWS, COLUMNS // RUN, RUN), axis=2)
+    return folded
+
+
+@triton.jit
 def row_means(
     values,
     means,
@@ -19,7 +33,7 @@ def row_means(
     scale: tl.float64,
     divisor: tl.float64,
     VECTOR: tl.constexpr,
-    PEEL: tl.constexpr,
+    ACCESS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -32,23 +46,23 @@ def row_means(
         slope = times(tl.broadcast_to(wide_scalar(scale, grads), (ROWS,)), upstream, row, rows[1], live)
         slope = divide(slope, divisor).to(grads.dtype.element_ty)[:, None]
     if values is not None:
-        # Lanes add up separately and meet once, after the loop.
-        sums = tl.broadcast_to(wide_scalar(0, values), (ROWS, COLUMNS))
+        # Threads add up separately and meet once, after the loop.
+        sums = fold(tl.broadcast_to(wide_scalar(0, values), (ROWS, COLUMNS)), VECTOR, ACCESS)
 
     for tile in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
-        offset, _column, mask = body_tile(first, live, columns, tile, COLUMNS, VECTOR, PEEL)
+        offset, _column, mask = body_tile(first, live, columns, tile, COLUMNS, VECTOR, ACCESS)
         if values is not None:
-            sums += widen(tl.load(values + offset, mask, other=0.0))
+            sums += fold(widen(tl.load(values + offset, mask, other=0.0)), VECTOR, ACCESS)
         if grads is not None:
             tl.store(grads + offset, slope, mask)
 
-    if PEEL:
+    if ACCESS == "peeled":
         end_offset, _end_column, end_mask = ends_tile(first, live, columns, VECTOR)
         if grads is not None:
             tl.store(grads + end_offset, slope, end_mask)
     if values is not None:
         total = tl.sum(sums, axis=1)
-        if PEEL:
+        if ACCESS == "peeled":
             total += tl.sum(widen(tl.load(values + end_offset, end_mask, other=0.0)), axis=1)
         if tl.num_programs(1) == 1:
             total = divide(total, divisor)

@@ -48,9 +48,7 @@ def nll_loss(
         >>> tk.nll_loss(torch.tensor([[-0.5, -1.0], [-2.0, -0.25]]), torch.tensor([0, 1]))
         tensor(0.3750)
     """
-    target, divisor_tensor, options = _parse(
-        input, target, weight, ignore_index, reduction, log_input, dim, normalizer
-    )
+    target, divisor_tensor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
     if not uses_kernels(input):
         return reference.nll_loss(input, target, weight, divisor_tensor, options)
     return operators.LOSS(input, target, weight, divisor_tensor, options)
@@ -75,12 +73,8 @@ def fused_nll_loss(
         >>> tk.fused.nll_loss(torch.tensor([[-0.5, -1.0]]), torch.tensor([1]))
         (tensor(1.), tensor([[ 0., -1.]]))
     """
-    target, divisor_tensor, options = _parse(
-        input, target, weight, ignore_index, reduction, log_input, dim, normalizer
-    )
-    upstream, scale = split_grad_output(
-        grad_output, input, target.shape if options.reduction == "none" else ()
-    )
+    target, divisor_tensor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
+    upstream, scale = split_grad_output(grad_output, input, target.shape if options.reduction == "none" else ())
     if not uses_kernels(input):
         return value_and_gradient(
             lambda values: reference.nll_loss(values, target, weight, divisor_tensor, options),

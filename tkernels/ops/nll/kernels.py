@@ -74,7 +74,7 @@ def nll_backward(
     divisor_pointer,
     FLOOR: tl.constexpr,
     VECTOR: tl.constexpr,
-    PEEL: tl.constexpr,
+    ACCESS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -91,9 +91,9 @@ def nll_backward(
     hit = tl.where(counts, label, -1).to((tl.program_id(1) + columns[0]).dtype)[:, None]
 
     for tile in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
-        offset, column, mask = body_tile(first, live, columns, tile, COLUMNS, VECTOR, PEEL)
+        offset, column, mask = body_tile(first, live, columns, tile, COLUMNS, VECTOR, ACCESS)
         tl.store(grads + offset, tl.where(column == hit, slope, elsewhere), mask)
-    if PEEL:
+    if ACCESS == "peeled":
         offset, column, mask = ends_tile(first, live, columns, VECTOR)
         tl.store(grads + offset, tl.where(column == hit, slope, elsewhere), mask)
 

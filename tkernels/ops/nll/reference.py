@@ -36,8 +36,6 @@ def nll_loss(
 
 def _floored_log(probability: Tensor, loss_floor: float, slope_floor: float) -> Tensor:
     """log(max(p, loss_floor)), with a slope of 1 / max(p, slope_floor) that does not vanish under the floors."""
-    raised = torch.where(
-        probability < slope_floor, slope_floor + (probability - probability.detach()), probability
-    )
+    raised = torch.where(probability < slope_floor, slope_floor + (probability - probability.detach()), probability)
     log = raised.log()
     return torch.where(probability < loss_floor, math.log(loss_floor) + (log - log.detach()), log)

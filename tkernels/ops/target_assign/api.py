@@ -82,9 +82,7 @@ def _parse_mismatch_value(value: float, dtype: torch.dtype) -> Options:
         return Options(0, real)
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     if not low <= value <= high or value != int(value):
-        raise ValueError(
-            f"mismatch_value must be a whole number from {low} to {high} for {dtype}; got {value}"
-        )
+        raise ValueError(f"mismatch_value must be a whole number from {low} to {high} for {dtype}; got {value}")
     return Options(arguments.integer("mismatch_value", int(value)), 0.0)
 
 

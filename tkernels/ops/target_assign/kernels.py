@@ -64,9 +64,7 @@ def assign_matches(
                 match = tl.load(matches[0] + image * matches[1] + prior.to(tl.int64) * matches[2], mask)
                 match = match.to(tl.int64)
             found = mask & (match >= 0) & (match < owned)
-            tl.store(
-                weights + at, tl.where(sound & (match < owned), found.to(tl.float32), float("nan")), mask
-            )
+            tl.store(weights + at, tl.where(sound & (match < owned), found.to(tl.float32), float("nan")), mask)
 
             source = ((first_row + match) * table[1] + (prior % period).to(tl.int64) * table[2]) * VECTOR
             for start in range(0, WIDTH, SLICE):

@@ -6,8 +6,8 @@ from torch import Tensor
 from tkernels.ops.ragged import spans
 from tkernels.ops.target_assign.options import Options
 
-# torch's indexing lacks the wider unsigned types.
-_SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# Values move as bits: autocast would recast floats, and torch's indexing lacks the wider unsigned types.
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def target_assign(
@@ -30,8 +30,8 @@ def target_assign(
 
     # Unmatched priors read one more row, which holds the mismatch value.
     fill = options.float_fill if input.is_floating_point() else options.integer_fill
-    table = torch.cat([input, input.new_full((1, period, width), fill)])
-    table = table.view(_SIGNED_TWINS.get(input.dtype, input.dtype))
+    bits = _BITS[input.itemsize]
+    table = torch.cat([input.view(bits), input.new_full((1, period, width), fill).view(bits)])
     prior = torch.arange(priors, device=input.device)
     out = table[torch.where(found, first + match, rows), prior % max(period, 1)]
     return [out.contiguous().view(input.dtype), weight.unsqueeze(2).contiguous()]
@@ -41,9 +41,7 @@ def _negative_masks(negatives: Tensor, offsets: Tensor, priors: int) -> tuple[Te
     """[N, M] masks of the listed priors, and of those that must show a bad index or offset."""
     first, listed, sound = spans(offsets, negatives.shape[0])
     entry = torch.arange(negatives.shape[0], device=negatives.device)
-    image = (torch.searchsorted(offsets.long().contiguous(), entry, right=True) - 1).clamp(
-        0, first.shape[0] - 1
-    )
+    image = (torch.searchsorted(offsets.long().contiguous(), entry, right=True) - 1).clamp(0, first.shape[0] - 1)
     belongs = (first[image] <= entry) & (entry < first[image] + listed[image])
     prior = negatives.clamp(0, priors - 1)
 

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Read when Triton is imported, and the compile tests cannot run with it. One test sets it for a subprocess.
+os.environ.pop("TRITON_INTERPRET", None)
+
+import tkernels as tk
+from tests.support import BACKENDS, Backend
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path_factory):
+    for name in ("TKERNELS_BACKEND", "TKERNELS_CHECK"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "empty-cache"))
+
+
+def _use(name):
+    with tk.configure(backend="reference" if name == "reference" else "triton", check=False):
+        yield Backend(name)
+
+
+@pytest.fixture(params=[*BACKENDS, "reference"])
+def backend(request):
+    """Each way that an op can run, with checks off."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=BACKENDS)
+def kernels(request):
+    """Each way that the kernels can run, with checks off."""
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def interpreted():
+    yield from _use("interpreted")

@@ -1,0 +1,101 @@
+"""Wrong arguments raise at once. Bad labels raise or show as NaN, and never reach memory."""
+
+import re
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests.support import each_case, each_op, plainest, upstream_for
+from tkernels.ops.catalog import OPS
+from tkernels.ops.spec import Sampler
+
+BAD_LABELS = [
+    pytest.param(op, case, name, bad, id=f"{op.name}: {title}: {name}")
+    for op in OPS.values()
+    for title, case in op.cases.items()
+    for name, bad in op.labels
+    if name in case.make(Sampler(torch.float32, "meta"), case.shape)
+]
+
+
+def spoil(arguments, name, bad):
+    """Make the last label bad, and give its position."""
+    labels = arguments[name].to(torch.int64, copy=True)
+    position = tuple(size - 1 for size in labels.shape)
+    labels[position] = bad
+    return {**arguments, name: labels}, position
+
+
+@pytest.mark.parametrize(("op", "case", "name", "bad"), BAD_LABELS)
+def test_checked_bad_label_raises_with_its_value_and_position(backend, op, case, name, bad):
+    arguments, position = spoil(backend.arguments(case), name, bad)
+    message = re.escape(f"{name}{list(position)} is {bad}, but")
+    for function in filter(None, [op.function, op.fused]):
+        with tk.configure(check=True), pytest.raises((IndexError, ValueError), match=message):
+            function(**arguments)
+
+
+@pytest.mark.parametrize("in_64_bits", [False, True])
+@pytest.mark.parametrize(("op", "case", "name", "bad"), BAD_LABELS)
+def test_unchecked_bad_label_shows_as_nan_in_its_own_place(backend, op, case, name, bad, in_64_bits):
+    clean = backend.arguments(case)
+    # Cut to 32 bits, 2^32 would be 0, which is a good label.
+    arguments, _ = spoil(clean, name, 2**32 if in_64_bits else bad)
+    *values, last = backend.run(op.step, op.function, arguments, upstream_for(op, clean))
+    if op.differentiable:
+        assert values[0].isnan().sum() == 1
+        assert last.isnan().sum() == last.numel() // arguments[name].numel()
+        assert last.flatten()[-1].isnan()
+    else:
+        assert last.isnan().sum() == 1
+
+
+@each_case()
+def test_each_tensor_argument_is_validated_by_name(backend, op, case):
+    arguments = backend.arguments(case)
+    for name, value in arguments.items():
+        if not torch.is_tensor(value):
+            continue
+        with pytest.raises(TypeError, match=f"^{name} must be .*; got torch.complex64"):
+            op.function(**{**arguments, name: value.to(torch.complex64)})
+        with pytest.raises(TypeError, match=f"^{name} must be .*; got str"):
+            op.function(**{**arguments, name: "text"})
+        if name != "input":
+            with pytest.raises(ValueError, match=f"^{name} must be on input's device.*; got meta"):
+                op.function(**{**arguments, name: value.to("meta")})
+            with pytest.raises(ValueError, match=rf"^{name} must .*; got.* \[2, 2, 2, 2\]"):
+                op.function(**{**arguments, name: value.new_zeros((2, 2, 2, 2))})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reduction": "average"}, "reduction must be 'none', 'sum' or 'mean'; got 'average'"),
+        ({"reduction": None}, "reduction must be .*; got None"),
+        ({"reduction": "sum", "normalizer": 2}, "normalizer needs reduction='mean'"),
+        ({"normalizer": -1}, "normalizer must not be negative; got -1"),
+        ({"normalizer": float("nan")}, "normalizer must be finite; got nan"),
+        ({"normalizer": torch.ones((), requires_grad=True)}, r"pass normalizer.detach\(\)"),
+    ],
+)
+@each_op(lambda op: op.name.endswith("_loss"))
+def test_bad_reduction_options(interpreted, op, options, message):
+    with pytest.raises(ValueError, match=message):
+        op.function(**interpreted.arguments(plainest(op)), **options)
+
+
+@each_op(lambda op: op.fused)
+def test_grad_output_must_broadcast_to_the_value(interpreted, op):
+    with pytest.raises(ValueError, match=r"grad_output must broadcast to the value's shape \[\]; got \[2\]"):
+        op.fused(**interpreted.arguments(plainest(op)), grad_output=torch.ones(2))
+
+
+@each_op()
+def test_dtensor_and_sparse_inputs_are_refused(interpreted, op):
+    arguments = interpreted.arguments(plainest(op))
+    sharded = arguments["input"].as_subclass(type("DTensor", (torch.Tensor,), {}))
+    with pytest.raises(TypeError, match=r"got a DTensor. Call .full_tensor\(\)"):
+        op.function(**{**arguments, "input": sharded})
+    with pytest.raises(TypeError, match="input must be a dense tensor"):
+        op.function(**{**arguments, "input": arguments["input"].to_sparse()})

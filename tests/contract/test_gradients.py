@@ -1,0 +1,113 @@
+"""Any upstream gradient, backward more than once, and the fused variants."""
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+
+
+def differentiable(op):
+    return op.differentiable
+
+
+def with_leaves(op, arguments):
+    return [arguments[name].requires_grad_() for name in op.differentiable]
+
+
+@each_case(differentiable)
+def test_expanded_upstream(backend, op, case):
+    arguments = backend.arguments(case)
+    upstream = backend.tensor(-2.5).expand_as(op.eager(**arguments))
+    assert_accurate(op, arguments, upstream, backend.run(op.step, op.function, arguments, upstream))
+
+
+@each_op(lambda op: op.fused)
+def test_float16_loss_scale_neither_overflows_nor_underflows(backend, op):
+    arguments = backend.arguments(plainest(op), torch.float16)
+    scale = backend.tensor(65536.0)
+    value, *grads = backend.run(op.fused, **arguments, grad_output=65536.0)
+    assert_accurate(op, arguments, scale, (value, *grads))
+    # Autograd rounds the upstream gradient to the value's type, and 65536 is past float16's range.
+    if value.dtype == torch.float32:
+        assert_accurate(op, arguments, scale, backend.run(op.step, op.function, arguments, scale))
+
+
+@each_case(differentiable)
+def test_second_backward_gives_the_same_gradient(backend, op, case):
+    arguments = backend.arguments(case)
+    upstream = upstream_for(op, arguments)
+    leaves = with_leaves(op, arguments)
+    value = op.function(**arguments)
+    first, second = (backend.run(torch.autograd.grad, value, leaves, upstream, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+@each_op(differentiable)
+def test_double_backward_raises_and_names_the_way_out(kernels, op):
+    arguments = kernels.arguments(plainest(op))
+    leaves = with_leaves(op, arguments)
+    with pytest.raises(RuntimeError, match=r"no double backward.*backend='reference'"):
+        torch.autograd.grad(op.function(**arguments), leaves, create_graph=True)
+
+
+@each_case(differentiable)
+def test_double_backward_of_the_reference_is_right(interpreted, op, case):
+    arguments = interpreted.arguments(case, torch.float64, tuple(min(size, 3) for size in case.shape))
+    leaves = with_leaves(op, arguments)
+    with tk.configure(backend="reference"):
+        assert torch.autograd.gradgradcheck(
+            lambda *values: op.function(**{**arguments, **dict(zip(op.differentiable, values, strict=True))}),
+            leaves,
+        )
+
+
+@each_op(differentiable)
+def test_backward_uses_the_backend_of_its_forward(backend, op):
+    arguments = backend.arguments(plainest(op))
+    leaves = with_leaves(op, arguments)
+    value = op.function(**arguments)
+    with tk.configure(backend="triton" if backend.name == "reference" else "reference"):
+        (grad, *_) = backend.run(torch.autograd.grad, value, leaves)
+    assert grad.any()
+
+
+@each_op(differentiable)
+def test_value_may_be_changed_in_place(backend, op):
+    arguments = backend.arguments(plainest(op))
+    expected = op.step(op.function, arguments, backend.tensor(0.25))[1:]
+    leaves = with_leaves(op, arguments)
+    value = op.function(**arguments)
+    value /= 4
+    torch.testing.assert_close(backend.run(torch.autograd.grad, value, leaves), expected, rtol=0, atol=0)
+
+
+@each_op(differentiable)
+def test_no_gradient_is_paid_for_unless_required(kernels, op):
+    arguments = kernels.arguments(plainest(op))
+    size = arguments[op.differentiable[0]].numel()
+    assert not kernels.run(op.function, **arguments).requires_grad
+    assert kernels.meter.peak_bytes < size / 10
+    with_leaves(op, arguments)
+    with torch.no_grad():
+        assert not kernels.run(op.function, **arguments).requires_grad
+    assert kernels.meter.peak_bytes < size / 10
+
+
+@pytest.mark.parametrize("kind", ["number", "scalar", "per element"])
+@each_case(lambda op: op.fused)
+def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind):
+    arguments = backend.arguments(case, torch.float64 if kind == "number" else torch.float32)
+    upstream = upstream_for(op, arguments)
+    grad_output = {"number": -0.1, "scalar": backend.tensor(1.5), "per element": upstream}[kind]
+    with_leaves(op, arguments)
+    actual = backend.run(op.fused, **arguments, grad_output=grad_output)
+    assert not any(result.requires_grad for result in actual)
+    assert_accurate(op, arguments, torch.zeros_like(upstream) + grad_output, actual)
+
+
+@each_op(lambda op: op.fused)
+def test_fused_works_in_inference_mode(backend, op):
+    with torch.inference_mode():
+        actual = op.fused(**backend.arguments(plainest(op)))
+    assert_accurate(op, backend.arguments(plainest(op)), backend.tensor(1.0), actual)

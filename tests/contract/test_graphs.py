@@ -1,0 +1,118 @@
+"""torch.compile, the registered ops behind it, and CUDA graphs."""
+
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import tkernels as tk
+from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+from tkernels.ops.registration import Operator
+from tkernels.ops.spec import Sampler
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def small(case, growth=0):
+    """Distinct sizes, so that the compiler does not assume them equal."""
+    return tuple(9 + 2 * axis + growth * (axis == 0) for axis in range(len(case.shape)))
+
+
+@each_case()
+def test_fullgraph_with_dynamic_shapes(backend, op, case):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
+    for growth, stance in ((0, "default"), (20, "fail_on_recompile")):
+        arguments = backend.arguments(case, shape=small(case, growth))
+        upstream = upstream_for(op, arguments)
+        with torch.compiler.set_stance(stance):
+            assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+    used = "tkernels" in str([node.target for node in counter.graphs[-1].graph.nodes])
+    assert used == (backend.name != "reference")
+
+
+@each_op(lambda op: op.fused)
+def test_fused_fullgraph(backend, op):
+    arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
+    compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_accurate(op, arguments, backend.tensor(2.0), compiled(**arguments, grad_output=2.0))
+
+
+@each_op()
+def test_inductor_with_a_transposed_input(kernels, op):
+    arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
+    arguments["input"] = arguments["input"].mT.contiguous().mT
+    upstream = upstream_for(op, arguments)
+    compiled = torch.compile(op.function, fullgraph=True)
+    assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+
+
+@each_op(lambda op: op.labels)
+def test_checks_stay_in_a_compiled_graph(backend, op):
+    name, bad = op.labels[0]
+    arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
+    upstream = upstream_for(op, arguments)
+    compiled = torch.compile(op.function, backend="aot_eager", fullgraph=True, dynamic=True)
+    with tk.configure(check=True):
+        assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+        arguments[name].view(-1)[0] = bad
+        with pytest.raises((IndexError, ValueError), match=rf"{name}\[0.*\] is {bad}"):
+            op.step(compiled, arguments, upstream)
+
+
+@pytest.mark.parametrize("kind", [int, float])
+@each_op(lambda op: op.name.endswith("_loss"))
+def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
+    arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(op.function, backend=counter, fullgraph=True)
+    for count in map(kind, range(3, 8)):
+        torch.testing.assert_close(compiled(**arguments, normalizer=count), op.eager(**arguments, normalizer=count))
+    assert counter.frame_count <= 2
+
+
+@each_case()
+def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
+    calls = {}
+    run = Operator.run
+
+    def record(operator, *arguments):
+        calls.setdefault(operator, (*arguments[:-1], *arguments[-1]))
+        return run(operator, *arguments)
+
+    arguments = kernels.arguments(case, shape=small(case))
+    with monkeypatch.context() as patch:
+        patch.setattr(Operator, "run", record)
+        op.step(op.function, arguments, upstream_for(op, arguments))
+        if op.fused:
+            op.fused(**arguments)
+    assert calls
+    for operator, flat in calls.items():
+        # Only an op's forward is ever given a tensor that requires a gradient.
+        if operator.name != op.name:
+            flat = tuple(value.detach() if torch.is_tensor(value) else value for value in flat)
+        torch.library.opcheck(operator.registered, flat)
+
+
+def test_the_check_passes_opcheck():
+    labels = torch.arange(6).view(2, 3).mT
+    torch.library.opcheck(torch.ops.tkernels.reject, (labels, labels < 0, "IndexError", "target", "rule", None))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@each_case()
+def test_a_step_can_be_captured_in_a_cuda_graph(op, case):
+    arguments = case.make(Sampler(torch.float32, "cuda"), case.shape)
+    upstream = upstream_for(op, arguments)
+    step = functools.partial(op.step, op.function, arguments, upstream)
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    arguments["input"].mul_(0.5 if arguments["input"].is_floating_point() else 2)
+    graph.replay()
+    assert_accurate(op, arguments, upstream, results)

@@ -1,0 +1,106 @@
+"""Any layout and any size, read in place."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import (
+    assert_accurate,
+    assert_step_accurate,
+    each_case,
+    each_op,
+    map_tensors,
+    plainest,
+    upstream_for,
+)
+
+
+def restride(tensor, order=None, step=1, padding=0, offset=0):
+    """The same values, with the axes in `order` from outermost to innermost, and poison in the gaps."""
+    strides, extent = [0] * tensor.ndim, step
+    for axis in reversed(range(tensor.ndim) if order is None else order):
+        strides[axis] = extent
+        extent *= tensor.shape[axis] + padding
+    poison = math.nan if tensor.is_floating_point() else 99
+    return tensor.new_full((offset + extent,), poison).as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+LAYOUTS = {
+    "transposed": lambda x: restride(x, order=range(x.ndim)[::-1]),
+    "channels last": lambda x: restride(x, order=sorted(range(x.ndim), key=lambda axis: axis == 1)),
+    "every other": lambda x: restride(x, step=2),
+    "sliced": lambda x: restride(x, padding=1),
+    "misaligned": lambda x: restride(x, offset=1),
+}
+
+
+def assert_read_in_place(backend):
+    assert backend.name == "reference" or backend.meter.launches == backend.meter.kernel_launches
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@each_case()
+def test_strided_arguments(backend, op, case, layout):
+    arguments = map_tensors(LAYOUTS[layout], backend.arguments(case))
+    assert_step_accurate(backend, op, arguments)
+    assert_read_in_place(backend)
+
+
+@each_case()
+def test_expanded_input(backend, op, case):
+    arguments = backend.arguments(case)
+    arguments["input"] = arguments["input"][:1].expand_as(arguments["input"])
+    assert_step_accurate(backend, op, arguments)
+    assert_read_in_place(backend)
+
+
+@each_op(lambda op: op.differentiable)
+def test_gradient_has_a_dense_inputs_memory_order(kernels, op):
+    arguments = map_tensors(LAYOUTS["transposed"], kernels.arguments(plainest(op)))
+    _, grad = kernels.run(op.step, op.function, arguments, None)
+    assert grad.stride() == arguments["input"].stride()
+
+
+@each_case()
+def test_every_axis_of_size_one(backend, op, case):
+    assert_step_accurate(backend, op, backend.arguments(case, shape=(1,) * len(case.shape)))
+
+
+@each_op(lambda op: 0 in op.ranks)
+def test_zero_dimensional(backend, op):
+    assert_step_accurate(backend, op, backend.arguments(plainest(op), shape=()))
+
+
+@each_case()
+def test_empty_batch_launches_no_kernel(backend, op, case):
+    arguments = backend.arguments(case, shape=(0, *case.shape[1:]))
+    upstream = upstream_for(op, arguments)
+    actual = op.step(op.function, arguments, upstream)
+    expected = op.step(op.eager, arguments, upstream)
+    if op.name.endswith("_loss"):
+        expected = tuple(tensor.nan_to_num(0) for tensor in expected)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    backend.run(op.step, op.function, arguments, upstream)
+    assert backend.meter.kernel_launches == 0
+
+
+@each_op()
+@given(data=st.data())
+def test_random_shapes_and_layouts(kernels, op, data):
+    case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
+    sizes = st.tuples(*[st.sampled_from([1, 2, 3, 8, 17, 64, 67, 260])] * len(case.shape))
+    shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < 20000))
+
+    def any_layout(tensor):
+        order = data.draw(st.permutations(range(tensor.ndim)))
+        return restride(tensor, order, *data.draw(st.tuples(st.integers(1, 2), st.integers(0, 1), st.integers(0, 1))))
+
+    arguments = kernels.arguments(case, data.draw(st.sampled_from([torch.float32, torch.bfloat16])), shape)
+    arguments = map_tensors(any_layout, arguments)
+    upstream = any_layout(upstream_for(op, arguments)) if op.differentiable else None
+    assert_accurate(op, arguments, upstream, kernels.run(op.step, op.function, arguments, upstream))
+    if op.fused:
+        assert_accurate(op, arguments, upstream, kernels.run(op.fused, **arguments, grad_output=upstream))

@@ -1,0 +1,93 @@
+"""Types, accuracy, repeatability, and inputs left alone."""
+
+import math
+
+import pytest
+import torch
+
+from tests.support import (
+    assert_step_accurate,
+    each_case,
+    each_dtype,
+    each_op,
+    map_tensors,
+    plainest,
+    upstream_for,
+)
+from tkernels.ops.arguments import INTEGERS
+
+
+def is_loss(op):
+    return op.name.endswith("_loss")
+
+
+@each_dtype
+@each_case()
+def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case, dtype):
+    arguments = backend.arguments(case, dtype)
+    before = map_tensors(torch.clone, arguments)
+    value, *rest = assert_step_accurate(backend, op, arguments)
+
+    wide = torch.promote_types(dtype, torch.float32)
+    assert value.dtype == (wide if is_loss(op) else arguments["input"].dtype)
+    assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
+    assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
+
+
+@pytest.mark.parametrize("labels", sorted(INTEGERS.members, key=str), ids=str)
+@each_op(lambda op: op.labels)
+def test_labels_may_have_any_integer_type(backend, op, labels):
+    name = op.labels[0][0]
+    arguments = backend.arguments(plainest(op))
+    arguments[name] = arguments[name].clamp(min=0).long()
+    expected = assert_step_accurate(backend, op, arguments)
+    actual = backend.run(
+        op.step, op.function, {**arguments, name: arguments[name].to(labels)}, upstream_for(op, arguments)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
+
+
+@each_op()
+def test_same_bits_on_every_run_and_under_autocast(backend, op):
+    arguments = backend.arguments(plainest(op), torch.bfloat16)
+    upstream = upstream_for(op, arguments)
+    first = backend.run(op.step, op.function, arguments, upstream)
+    with torch.autocast(backend.device, torch.float16):
+        second = op.step(op.function, arguments, upstream)
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
+@each_case(lambda op: op.differentiable)
+def test_nan_input_gives_nan_value(backend, op, case):
+    arguments = backend.arguments(case)
+    arguments[op.differentiable[0]].fill_(math.nan)
+    assert backend.run(op.function, **arguments).isnan().all()
+
+
+@each_op(is_loss)
+def test_reductions_agree_in_any_letter_case(backend, op):
+    arguments = backend.arguments(plainest(op), torch.float64)
+    losses = backend.run(op.function, **arguments, reduction="None")
+    torch.testing.assert_close(backend.run(op.function, **arguments, reduction="SUM"), losses.sum())
+    torch.testing.assert_close(backend.run(op.function, **arguments, reduction="Mean"), losses.mean())
+
+
+@pytest.mark.parametrize("normalizer", [7, 0.1, torch.tensor(7), torch.tensor(0.5), 0, torch.tensor(0)], ids=repr)
+@each_op(is_loss)
+def test_normalizer_replaces_the_divisor(backend, op, normalizer):
+    arguments = backend.arguments(plainest(op), torch.float64)
+    actual = backend.run(op.step, op.function, {**arguments, "normalizer": normalizer}, None)
+    summed = op.step(op.eager, {**arguments, "reduction": "sum"}, None)
+    expected = tuple(x / (float(normalizer) or math.inf) for x in summed)
+    torch.testing.assert_close(actual, expected, rtol=1e-14, atol=0)
+
+
+@each_case(lambda op: op.module)
+def test_module_equals_function(backend, op, case):
+    options = backend.arguments(case)
+    expected = op.function(**options)
+    input, target, normalizer = options.pop("input"), options.pop("target"), options.pop("normalizer", None)
+    module = op.module(**options)
+    assert torch.equal(backend.run(module, input, target, normalizer=normalizer), expected)
+    assert list(module.state_dict()) == (["weight"] if "weight" in options else [])
+    assert f"reduction={module.reduction!r}" in repr(module)

@@ -1,0 +1,49 @@
+"""Counted budgets: forward plus backward in float32, with a mean, checks off and the upstream gradient given."""
+
+import pytest
+import torch
+
+from tkernels.ops.catalog import OPS
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "shape", "fused", "bytes_per_element", "launches"),
+    [
+        ("hinge_loss", "float labels", (50_001,), False, 14.5, 3),
+        ("hinge_loss", "float labels", (50_001,), True, 12.2, 2),
+        ("hinge_loss", "float labels", (4096,), False, 14.5, 2),
+        ("hinge_loss", "float labels", (4096,), True, 12.2, 1),
+        ("mean", "whole", (50_001,), False, 8.2, 3),
+        ("mean", "whole", (50_001,), True, 8.2, 2),
+        ("mean", "last axis", (13, 5001), False, 8.2, 3),
+        ("mean", "first axis", (513, 130), False, 8.2, 3),
+        ("nll_loss", "rows", (67, 1000), False, 4.2, 2),
+        ("nll_loss", "rows", (67, 1000), True, 4.2, 2),
+        ("nll_loss", "rows", (5001, 10), False, 6.1, 3),
+    ],
+    ids=str,
+)
+def test_bytes_and_launches(interpreted, name, case, shape, fused, bytes_per_element, launches):
+    op = OPS[name]
+    arguments = interpreted.arguments(op.cases[case], shape=shape)
+    upstream = torch.full_like(op.eager(**arguments), 0.3)
+    if fused:
+        interpreted.run(op.fused, **arguments, grad_output=upstream)
+    else:
+        interpreted.run(op.step, op.function, arguments, upstream)
+    assert op.floor_bytes(arguments) <= interpreted.meter.bytes <= bytes_per_element * arguments["input"].numel()
+    assert interpreted.meter.launches <= launches
+
+
+def test_hinge_reads_an_expanded_upstream_once(interpreted):
+    op = OPS["hinge_loss"]
+    arguments = {**interpreted.arguments(op.cases["float labels"], shape=(9001,)), "reduction": "none"}
+    interpreted.run(op.step, op.function, arguments, torch.ones(()).expand(9001))
+    assert interpreted.meter.events[-1].read < 1.01 * 9001
+
+
+@pytest.mark.parametrize("images", [1, 40])
+def test_target_assign_takes_two_launches_for_any_batch(kernels, images):
+    op = OPS["target_assign"]
+    kernels.run(op.function, **kernels.arguments(op.cases["negatives"], shape=(images, 50, 4)))
+    assert kernels.meter.launches == 2

@@ -1,0 +1,130 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tkernels.offline.meter import Meter
+from tkernels.ops.catalog import OPS
+from tkernels.ops.spec import Sampler
+
+ROOT = Path(__file__).parents[1]
+BACKENDS = ["interpreted", "cuda"] if torch.cuda.is_available() else ["interpreted"]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def each_op(where=lambda op: True):
+    return pytest.mark.parametrize("op", [pytest.param(op, id=op.name) for op in OPS.values() if where(op)])
+
+
+def each_case(where=lambda op: True):
+    cases = [(op, name, case) for op in OPS.values() if where(op) for name, case in op.cases.items()]
+    return pytest.mark.parametrize(
+        ("op", "case"), [pytest.param(op, case, id=f"{op.name}: {name}") for op, name, case in cases]
+    )
+
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+
+
+def plainest(op):
+    return next(iter(op.cases.values()))
+
+
+def map_tensors(change, arguments):
+    return {name: change(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
+
+
+@dataclass
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype).to(self.device)
+
+    def arguments(self, case, dtype=torch.float32, shape=None):
+        return case.make(Sampler(dtype, self.device), case.shape if shape is None else shape)
+
+    def run(self, function, *args, **kwargs):
+        """Call under the meter, and hold the call to what every call promises."""
+        with Meter() as self.meter:
+            result = function(*args, **kwargs)
+        assert self.meter.races == []
+        assert self.meter.syncs == 0
+        if self.name == "reference":
+            assert self.meter.kernel_launches == 0
+        elif all(tensor.numel() for tensor in (result if isinstance(result, tuple) else [result])):
+            assert self.meter.kernel_launches > 0
+        return result
+
+    def value_and_grad(self, function, input, *args, upstream=None, **kwargs):
+        def step():
+            leaf = input.detach().requires_grad_()
+            value = function(leaf, *args, **kwargs)
+            seed = torch.ones_like(value) if upstream is None else upstream
+            return value.detach(), torch.autograd.grad(value, leaf, seed)[0]
+
+        return self.run(step)
+
+
+def upstream_for(op, arguments):
+    """Not 1, and different for each element."""
+    if not op.differentiable:
+        return None
+    value = op.eager(**arguments)
+    return Sampler(torch.bfloat16, value.device, seed=1).uniform(value.shape, 0.5, 2).to(value.dtype)
+
+
+def eager_step(op, arguments, upstream, dtype):
+    """Torch's own answer, on the CPU, with every floating-point argument in `dtype`."""
+    arguments = map_tensors(lambda x: x.to("cpu", dtype if x.is_floating_point() else x.dtype), arguments)
+    return op.step(op.eager, arguments, None if upstream is None else upstream.to("cpu", dtype))
+
+
+def assert_accurate(op, arguments, upstream, actual):
+    """Against float64, by relative norm: within twice torch's error in the same type, or 2 ulp."""
+    exact = eager_step(op, arguments, upstream, torch.float64)
+    for index, (got, wanted) in enumerate(zip(actual, exact, strict=True)):
+        got = got.cpu()
+        assert got.shape == wanted.shape
+        if not got.is_floating_point():
+            assert torch.equal(got, wanted)
+            continue
+        # Where the truth is 0, as off a label, no tolerance applies.
+        assert not got[wanted == 0].any()
+        torch_error = (eager_step(op, arguments, upstream, got.dtype)[index].double() - wanted).norm()
+        allowed = max(2 * torch_error.nan_to_num(0, 0), 2 * torch.finfo(got.dtype).eps * wanted.double().norm())
+        # A gradient that is subnormal in its type can be no closer than half a step of that type.
+        allowed += torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps * got.numel() ** 0.5 / 2
+        assert (got.double() - wanted).norm() <= allowed
+
+
+def assert_step_accurate(backend, op, arguments):
+    upstream = upstream_for(op, arguments)
+    actual = backend.run(op.step, op.function, arguments, upstream)
+    assert_accurate(op, arguments, upstream, actual)
+    return actual
+
+
+def golden(name):
+    """Parametrise over the cases of a golden file, each a dict of tensors."""
+    cases = {}
+    with np.load(ROOT / "tests" / "golden" / f"{name}.npz") as file:
+        for key in file:
+            case, field = key.split(".")
+            cases.setdefault(case, {"name": case})[field] = torch.from_numpy(file[key])
+    return pytest.mark.parametrize("golden", cases.values(), ids=cases.keys())
+
+
+def assert_matches_golden(actual, expected):
+    rtol, atol = (1e-11, 1e-12) if expected.dtype == torch.float64 else (2e-5, 2e-5)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=atol, equal_nan=True)

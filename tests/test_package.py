@@ -1,0 +1,80 @@
+"""What only a fresh process can show."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import ROOT
+
+
+def python(*words, **variables):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    done = subprocess.run([sys.executable, *words], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def script(code, **variables):
+    return python("-c", textwrap.dedent(code), **variables)
+
+
+def test_import_loads_only_the_ops():
+    loaded = script("import sys, tkernels; print(*sys.modules)").split()
+    unwanted = ("matplotlib", "typer", "transformers", "tkernels.cli", "tkernels.offline", "tkernels.perf")
+    assert "tkernels.nn" in loaded
+    assert [name for name in loaded if name.startswith(unwanted)] == []
+
+
+def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
+    output = script("""
+        import sys
+        sys.modules["triton"] = None
+        import torch, tkernels as tk
+        from tkernels.cli import app
+        from typer.testing import CliRunner
+
+        print(tk.fused.hinge_loss(torch.tensor([0.25]), torch.tensor([1])))
+        print(CliRunner().invoke(app, ["doctor"]).output, CliRunner().invoke(app, ["bench"]).output)
+        tk.configure(backend="triton")
+        try:
+            tk.mean(torch.ones(1))
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "(tensor(0.7500), tensor([-1.]))" in output
+    assert re.search("triton +not installed", output)
+    assert "this command needs Triton" in output
+    assert "the 'triton' backend needs Triton" in output
+
+
+def test_kernels_run_and_are_metered_with_triton_interpret_set():
+    code = """
+        import torch, tkernels as tk
+        from tests.support import Backend, assert_step_accurate
+        from tkernels.ops.catalog import OPS
+
+        tk.configure(backend="triton", check=False)
+        backend = Backend("interpreted")
+        for op in OPS.values():
+            for case in op.cases.values():
+                assert_step_accurate(backend, op, backend.arguments(case, torch.bfloat16))
+                assert backend.meter.bytes > 0
+        print(type(tk.ops.hinge.kernels.hinge).__name__)
+    """
+    assert script(code, TRITON_INTERPRET="1") == "InterpretedFunction\n"
+
+
+def test_runs_as_a_module():
+    assert "cache folder" in python("-m", "tkernels", "doctor")
+
+
+def test_the_svm_example_reaches_liblinears_optimum():
+    output = python("examples/train_svm.py")
+    reached, optimum = map(float, re.findall(r"^(?:tkernels|LIBLINEAR) +\w+ +([\d.]+)", output, re.MULTILINE))
+    assert "through the Triton kernels" in output
+    assert optimum == pytest.approx(26.526352, abs=1e-6)
+    assert optimum <= reached < optimum * 1.001

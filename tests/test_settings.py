@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+import tkernels as tk
+from tkernels.launcher.execute import recording
+
+
+def runs_kernels():
+    with recording() as launches:
+        tk.mean(torch.ones(2))
+    return bool(launches)
+
+
+def is_checked():
+    try:
+        tk.hinge_loss(torch.zeros(1), torch.tensor([2]))
+    except ValueError:
+        return True
+    return False
+
+
+def test_cpu_tensors_get_the_reference_and_checks_by_default():
+    assert not runs_kernels()
+    assert is_checked()
+
+
+def test_variables_set_the_defaults_and_configure_overrides_them(monkeypatch):
+    monkeypatch.setenv("TKERNELS_BACKEND", " Triton")
+    monkeypatch.setenv("TKERNELS_CHECK", "0")
+    assert (runs_kernels(), is_checked()) == (True, False)
+    with tk.configure(backend="auto", check=True):
+        assert (runs_kernels(), is_checked()) == (False, True)
+    assert (runs_kernels(), is_checked()) == (True, False)
+
+
+def test_a_plain_call_stays_and_a_block_restores_even_after_an_error():
+    with tk.configure(backend="auto"):
+        tk.configure(backend="triton")
+        with pytest.raises(KeyError), tk.configure(backend="reference"):
+            raise KeyError
+        assert runs_kernels()
+    assert not runs_kernels()
+
+
+def test_a_bad_value_is_named_and_changes_nothing(monkeypatch):
+    with pytest.raises(ValueError, match=r"check must be one of .*; got 'often'"):
+        tk.configure(backend="triton", check="often")
+    assert not runs_kernels()
+    monkeypatch.setenv("TKERNELS_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="TKERNELS_BACKEND must be one of auto, triton, reference; got 'cuda'"):
+        runs_kernels()
+
+
+def test_a_compiled_function_follows_the_settings():
+    torch.compiler.reset()
+    compiled = torch.compile(tk.mean, backend="aot_eager", fullgraph=True)
+    for backend, launches in (("reference", 0), ("triton", 1), ("reference", 0)):
+        with tk.configure(backend=backend), recording() as recorded:
+            compiled(torch.ones(2))
+        assert len(recorded) == launches
