@@ -7,7 +7,7 @@ READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8
 
-.PHONY: demo test test-exhaustive test-oldest lint
+.PHONY: demo test test-exhaustive test-oldest rehearse lint
 
 demo: $(READY)
 	$(BIN)/python examples/train_svm.py
@@ -20,7 +20,10 @@ test-exhaustive: $(READY)
 	$(PYTEST) -m exhaustive
 
 test-oldest:
-	$(MAKE) test test-exhaustive VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0"
+	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0"
+
+rehearse: $(READY)
+	for stage in tests sweep bench; do $(BIN)/python -m gpu_visit run $$stage --rehearse --out build/rehearsal || exit; done
 
 lint: $(READY)
 	$(BIN)/ruff check .

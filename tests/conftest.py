@@ -20,9 +20,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_cuda = hasattr(item, "callspec") and "cuda" in [
+            item.callspec.params.get(name) for name in ("backend", "kernels")
+        ]
+        if on_cuda:
+            item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch, tmp_path_factory):
-    for name in ("TKERNELS_BACKEND", "TKERNELS_CHECK"):
+    for name in ("TKERNELS_BACKEND", "TKERNELS_CHECK", "TKERNELS_AUTOTUNE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "empty-cache"))
 

@@ -24,6 +24,7 @@ _SWITCH = {"0": False, "1": True, "false": False, "true": True, "off": False, "o
 class _Configured:
     backend: str | None = None
     check: bool | None = None
+    autotune: bool | None = None
 
 
 _configured = _Configured()
@@ -41,7 +42,9 @@ class _Restore(AbstractContextManager[None]):
             setattr(_configured, name, value)
 
 
-def configure(*, backend: str | None = None, check: bool | None = None) -> AbstractContextManager[None]:
+def configure(
+    *, backend: str | None = None, check: bool | None = None, autotune: bool | None = None
+) -> AbstractContextManager[None]:
     """Change settings for the whole process, or, in a `with` statement, until the block ends.
 
     Args:
@@ -50,6 +53,8 @@ def configure(*, backend: str | None = None, check: bool | None = None) -> Abstr
             Overrides TKERNELS_BACKEND.
         check: Whether to validate labels and indices on the host, which waits for the device. Until it is
             set, CPU tensors are checked and GPU tensors are not. Overrides TKERNELS_CHECK.
+        autotune: Whether to tune a size bucket that has no entry at its first use on a GPU, and keep the result.
+            Off until it is set. Overrides TKERNELS_AUTOTUNE.
 
     Example:
         >>> with tk.configure(backend="triton"):
@@ -61,6 +66,8 @@ def configure(*, backend: str | None = None, check: bool | None = None) -> Abstr
         changes["backend"] = _choose("backend", backend, _BACKENDS)
     if check is not None:
         changes["check"] = _choose("check", check, _SWITCH)
+    if autotune is not None:
+        changes["autotune"] = _choose("autotune", autotune, _SWITCH)
     previous = {name: getattr(_configured, name) for name in changes}
     for name, value in changes.items():
         setattr(_configured, name, value)
@@ -76,6 +83,12 @@ def check() -> bool | None:
     if _configured.check is None:
         return _from_environment("TKERNELS_CHECK", _SWITCH)
     return _configured.check
+
+
+def autotune() -> bool:
+    if _configured.autotune is None:
+        return bool(_from_environment("TKERNELS_AUTOTUNE", _SWITCH))
+    return _configured.autotune
 
 
 def cache_dir() -> Path:

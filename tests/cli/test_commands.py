@@ -1,21 +1,14 @@
-import json
 import re
 
 import pytest
 import torch
 import triton
-from typer.testing import CliRunner
 
+from tests.cli.support import tkernels
 from tests.support import each_op, plainest
-from tkernels.cli import app
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
-from tkernels.perf import benchmark
 from tkernels.perf.launches import launches_of
-
-
-def tkernels(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
 def test_explain_prints_grid_configuration_source_and_bytes():
@@ -50,17 +43,24 @@ def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpret
     ("words", "message"),
     [
         (["bench", "hinge"], "unknown op 'hinge'; the known ones are " + ", ".join(map(repr, OPS))),
+        (["tune", "hinge"], "unknown op 'hinge'; the known ones are 'hinge_loss'"),
+        (["tune", "--target", "h100"], "target must be one of sm_80, sm_90"),
+        (["tune", "--budget", 0], "budget must be a positive number of seconds"),
+        (["tune", "--recipe", "none.toml"], "cannot read the recipe none.toml: No such file"),
+        (["plot", "none.json"], "cannot read none.json: No such file"),
+        (["bench", "--compare", "none.json"], "cannot read none.json: No such file"),
         (["explain", "loss", "--shape", 1], "unknown op 'loss'"),
         (["explain", "mean", "--shape", "1,000,000"], "without thousands separators"),
         (["explain", "mean", "--shape", "-4"], "--shape takes sizes"),
         (["explain", "mean", "--shape", 10**15], "at most 2^40 elements"),
-        (["explain", "nll_loss", "--shape", 7], "rows, classes and any further axes, such as 13,101"),
+        (["explain", "nll_loss", "--shape", 7], "rows, classes and any further axes, such as [13, 101]"),
         (["explain", "mean", "--shape", 7, "--dtype", "int8"], "unknown dtype 'int8'"),
         (["explain", "mean", "--shape", 7, "--case", "outer axes"], "dim must name each axis once"),
         (["explain", "mean", "--shape", 7, "--target", "sm_1"], "target must be one of sm_80, sm_90"),
     ],
 )
-def test_mistakes_get_a_message_and_no_traceback(words, message):
+def test_mistakes_get_a_message_and_no_traceback(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     result = tkernels(*words)
     assert result.exit_code == 2
     assert message in result.output
@@ -82,24 +82,3 @@ def test_doctor(monkeypatch, tmp_path):
 def test_doctor_names_a_bad_variable(monkeypatch):
     monkeypatch.setenv("TKERNELS_CHECK", "maybe")
     assert "TKERNELS_CHECK must be one of" in tkernels("doctor").output
-
-
-def test_bench_without_a_gpu_writes_a_counted_report(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setitem(benchmark.QUICK_SIZES, "counted", (4096,))
-    result = tkernels("bench", "--quick", "--out", tmp_path / "new")
-    assert result.exit_code == 0
-    assert "Counted, not timed" in result.output
-    stored = json.loads((tmp_path / "new" / "results.json").read_text())
-    assert (stored["version"], stored["kind"]) == (1, "counted")
-    assert {result["op"] for result in stored["results"]} == set(OPS)
-    page = (tmp_path / "new" / "README.md").read_text(encoding="utf-8")
-    pictures = re.findall(r"\]\((.*\.png)\)", page)
-    assert [(tmp_path / "new" / name).read_bytes()[:4] for name in pictures] == [b"\x89PNG"] * 2
-
-
-def test_bench_spares_a_readme_that_is_not_its_own(tmp_path):
-    (tmp_path / "README.md").write_text("mine")
-    assert "would overwrite" in tkernels("bench", "--out", tmp_path).output
-    assert "cannot write the report" in tkernels("bench", "--out", tmp_path / "README.md").output
-    assert (tmp_path / "README.md").read_text() == "mine"

@@ -1,6 +1,4 @@
-"""torch.compile, the registered ops behind it, and CUDA graphs."""
-
-import functools
+"""torch.compile, and the registered ops behind it."""
 
 import pytest
 import torch
@@ -9,7 +7,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import tkernels as tk
 from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
 from tkernels.ops.registration import Operator
-from tkernels.ops.spec import Sampler
 
 
 @pytest.fixture(autouse=True)
@@ -101,18 +98,3 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
 def test_the_check_passes_opcheck():
     labels = torch.arange(6).view(2, 3).mT
     torch.library.opcheck(torch.ops.tkernels.reject, (labels, labels < 0, "IndexError", "target", "rule", None))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@each_case()
-def test_a_step_can_be_captured_in_a_cuda_graph(op, case):
-    arguments = case.make(Sampler(torch.float32, "cuda"), case.shape)
-    upstream = upstream_for(op, arguments)
-    step = functools.partial(op.step, op.function, arguments, upstream)
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
-    arguments["input"].mul_(0.5 if arguments["input"].is_floating_point() else 2)
-    graph.replay()
-    assert_accurate(op, arguments, upstream, results)

@@ -37,7 +37,7 @@ class StubDriver:
         return f"stream of {device}"
 
     def get_current_target(self):
-        return TARGETS["sm_90"][0]
+        return TARGETS["sm_90"].gpu
 
     def launcher_cls(self, source, metadata):
         return lambda x, y, z, stream, name, *rest: self.launched.append((name, (x, y, z), stream, metadata.num_warps))
@@ -58,9 +58,9 @@ def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkey
 
 
 def test_a_gpu_is_planned_for_by_its_own_properties(monkeypatch):
-    properties = {3: SimpleNamespace(name="NVIDIA L4", multi_processor_count=58)}
+    properties = {33: SimpleNamespace(name="NVIDIA L4", multi_processor_count=58)}
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties.get)
-    assert gpu_for.__wrapped__(torch.device("cuda", 3)) == Gpu("NVIDIA L4", 58)
+    assert gpu_for(torch.device("cuda", 33)) == Gpu("NVIDIA L4", 58)
 
 
 @each_op()

@@ -118,12 +118,12 @@ def test_a_table_saved_on_windows_reads_the_same(store, encoding):
         (b'{"version": 1, "entr', "Unterminated string"),
         (b'{"version": 2}', "format version is 2, and this release reads 1"),
         (b'{"version": 1, "entries": [{}]}', "lacks the field 'kernel'"),
-        (b"[]", "list indices"),
+        (b"[]", "no format version"),
     ],
 )
 def test_an_unusable_table_warns_once_and_is_left_alone(store, content, cause):
     path = store("user", content)
-    with pytest.warns(UserWarning, match=f"{FILE}: .*{cause}"):
+    with pytest.warns(UserWarning, match=f"{FILE}, and leaves it alone: .*{cause}"):
         assert chosen()[0] == "heuristic"
     with warnings.catch_warnings(action="error"):
         assert chosen(PROBLEM._replace(shape=(5,)))[0] == "heuristic"

@@ -9,7 +9,7 @@ from tkernels.launcher.plan import Plan
 
 
 def launch(function, programs=1, num_warps=4, **arguments):
-    plan = Plan((programs,), triton.Config({}, num_warps=num_warps), "override")
+    plan = Plan((programs,), triton.Config({}, num_warps=num_warps), "override", problem=None)
     Kernel(function, schedule=None).launch(plan, torch.device("cpu"), **arguments)
 
 

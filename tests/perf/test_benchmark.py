@@ -1,61 +1,123 @@
 import dataclasses
-import functools
-import json
 
 import pytest
 import torch
-import triton.testing
 
 import tkernels as tk
+from gpu_visit.stand_in import StandIn
 from tkernels.ops.catalog import OPS
-from tkernels.perf import benchmark, summary, timing
+from tkernels.ops.spec import Goal
+from tkernels.perf import benchmark, summary
+from tkernels.perf.agreement import disagreement
+from tkernels.perf.results import Report, Spread
 
-CPU = torch.device("cpu")
+
+def measured(op, rig=None, shape=(4096,)):
+    *_, report = benchmark.run([benchmark.Job(op, op.workloads[0], shape)], rig)
+    return report
 
 
-def test_counted_report_holds_counts_and_no_times():
-    report = benchmark.run([OPS["hinge_loss"]], "counted", CPU, [4096])
-    result = report.results[0]
-    assert (report.title, report.copy_gigabytes_per_second, result.timed) == ("Counted, not timed", None, {})
-    assert result.floor_bytes == 12 * 4096
-    assert {name: counts.bytes // 4096 for name, counts in result.counted.items()} == {
+def statuses(report):
+    return {(run.implementation, run.passes): run.status for run in report.results[0].runs}
+
+
+def test_a_counted_report_holds_counts_and_no_times():
+    report = measured(OPS["hinge_loss"])
+    (result,) = report.results
+    assert (report.title, report.ceilings) == ("Counted, not timed", None)
+    assert result.floor_bytes == {"forward": 8 * 4096, "forward+backward": 12 * 4096, "fused": 12 * 4096}
+    assert {run.label: run.counts.bytes // 4096 for run in result.whole_runs if run.label != "torch op"} == {
         "tkernels": 14,
-        "tkernels.fused": 12,
+        "tkernels fused": 12,
         "eager": 84,
     }
+    assert not any(run.device_us or run.wall_us for run in result.runs)
+    assert {verdict.measured for verdict in report.verdicts} == {None}
 
 
-def test_a_wrong_gradient_stops_the_benchmark():
-    def no_gradient(**arguments):
+def test_whatever_stops_an_implementation_is_listed_and_it_gets_no_figures():
+    def out_of_memory(input):
+        raise torch.OutOfMemoryError
+
+    def without_gradient(**arguments):
         value, grad = tk.fused.mean(**arguments)
         return value, torch.zeros_like(grad)
 
-    with pytest.raises(benchmark.WrongResultError, match=r"tkernels.fused mean: whole, float32 \[4096\] differs"):
-        benchmark.run([dataclasses.replace(OPS["mean"], fused=no_gradient)], "counted", CPU, [4096])
-
-
-def test_timed_report_with_a_stand_in_for_the_gpu(monkeypatch, tmp_path):
-    """Every line of the timed path runs. The figures are the stand-in's, and go nowhere but this folder."""
-
-    def do_bench(step, quantiles):
-        step()
-        return [0.004 * quantile for quantile in quantiles]
-
-    monkeypatch.setattr(triton.testing, "do_bench", do_bench)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
-    monkeypatch.setattr(timing, "WALL_REPEATS", 1)
-    monkeypatch.setattr(timing, "COPY_BYTES", 2**16)
-    report = benchmark.run(list(OPS.values()), "timed", CPU, [4096])
-
-    result = report.results[0]
-    assert (list(result.timed), result.counted) == (
-        ["tkernels", "tkernels.fused", "eager", "torch.compile"],
-        {},
+    peers = {
+        "Liger": lambda: __import__("a_library_that_is_not_installed"),
+        "greedy": lambda: out_of_memory,
+        "wrong": lambda: lambda input: input.sum(),
+        "forward only": lambda: lambda input: input.detach().mean(),
+    }
+    report = measured(dataclasses.replace(OPS["mean"], peers=peers, fused=without_gradient))
+    assert (
+        statuses(report).items()
+        >= {
+            ("tkernels", "forward+backward"): "ok",
+            ("tkernels", "fused"): "differs",
+            ("Liger", "forward"): "absent",
+            ("greedy", "forward"): "out of memory",
+            ("wrong", "forward"): "differs",
+            ("forward only", "forward"): "ok",
+            ("forward only", "forward+backward"): "failed",
+        }.items()
     )
-    assert dataclasses.astuple(result.timed["eager"])[:3] == pytest.approx((2, 0.8, 3.2))
-    assert report.copy_gigabytes_per_second == pytest.approx(2 * 2**16 / 2e-6 / 1e9)
-    written = summary.write(report, tmp_path)
-    assert [path.name for path in written] == ["results.json", "README.md", "throughput.png", "wall-time.png"]
-    assert json.loads(written[0].read_text())["kind"] == "timed"
-    assert "38% |" in written[1].read_text(encoding="utf-8")
+    assert all((run.cost is None) == (run.status != "ok") for run in report.results[0].runs)
+    assert "absent ModuleNotFoundError: No module named" in summary.for_console(report)
+
+
+def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
+    """The stand-in's figures: 3 us for any torch code, and 1.1 us more for one launch of ours with 8 warps."""
+    goals = [
+        Goal("whole", "eager", 0.7, range(8192), "fused"),
+        Goal("whole", "torch.compile", 0.7, range(8192)),
+        Goal("whole", "copy", 0.9, range(8192), "forward"),
+        Goal("whole", "eager", 1.0, range(10**6, 2**63)),
+    ]
+    report = measured(dataclasses.replace(OPS["mean"], goals=goals), StandIn())
+    assert set(statuses(report).values()) == {"ok"}
+    assert report.ceilings.copy_gigabytes_per_second == pytest.approx(2 * 2**22 / 3e-6 / 1e9)
+    assert report.ceilings.matmul_teraflops == pytest.approx(2 * 256**3 / 3e-6 / 1e12)
+    of_copy = (4 * 4096 / 4.1) / (2 * 2**22 / 3)
+    assert [verdict.measured for verdict in report.verdicts] == pytest.approx([3 / 4.1, 3 / 5.2, of_copy, None])
+    assert [line.split("  ")[-1].strip() for line in summary.for_console(report).splitlines()[-4:]] == [
+        "met",
+        "MISSED",
+        "MISSED",
+        "not measured",
+    ]
+    assert all(run.wall_us.low <= run.wall_us.median <= run.wall_us.high for run in report.results[0].runs)
+
+    report.save(tmp_path / "results.json")
+    assert Report.load(tmp_path) == report
+    names = [path.stem for path in summary.write_page(report, tmp_path)]
+    assert names == ["README", "throughput", "speed-up", "wall-time", "memory", "roofline"]
+
+
+def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
+    assert statuses(measured(OPS["mean"], StandIn(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
+
+
+def test_a_step_that_waits_for_the_host_is_told_from_one_that_fails():
+    def raising(message):
+        raise RuntimeError(message)
+
+    assert StandIn().syncs(lambda: raising("called a synchronizing CUDA operation"))
+    with pytest.raises(RuntimeError, match="other"):
+        StandIn().syncs(lambda: raising("other"))
+
+
+def test_device_times_are_in_microseconds():
+    assert dataclasses.astuple(StandIn().device_us(lambda: None)) == pytest.approx(
+        dataclasses.astuple(Spread(3, 2.982, 3.018))
+    )
+
+
+@pytest.mark.parametrize("spoiled", [0.0, float("nan"), float("inf")])
+def test_one_bad_element_among_many_tiny_ones_is_a_disagreement(spoiled):
+    expected = torch.full((10**6,), 1e-9, dtype=torch.bfloat16)
+    expected[0] = float("nan")
+    actual = expected.clone()
+    assert disagreement([actual], [expected]) == ""
+    actual[-1] = spoiled
+    assert "result 0 is off" in disagreement([actual], [expected])

@@ -5,6 +5,8 @@ import typer
 from tkernels.cli.bench import bench
 from tkernels.cli.doctor import doctor
 from tkernels.cli.explain import explain
+from tkernels.cli.plot import plot
+from tkernels.cli.tune import tune
 
 app = typer.Typer(
     help="Fused Triton kernels for PyTorch training losses.",
@@ -12,5 +14,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (bench, explain, doctor):
+for command in (bench, plot, tune, explain, doctor):
     app.command()(command)

@@ -1,12 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from rich.console import Console
-from rich.progress import track
 
-from tkernels.cli.inputs import choose, refuse, require_triton
+from tkernels.cli.inputs import choose, refuse, refusing, report_folder, require_triton
+from tkernels.cli.progress import progress_bar
 from tkernels.ops.catalog import OPS
 
 
@@ -14,34 +12,45 @@ def bench(
     ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Two sizes only.")] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("tkernels-report"),
+    compare: Annotated[
+        Path | None, typer.Option(metavar="OLD.json", help="Exit with 1 on a regression from it.")
+    ] = None,
 ) -> None:
-    """Check each op against its reference, and measure it: timed on a GPU, counted without one."""
+    """Check each op against its reference, and measure it beside its peers: timed on a GPU, counted without one."""
     chosen = {op.name: op for op in (choose("op", name, OPS) for name in ops or OPS)}
     require_triton()
     from tkernels.perf import benchmark, summary
+    from tkernels.perf.compare import regressions, require_comparable
+    from tkernels.perf.results import OURS, Report
+    from tkernels.perf.rig import local_rig
 
-    page = out / "README.md"
-    if page.exists() and not (out / "results.json").exists():
-        refuse(f"the report would overwrite {page}, which is not part of one; choose another --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        refuse(f"cannot write the report to {out}: {error.strerror}")
+    rig = local_rig()
+    with refusing():
+        old = Report.load(compare) if compare else None
+        if old:
+            require_comparable(old, *benchmark.identity(rig))
+    report_folder(out)
 
-    kind: benchmark.Kind = "timed" if torch.cuda.is_available() else "counted"
-    device = torch.device("cuda" if kind == "timed" else "cpu")
-    sizes = (benchmark.QUICK_SIZES if quick else benchmark.FULL_SIZES)[kind]
-    progress = Console(stderr=True)
-    try:
-        report = benchmark.run(
-            list(chosen.values()),
-            kind,
-            device,
-            sizes,
-            lambda jobs: track(jobs, "Measuring", console=progress, transient=True),
-        )
-    except benchmark.WrongResultError as error:
-        refuse(str(error), status=1)
-    typer.echo(f"{report.title}\n\n{summary.table(report, 'simple')}\n")
-    Console(highlight=False, markup=False).print(summary.method(report))
-    typer.echo("\nWrote " + ", ".join(map(str, summary.write(report, out))))
+    jobs = benchmark.plan_jobs(list(chosen.values()), rig, quick)
+    with progress_bar() as progress:
+        for report in benchmark.run(jobs, rig):
+            report.save(out / "results.json")
+            progress("Measuring", len(report.results), len(jobs))
+    typer.echo(summary.for_console(report))
+    page, *pictures = summary.write_page(report, out)
+    typer.echo(f"\nWrote {page}, results.json and {len(pictures)} plots.")
+
+    problems = [
+        f"{result.workload}, {run.passes}: {run.status}: {run.note}"
+        for result in report.results
+        for run in result.runs
+        if run.implementation == OURS and run.status in ("differs", "failed")
+    ]
+    if old:
+        shared, worse = regressions(old, report)
+        if not shared:
+            refuse(f"{compare} shares no workload and size with this run")
+        typer.echo(f"Compared {shared} runs with {compare}: {len(worse)} regressions.")
+        problems += worse
+    if problems:
+        refuse("\n  ".join(["these need attention:", *problems]), status=1)

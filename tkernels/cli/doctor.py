@@ -12,7 +12,7 @@ from tkernels.cli.inputs import refuse
 def doctor() -> None:
     """Print versions, the device, the backend and the cache folder."""
     try:
-        backend, check = _settings.backend(), _settings.check()
+        backend, check, autotune = _settings.backend(), _settings.check(), _settings.autotune()
     except ValueError as error:
         refuse(str(error))
     routes = {
@@ -29,6 +29,7 @@ def doctor() -> None:
         "device": ", ".join(gpus) or "CPU only, no GPU",
         "backend": f"{backend} ({routes[backend]})",
         "checks": {None: "on for CPU tensors, off on a GPU", True: "on", False: "off"}[check],
+        "autotune": "at first use" if autotune else "off",
         "cache folder": str(_settings.cache_dir()),
     }
     typer.echo(tabulate(facts.items(), tablefmt="plain", disable_numparse=True))

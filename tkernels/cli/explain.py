@@ -1,19 +1,14 @@
-import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from tabulate import tabulate
 
-from tkernels.cli.inputs import choose, parse_shape, refuse, require_triton
-from tkernels.ops.arguments import FLOATS
+from tkernels.cli.inputs import choose, parse_shape, refusing, require_triton
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
+from tkernels.ops.spec import DTYPES, Sampler
 
 if TYPE_CHECKING:
     from tkernels.launcher.execute import Launch
-
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in sorted(FLOATS.members, key=str)}
-MOST_ELEMENTS = 2**40
 
 
 def explain(
@@ -28,21 +23,17 @@ def explain(
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""
     op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype, DTYPES)
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
-    if len(sizes) not in op.ranks:
-        refuse(f"--shape for {op.name} is {op.axes}, such as {','.join(map(str, op.cases[case].shape))}; got {shape!r}")
-    if math.prod(max(size, 1) for size in sizes) > MOST_ELEMENTS:
-        refuse(f"--shape may hold at most 2^40 elements; got {shape!r}")
     require_triton()
-    from tkernels.launcher.plan import gpu_for
+    from tkernels.launcher.plan import H100, planning_for
     from tkernels.perf.launches import launches_of
+    from tkernels.perf.rig import local_rig
 
-    draw = Sampler(kind, "meta")
-    try:
-        arguments = op.cases[case].make(draw, sizes)
+    gpu = rig.gpu if (rig := local_rig()) else H100
+    with refusing(), planning_for(gpu):
+        op.require_shape("--shape", sizes)
+        arguments = op.cases[case].make(Sampler(kind, "meta"), sizes)
         rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
-    except (ValueError, IndexError) as error:
-        refuse(str(error))
-    typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu_for(draw.device).name}\n")
+    typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu.name}\n")
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo(f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move.")
 
@@ -61,7 +52,7 @@ def _describe(launch: "Launch", target: str | None) -> dict[str, object]:
         return row
     from tkernels.offline.compiler import compile_launch
 
-    binary = compile_launch(launch, target.lower())
+    binary = compile_launch(launch, target)
     return row | {
         "registers": binary.registers,
         "spills": binary.spill_bytes,

@@ -1,7 +1,9 @@
 """What the user typed, or a message that says what is wrong with it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import typer
@@ -14,6 +16,26 @@ T = TypeVar("T")
 def refuse(message: str, status: int = 2) -> NoReturn:
     typer.echo(f"tkernels: {message}", err=True)
     raise typer.Exit(status)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """The library reports bad input as ValueError, or as IndexError for an axis."""
+    try:
+        yield
+    except (ValueError, IndexError) as error:
+        refuse(str(error))
+
+
+def report_folder(folder: Path) -> None:
+    """Make the folder before any work is spent, and spare a README.md that tkernels did not write."""
+    page = folder / "README.md"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if page.exists() and b"Written by tkernels" not in page.read_bytes():
+            refuse(f"the report would overwrite {page}, which is not part of one; choose another --out")
+    except OSError as error:
+        refuse(f"cannot write the report to {folder}: {error.strerror}")
 
 
 def require_triton() -> None:

@@ -1,5 +1,6 @@
 """Executors: what becomes of a planned launch."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,27 +58,35 @@ def run_on_device(launch: Launch) -> None:
         raise ValueError(f"the 'triton' backend takes GPU or CPU tensors; got a tensor on {launch.device}")
 
 
-# Not thread-local: autograd runs a GPU backward on a thread of its own.
-_executors: list[Executor] = [run_on_device]
+# Each with the one thread that it serves, or None for all: autograd runs a GPU backward on a thread of its own.
+_executors: list[tuple[int | None, Executor]] = [(None, run_on_device)]
 
 
 def execute(launch: Launch) -> None:
-    _executors[-1](launch)
+    _current_executor()(launch)
 
 
 @contextmanager
-def executing_with(executor: Executor) -> Iterator[Executor]:
-    """Send every launch to `executor`, and yield the one that it replaces."""
-    _executors.append(executor)
+def executing_with(executor: Executor, *, this_thread_only: bool = False) -> Iterator[Executor]:
+    """Send launches to `executor`, and yield the one that it replaces."""
+    entry, replaced = (threading.get_ident() if this_thread_only else None, executor), _current_executor()
+    _executors.append(entry)
     try:
-        yield _executors[-2]
+        yield replaced
     finally:
-        _executors.pop()
+        _executors.remove(entry)
 
 
 @contextmanager
-def recording() -> Iterator[list[Launch]]:
+def recording(*, this_thread_only: bool = False) -> Iterator[list[Launch]]:
     """Collect launches without running them, which leaves their outputs unwritten."""
     launches: list[Launch] = []
-    with executing_with(launches.append):
+    with executing_with(launches.append, this_thread_only=this_thread_only):
         yield launches
+
+
+def _current_executor() -> Executor:
+    for thread, executor in _executors[::-1]:
+        if thread is None or thread == threading.get_ident():
+            return executor
+    raise AssertionError("the first executor serves every thread")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +53,8 @@ class Kernel:
             execute(Launch(self, plan, device, arguments))
 
 
-_overrides: dict[Kernel, triton.Config] = {}
+Chooser = Callable[[Kernel, Problem, Gpu], "triton.Config | None"]
+_choosers: list[Chooser] = []
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,21 +63,23 @@ def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
     grid = kernel.schedule.grid(problem, config, gpu)
     if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
         raise ValueError(f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}")
-    return Plan(grid, config, source)
+    return Plan(grid, config, source, problem)
 
 
 @contextmanager
-def override(kernel: Kernel, config: triton.Config) -> Iterator[None]:
-    """Launch `kernel` with `config`, whatever the tables say."""
-    previous = dict(_overrides)
-    _overrides[kernel] = config
+def choosing(chooser: Chooser) -> Iterator[None]:
+    """Let `chooser` override the tables and the heuristics, wherever it returns a configuration."""
+    _choosers.append(chooser)
     plan.cache_clear()
     try:
         yield
     finally:
-        _overrides.clear()
-        _overrides.update(previous)
+        _choosers.remove(chooser)
         plan.cache_clear()
+
+
+def override(kernel: Kernel, config: triton.Config) -> AbstractContextManager[None]:
+    return choosing(lambda asking, problem, gpu: config if asking is kernel else None)
 
 
 def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
@@ -86,11 +89,12 @@ def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
 
 
 def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source]:
-    if kernel in _overrides:
-        return _overrides[kernel], "override"
+    for chooser in reversed(_choosers):
+        if config := chooser(kernel, problem, gpu):
+            return config, "override"
     for source, path in tables.search_path(gpu):
         if table := tables.read(path):
-            stored = table.get(table_key(kernel, problem))
+            stored = table.get(table_key(kernel, problem), {}).get("config")
             # Only the search space is known to be correct, so an entry outside it is stale.
             for config in kernel.schedule.space:
                 if config.all_kwargs() == stored:

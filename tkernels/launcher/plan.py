@@ -1,6 +1,9 @@
 """What planning takes and gives. Nothing here holds a tensor."""
 
 import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,6 +19,11 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 class Gpu(NamedTuple):
     name: str
     multiprocessors: int
+
+    @property
+    def slug(self) -> str:
+        """The name as it appears in file names."""
+        return re.sub(r"[^a-z0-9]+", "-", self.name.lower()).strip("-")
 
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", 132)
@@ -39,22 +47,35 @@ class Plan:
     grid: Grid
     config: triton.Config
     source: Source
+    problem: Problem
 
     @functools.cached_property
     def keywords(self) -> dict[str, int]:
         return dict(self.config.all_kwargs())
 
 
-@functools.cache
-def gpu_for(device: torch.device) -> Gpu:
-    """CPU tensors get an H100's plans, so the kernel that is interpreted is one that ships.
+_pretended = [H100]
 
-    Meta tensors stand for this machine's GPU, if it has one.
-    """
-    if device.type == "cuda" or (device.type == "meta" and torch.cuda.is_available()):
-        properties = torch.cuda.get_device_properties(device.index)
-        return Gpu(properties.name, properties.multi_processor_count)
-    return H100
+
+def gpu_for(device: torch.device) -> Gpu:
+    """Tensors that are not on a GPU get an H100's plans, so the kernel that is interpreted is one that ships."""
+    return _installed_gpu(device.index) if device.type == "cuda" else _pretended[-1]
+
+
+@contextmanager
+def planning_for(gpu: Gpu) -> Iterator[None]:
+    """Plan CPU and meta tensors for `gpu` instead."""
+    _pretended.append(gpu)
+    try:
+        yield
+    finally:
+        _pretended.pop()
+
+
+@functools.cache
+def _installed_gpu(index: int | None) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    return Gpu(properties.name, properties.multi_processor_count)
 
 
 # Triton's own two cost microseconds on the host, because they also serve inside kernels.

@@ -1,18 +1,23 @@
-"""Tables of tuned configurations: one JSON file per GPU model. docs/configurations.md gives the format."""
+"""Tables of tuned configurations: one JSON file per GPU model. docs/tuning.md gives the format.
+
+A table only buys speed. So one that cannot be read or written costs a single warning, and nothing more.
+"""
 
 import functools
-import json
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock
+
+from tkernels import _stored
 from tkernels._settings import cache_dir
 from tkernels.launcher.plan import Gpu, Source
 
 VERSION = 1
 SHIPPED = Path(__file__).parents[1] / "tuning" / "tables"
+LOCK_SECONDS = 30
 
 
 class Key(NamedTuple):
@@ -24,34 +29,70 @@ class Key(NamedTuple):
     bucket: tuple[int, ...]
 
 
-Table = Mapping[Key, Mapping[str, int]]
+# The fields of a Key, "config", and whatever else the writer knew.
+Entry = Mapping[str, Any]
+
+_UNUSABLE = (OSError, ValueError, TypeError, KeyError)
+_warned: set[Path] = set()
+
+
+def user_table(gpu: Gpu) -> Path:
+    return cache_dir() / f"{gpu.slug}.json"
 
 
 def search_path(gpu: Gpu) -> list[tuple[Source, Path]]:
-    name = re.sub(r"[^a-z0-9]+", "-", gpu.name.lower()).strip("-") + ".json"
-    return [("user cache", cache_dir() / name), ("shipped table", SHIPPED / name)]
+    return [("user cache", user_table(gpu)), ("shipped table", SHIPPED / f"{gpu.slug}.json")]
 
 
 @functools.cache
-def read(path: Path) -> Table:
-    """A table only buys speed, so one that cannot be used costs a single warning and counts as empty."""
+def read(path: Path) -> dict[Key, Entry]:
+    """The file as this process last saw it, with all that this process has stored."""
+    return _read_or_warn(path)
+
+
+def refresh(path: Path) -> dict[Key, Entry]:
+    """Take in what other processes have stored since."""
+    read(path).update(_read_or_warn(path))
+    return read(path)
+
+
+def store(path: Path, entries: Iterable[Entry]) -> bool:
+    """Merge `entries` into the file, and say whether that worked. This process has them either way."""
+    new = {_key(entry): entry for entry in entries}
+    read(path).update(new)
     try:
-        return _parse(path.read_bytes())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=LOCK_SECONDS):
+            _stored.write(path, VERSION, {"entries": list((_parse(path) | new).values())})
+    except _UNUSABLE as error:
+        _warn_once(path, "write", error)
+        return False
+    return True
+
+
+def _read_or_warn(path: Path) -> dict[Key, Entry]:
+    try:
+        return _parse(path)
+    except _UNUSABLE as error:
+        _warn_once(path, "read", error)
+        return {}
+
+
+def _parse(path: Path) -> dict[Key, Entry]:
+    try:
+        entries = _stored.read(path, VERSION)["entries"]
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
-        warnings.warn(f"tkernels ignores the tuning table {path}: {cause}", stacklevel=1)
-        return {}
+    return {_key(entry): entry for entry in entries}
 
 
-def _parse(content: bytes) -> Table:
-    document = json.loads(content)
-    if document["version"] != VERSION:
-        raise ValueError(f"its format version is {document['version']!r}, and this release reads {VERSION}")
-    return {_key(entry): entry["config"] for entry in document["entries"]}
-
-
-def _key(entry: Mapping[str, Any]) -> Key:
+def _key(entry: Entry) -> Key:
     key = Key._make(entry[field] for field in Key._fields)
     return key._replace(bucket=tuple(key.bucket))
+
+
+def _warn_once(path: Path, action: str, error: Exception) -> None:
+    if path not in _warned:
+        _warned.add(path)
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        warnings.warn(f"tkernels cannot {action} the tuning table {path}, and leaves it alone: {cause}", stacklevel=1)

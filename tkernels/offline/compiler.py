@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -12,40 +12,59 @@ from tkernels.launcher.execute import Launch
 from tkernels.offline.interpreter import LANGUAGE_LOCK
 from tkernels.offline.machine_code import AmdBinary, Binary, NvidiaBinary
 
-# Each target with the most shared memory that one program may use. Triton checks that only on loading.
+
+class Target(NamedTuple):
+    """`shared_bytes` is the most that one program may use, which Triton checks only on loading."""
+
+    name: str
+    gpu: GPUTarget
+    shared_bytes: int
+
+
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024),
-    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    target.name: target
+    for target in (
+        Target("sm_80", GPUTarget("cuda", 80, 32), 163 * 1024),
+        Target("sm_90", GPUTarget("cuda", 90, 32), 227 * 1024),
+        Target("sm_100", GPUTarget("cuda", 100, 32), 227 * 1024),
+        Target("gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024),
+    )
 }
 MOST_THREADS = 1024
 
 
-def compile_launch(launch: Launch, target: str) -> Binary:
-    """Compile with the specialisation of a real launch: alignment, integer widths, ones and Nones.
+class TooLargeError(ValueError):
+    """The kernel compiled, but its target could not load it."""
 
-    Raises:
-        ValueError: If the target is unknown, or could not load the result.
-    """
-    if target not in TARGETS:
-        raise ValueError(f"target must be one of {', '.join(TARGETS)}; got {target!r}")
-    function = launch.kernel.function
-    if not isinstance(function, triton.JITFunction):
+
+def find_target(name: str) -> Target:
+    if name.strip().lower() not in TARGETS:
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}; got {name!r}")
+    return TARGETS[name.strip().lower()]
+
+
+def require_compiler() -> None:
+    if triton.knobs.runtime.interpret:
         raise ValueError("Triton cannot compile while TRITON_INTERPRET is set; unset it")
-    gpu, shared_limit = TARGETS[target]
+
+
+def compile_launch(launch: Launch, target: str | Target) -> Binary:
+    """Compile with the specialisation of a real launch: alignment, integer widths, ones and Nones."""
+    name, gpu, shared_limit = find_target(target) if isinstance(target, str) else target
+    require_compiler()
+    function = launch.kernel.function
     # Triton keeps binaries by device, so a name in that place keeps these apart from a real GPU's.
     driver = SimpleNamespace(
-        get_current_device=lambda: target, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
+        get_current_device=lambda: name, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
     )
     with LANGUAGE_LOCK, active_driver(driver):
         compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords)
     binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
     threads = compiled.metadata.num_warps * gpu.warp_size
     if binary.shared_bytes > shared_limit or threads > MOST_THREADS:
-        raise ValueError(
+        raise TooLargeError(
             f"{launch.kernel.name} needs {threads} threads and {binary.shared_bytes} bytes of shared memory; "
-            f"{target} allows {MOST_THREADS} and {shared_limit}"
+            f"{name} allows {MOST_THREADS} and {shared_limit}"
         )
     return binary
 

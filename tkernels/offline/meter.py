@@ -1,6 +1,5 @@
 """Count what a call would do on a GPU, and catch wild accesses and races on the way."""
 
-import math
 import weakref
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from tkernels.launcher.execute import Launch, executing_with
 from tkernels.offline import torch_model
 from tkernels.offline.accesses import Trace
+from tkernels.offline.poison import PoisonedMemory
 
 
 class Event(NamedTuple):
@@ -55,6 +55,7 @@ class Meter:
     def __enter__(self) -> Self:
         self._hooks = ExitStack()
         self._execute = self._hooks.enter_context(executing_with(self._on_launch))
+        self._hooks.enter_context(PoisonedMemory())  # type: ignore[no-untyped-call]
         self._hooks.enter_context(_TorchOps(self))
         return self
 
@@ -85,8 +86,6 @@ class Meter:
             if storage.data_ptr() and storage.data_ptr() not in given:
                 self._live[storage.data_ptr()] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
-            if torch_model.name_of(op) in torch_model.ALLOCATIONS:
-                output.fill_(math.nan if output.is_floating_point() else 0x55)
         self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
 
 

@@ -4,16 +4,23 @@ A registered op costs tens of microseconds a call, which is most of a small loss
 launches directly, under a bare autograd.Function, and only tracing goes through the dispatcher.
 """
 
+import functools
 import typing
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tkernels._settings import autotune
+
 Outputs = Iterator[list[Tensor]]
 Kept = tuple[Sequence[Tensor | None], Any]
+# An operator with its arguments. It writes only outputs that it allocates, so it may be run again and again.
+Call = functools.partial[list[Tensor]]
 
+_observers: list[list[Call]] = []
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
@@ -57,6 +64,15 @@ class Operator:
         return self.run(*arguments)
 
     def run(self, *arguments: Any) -> list[Tensor]:
+        for calls in _observers:
+            calls.append(functools.partial(self.compute, *arguments))
+        if autotune():
+            from tkernels.tuning.first_use import tune_missing
+
+            tune_missing(functools.partial(self.compute, *arguments))
+        return self.compute(*arguments)
+
+    def compute(self, *arguments: Any) -> list[Tensor]:
         # Unpacking asks for a second item, which runs the generator to its end.
         (outputs,) = self._steps(*arguments)
         return outputs
@@ -112,6 +128,16 @@ class Differentiable:
     def __call__(self, *arguments: Any) -> Tensor:
         value: Tensor = self._forward(*arguments)[0] if _is_traced(arguments[0]) else self._apply(*arguments)
         return value
+
+
+@contextmanager
+def operator_calls() -> Iterator[list[Call]]:
+    """Collect the operator calls that the block makes."""
+    _observers.append([])
+    try:
+        yield _observers[-1]
+    finally:
+        _observers.pop()
 
 
 def _is_traced(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """An op as data: all that the contract tests, the benchmark and `tkernels explain` know about it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -7,10 +8,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.ops.arguments import FLOATS, wide
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in sorted(FLOATS.members, key=str)}
+MOST_ELEMENTS = 2**40
 
 
 class Sampler:
@@ -78,6 +82,7 @@ class Op:
         axes: What a case's shape means, and `ranks`, how many axes it may have.
         differentiable: The arguments that get a gradient.
         labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
+        flops: The arithmetic of the value and the gradients, which places the op on a roofline.
         peers: Other implementations to time, each as a function that imports and returns it.
     """
 
@@ -92,12 +97,21 @@ class Op:
     module: type[torch.nn.Module] | None = None
     differentiable: tuple[str, ...] = ("input",)
     labels: tuple[tuple[str, int], ...] = ()
+    flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
 
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    def require_shape(self, name: str, shape: Sequence[int]) -> None:
+        """Refuse a shape, typed by a user, that no case can take."""
+        if len(shape) not in self.ranks:
+            example = list(next(iter(self.cases.values())).shape)
+            raise ValueError(f"{name} for {self.name} is {self.axes}, such as {example}; got {list(shape)}")
+        if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+            raise ValueError(f"{name} may hold at most 2^40 elements; got {list(shape)}")
 
     def step(self, function: Callable[..., Any], arguments: Arguments, upstream: Tensor | None) -> tuple[Tensor, ...]:
         """Call `function`, which takes this op's arguments, and go back through it: values, then gradients."""

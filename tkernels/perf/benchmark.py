@@ -1,95 +1,147 @@
-"""Run the workloads: timed on a GPU, counted on the CPU. The two kinds of figure never share a report."""
+"""Run the workloads: timed on a GPU, counted without one. The two kinds of figure never share a report."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 import tkernels
-from tkernels.launcher.plan import gpu_for
+from tkernels.launcher.execute import recording
+from tkernels.launcher.layout import footprint
+from tkernels.launcher.plan import H100
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Op, Sampler, Workload
-from tkernels.perf import timing
-from tkernels.perf.results import AUTOGRAD, COMPILED, EAGER, FUSED, Counts, Report, Result
+from tkernels.ops.spec import Arguments, Op, Sampler, Workload
+from tkernels.perf import provenance
+from tkernels.perf.agreement import bytes_to_check, disagreement
+from tkernels.perf.goals import judge
+from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Counts, Report, Result, Run
+from tkernels.perf.rig import Rig
+from tkernels.perf.text import first_line
 
-Kind = Literal["counted", "timed"]
-Step = Callable[[], tuple[Tensor, ...]]
+Step = Callable[[], Sequence[Tensor]]
 
-# Elements. Timed sizes go from bound by the host to many times the L2; counts settle long before that.
-QUICK_SIZES = {"counted": (2**12, 2**17), "timed": (2**12, 2**26)}
-FULL_SIZES = {"counted": (2**12, 2**16, 2**20), "timed": (2**12, 2**16, 2**20, 2**24, 2**26, 2**28)}
+# Elements. Timed sizes go from bound by the host to many times the L2, with those that the targets need first,
+# in case the run is cut short. Counts settle long before that.
+QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
+QUICK_COUNTED, FULL_COUNTED = (2**12, 2**16), (2**12, 2**14, 2**16, 2**18, 2**20)
+# Above this the wall time is the device time.
+LARGEST_WALL_TIMED = 2**20
 # Not 1, which would let a backward skip its multiplication.
 UPSTREAM = 0.75
 
 
-class WrongResultError(RuntimeError):
-    pass
+class Job(NamedTuple):
+    op: Op
+    workload: Workload
+    shape: tuple[int, ...]
 
 
-def run(
-    ops: Sequence[Op],
-    kind: Kind,
-    device: torch.device,
-    sizes: Sequence[int],
-    track: Callable[[list[Any]], Any] = iter,
-) -> Report:
-    """`track` wraps the list of jobs, as a progress bar does."""
-    jobs = [(op, workload, size) for op in ops for workload in op.workloads for size in sizes]
-    with tkernels.configure(backend="triton", check=False):
-        results = [_measure(op, workload, size, kind, device) for op, workload, size in track(jobs)]
-    versions = {
-        "tkernels": tkernels.__version__,
-        "torch": str(torch.__version__),
-        "triton": triton.__version__,
-    }
-    ceiling = timing.copy_gigabytes_per_second(device) if kind == "timed" else None
-    return Report(kind, gpu_for(device).name, versions, ceiling, results)
+def plan_jobs(ops: Sequence[Op], rig: Rig | None, quick: bool) -> list[Job]:
+    timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
+    sizes = timed if rig else counted
+    return [Job(op, workload, workload.shape(size)) for size in sizes for op in ops for workload in op.workloads]
 
 
-def _measure(op: Op, workload: Workload, size: int, kind: Kind, device: torch.device) -> Result:
-    shape = workload.shape(size)
-    arguments = op.cases[workload.case].make(Sampler(workload.dtype, device), shape)
-    dtype = str(workload.dtype).removeprefix("torch.")
-    result = Result(op.name, workload.case, dtype, shape, op.floor_bytes(arguments))
+def identity(rig: Rig | None) -> tuple[Literal["counted", "timed"], str]:
+    """The kind of report that a run gives, and its GPU."""
+    return ("timed", rig.gpu.name) if rig else ("counted", H100.name)
 
-    def through_autograd(function: Callable[..., Any]) -> Step:
-        # The upstream gradient is made ahead, since in training it comes from the caller.
-        upstream = torch.full_like(function(**arguments), UPSTREAM) if op.differentiable else None
-        return functools.partial(op.step, function, arguments, upstream)
 
+def run(jobs: Sequence[Job], rig: Rig | None) -> Generator[Report, None, None]:
+    """Time the jobs on `rig`, or count them if there is none. After each, yield the report so far."""
+    ops = list({job.op.name: job.op for job in jobs}.values())
+    with (
+        tkernels.configure(backend="triton", check=False, autotune=False),
+        rig.session() if rig else contextlib.nullcontext(),
+    ):
+        ceilings = rig.ceilings() if rig else None
+        report = Report(*identity(rig), provenance.versions(), provenance.commit(), ceilings, [], [])
+        for job in jobs:
+            report = dataclasses.replace(report, results=[*report.results, _measure(job, rig)])
+            yield dataclasses.replace(report, verdicts=judge(ops, report))
+
+
+def _measure(job: Job, rig: Rig | None) -> Result:
+    op, workload, shape = job
+    make = op.cases[workload.case].make
+    sketch = make(Sampler(workload.dtype, "meta"), shape)
+    whole = op.floor_bytes(sketch)
+    floors = {FORWARD: whole - sum(footprint(sketch[name]) for name in op.differentiable)}
+    floors |= {BOTH: whole, FUSED: whole} if op.differentiable else {}
+    result = Result(
+        op.name, workload.case, str(workload.dtype).removeprefix("torch."), shape, floors, op.flops(sketch), []
+    )
+    if rig and bytes_to_check(shape, workload.dtype) > rig.free_bytes():
+        result.runs.append(Run(OURS, FORWARD, "out of memory", "too large to check on this device"))
+        return result
+
+    arguments = make(Sampler(workload.dtype, rig.device if rig else "cpu"), shape)
     with tkernels.configure(backend="reference"):
-        ours = through_autograd(op.function)
-        expected = ours()
-    steps = {AUTOGRAD: ours}
-    if op.fused is not None:
-        steps[FUSED] = functools.partial(op.fused, **arguments, grad_output=UPSTREAM)
-    steps[EAGER] = through_autograd(op.eager)
-    if kind == "timed":
-        # Each size gets code of its own, which is torch.compile at its best.
-        torch.compiler.reset()
-        steps[COMPILED] = through_autograd(torch.compile(op.eager, dynamic=False))
-
-    for name, step in steps.items():
-        if kind == "timed":
-            actual = step()
-            result.timed[name] = timing.time_step(step)
-        else:
-            with Meter() as meter:
-                actual = step()
-            distinct = sum(event.distinct for event in meter.events)
-            result.counted[name] = Counts(meter.bytes, distinct, meter.launches, meter.syncs, meter.peak_bytes)
-        if name in (AUTOGRAD, FUSED):
-            _require_agreement(f"{name} {result.workload} {list(shape)}", actual, expected)
+        expected = _step(op, lambda: op.function, BOTH if op.differentiable else FORWARD, arguments)()
+    for name, load in _implementations(op, rig).items():
+        for passes in floors:
+            if passes != FUSED or (name == OURS and op.fused):
+                prepare = functools.partial(_step, op, load, passes, arguments)
+                result.runs.append(_attempt(Run(name, passes), prepare, expected, job, rig))
     return result
 
 
-def _require_agreement(what: str, actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """By relative norm: a mean's gradients are so small that any absolute tolerance would accept zeros."""
-    for got, wanted in zip(actual, expected, strict=True):
-        tolerance = max(torch.finfo(got.dtype).eps, 1e-5) if got.is_floating_point() else 0.0
-        error, size = float((got.double() - wanted.double()).norm()), float(wanted.double().norm())
-        if not error <= tolerance * size:
-            raise WrongResultError(f"{what} differs from its reference by {error:.3g}, in a norm of {size:.3g}")
+def _implementations(op: Op, rig: Rig | None) -> dict[str, Callable[[], Callable[..., Any]]]:
+    loaders = {OURS: lambda: op.function, EAGER: lambda: op.eager, **op.peers}
+    if rig:
+        # Each size gets code of its own, which is torch.compile at its best.
+        torch.compiler.reset()
+        loaders[COMPILED] = lambda: torch.compile(op.eager, dynamic=False, backend=rig.compiler)
+    return loaders
+
+
+def _step(op: Op, load: Callable[[], Callable[..., Any]], passes: str, arguments: Arguments) -> Step:
+    function = load()
+    if passes == FUSED and op.fused:
+        return functools.partial(op.fused, **arguments, grad_output=UPSTREAM)
+    if passes == FORWARD:
+        return lambda: values if isinstance(values := function(**arguments), tuple) else (values,)
+    # The upstream gradient is made ahead, since in training it comes from the caller.
+    with recording():
+        upstream = torch.full_like(function(**arguments), UPSTREAM)
+    return functools.partial(op.step, function, arguments, upstream)
+
+
+def _attempt(run: Run, prepare: Callable[[], Step], expected: Sequence[Tensor], job: Job, rig: Rig | None) -> Run:
+    """Check one implementation and then measure it. Whatever stops it is its result."""
+    try:
+        step = prepare()
+        meter = Meter()
+        with contextlib.nullcontext() if rig else meter:
+            actual = step()
+        peer_dtype = None if run.implementation == OURS else job.workload.dtype
+        if fault := disagreement(actual, expected[: len(actual)], peer_dtype):
+            return dataclasses.replace(run, status="differs", note=fault)
+        del actual
+        return _timed(run, step, job, rig) if rig else _counted(run, meter)
+    except ImportError as error:
+        return dataclasses.replace(run, status="absent", note=first_line(error))
+    except torch.OutOfMemoryError:
+        return dataclasses.replace(run, status="out of memory")
+    except Exception as error:
+        return dataclasses.replace(run, status="failed", note=first_line(error))
+
+
+def _counted(run: Run, meter: Meter) -> Run:
+    counts = Counts(meter.bytes, sum(event.distinct for event in meter.events), meter.launches, meter.syncs)
+    return dataclasses.replace(run, counts=counts, peak_bytes=meter.peak_bytes)
+
+
+def _timed(run: Run, step: Step, job: Job, rig: Rig) -> Run:
+    peak_bytes = rig.peak_bytes(step)
+    wall_us = rig.wall_us(step) if math.prod(job.shape) <= LARGEST_WALL_TIMED else None
+    if rig.syncs(step):
+        note, device_us = "waits for the host, so was timed without a graph", rig.device_us(step)
+    else:
+        note, device_us = "", rig.device_us(rig.capture(step)[0])
+    return dataclasses.replace(run, note=note, peak_bytes=peak_bytes, device_us=device_us, wall_us=wall_us)

@@ -11,7 +11,7 @@ def launches_of(op: Op, arguments: Arguments) -> list[tuple[str, Launch]]:
     """Each launch with its pass: "forward", "backward" or "fused". None runs, so meta tensors will do."""
     leaves = {name: arguments[name].detach().requires_grad_() for name in op.differentiable}
     passes = {}
-    with tkernels.configure(backend="triton", check=False):
+    with tkernels.configure(backend="triton", check=False, autotune=False):
         with recording() as passes["forward"]:
             value = op.function(**{**arguments, **leaves})
         if leaves:

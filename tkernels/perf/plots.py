@@ -1,93 +1,180 @@
-"""Pictures of a report. Each title says whether its figures were counted, or on which GPU they were timed."""
+"""Pictures of a report. Each title says that its figures were counted, or on which GPU they were timed."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from matplotlib.axes import Axes
+import matplotlib
+import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
-from tkernels.perf.results import AUTOGRAD, COMPILED, EAGER, FUSED, Report, Result
+from tkernels.perf.results import COMPILED, EAGER, OURS, Ceilings, Report, Result, Run
 
-COLOURS = {AUTOGRAD: "#0072b2", FUSED: "#56b4e9", EAGER: "#999999", COMPILED: "#e69f00"}
-BAR = 0.21
+Measure = Callable[[Result, Run], float | None]
+
+COLOURS = {
+    OURS: "#0072b2",
+    f"{OURS} fused": "#56b4e9",
+    EAGER: "#999999",
+    COMPILED: "#e69f00",
+    "torch op": "#555555",
+    "Liger": "#d55e00",
+    "torchvision": "#009e73",
+}
+OTHER_PEER = "#cc79a7"
+MARKERS = "os^DvP*X<>hp"
+# NVIDIA's data sheet for the H100 SXM: memory bandwidth, and dense bfloat16 matrix products.
+DATA_SHEET = Ceilings(3350, 989)
+_REFERENCE_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "zorder": 0}
+# Names from a file are text, even with a $ in them.
+STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 
 
 def draw(report: Report, folder: Path) -> list[Path]:
-    if report.kind == "counted":
-        figures = {"traffic": _traffic(report), "launches": _launches(report)}
-    else:
-        figures = {"throughput": _throughput(report), "wall-time": _wall_time(report)}
-    for name, figure in figures.items():
-        # Panels repeat their labels, and an op may lack an implementation.
-        handles = {
-            label: handle
-            for axes in figure.axes
-            for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-        }
-        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=5, frameon=False)
-        figure.savefig(folder / f"{name}.png", dpi=110)
+    bars, curves = functools.partial(_bars, report), functools.partial(_curves, report)
+    with matplotlib.rc_context(STYLE):
+        if report.ceilings is None:
+            figures = {
+                "traffic": bars(
+                    "memory traffic", "bytes moved / least bytes possible (lower is better)", _over_floor, "floor"
+                ),
+                "by-size": curves("memory traffic by size", "bytes / floor", _over_floor, 1, "floor"),
+                "saving": bars(
+                    "traffic saved", "eager's bytes / bytes (higher is better)", Result.gain, "level with eager"
+                ),
+                "launches": bars("launches", "launches (lower is better)", _launches),
+            }
+        else:
+            ceiling = report.ceilings.copy_gigabytes_per_second
+            figures = {
+                "throughput": curves(
+                    "throughput", "useful GB/s", Result.gigabytes_per_second, ceiling, "copy bandwidth"
+                ),
+                "speed-up": bars(
+                    "speed-up", "eager's device time / device time (higher is better)", Result.gain, "level with eager"
+                ),
+                "wall-time": bars(
+                    "small calls",
+                    "wall time, µs (lower is better)",
+                    _wall_us,
+                    size=0,
+                ),
+            }
+        figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
+        figures["roofline"] = _roofline(report)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"{name}.png", dpi=100)
     return [folder / f"{name}.png" for name in figures]
 
 
-def _traffic(report: Report) -> Figure:
-    def over_floor(result: Result) -> dict[str, float]:
-        return {name: counts.bytes / result.floor_bytes for name, counts in result.counted.items()}
+def _over_floor(result: Result, run: Run) -> float | None:
+    return run.counts.bytes / result.floor_bytes[run.passes] if run.counts else None
 
-    figure, axes = _bars(report, -1, over_floor, "{:.2f}", "memory traffic, forward plus backward")
-    axes.axvline(1, color="black", linestyle="--", linewidth=1, label="floor", zorder=0)
-    axes.set_xlabel("bytes moved / least bytes possible (lower is better)")
+
+def _launches(result: Result, run: Run) -> float | None:
+    return run.counts.launches if run.counts else None
+
+
+def _wall_us(result: Result, run: Run) -> float | None:
+    return run.wall_us.median if run.wall_us else None
+
+
+def _peak(result: Result, run: Run) -> float | None:
+    return run.peak_bytes and run.peak_bytes / result.elements
+
+
+def _colour(run: Run) -> str:
+    return COLOURS.get(run.label, OTHER_PEER)
+
+
+def _measured(report: Report) -> dict[str, list[Result]]:
+    workloads = {name: [r for r in results if r.whole_runs] for name, results in report.by_workload().items()}
+    return {name: results for name, results in workloads.items() if results}
+
+
+def _finished(figure: Figure, report: Report, title: str) -> Figure:
+    figure.suptitle(f"{report.title}: {title}, forward plus backward")
+    # Panels and bars repeat their labels.
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=6, frameon=False)
     return figure
 
 
-def _launches(report: Report) -> Figure:
-    def launches(result: Result) -> dict[str, float]:
-        return {name: counts.launches for name, counts in result.counted.items()}
-
-    figure, axes = _bars(report, -1, launches, "{:.0f}", "launches, forward plus backward")
-    axes.set_xlabel("launches (lower is better)")
-    return figure
-
-
-def _wall_time(report: Report) -> Figure:
-    def wall_us(result: Result) -> dict[str, float]:
-        return {name: times.wall_us for name, times in result.timed.items()}
-
-    figure, axes = _bars(report, 0, wall_us, "{:.0f}", "small calls, forward plus backward")
-    axes.set_xlabel("wall time, µs (lower is better)")
-    return figure
-
-
-def _bars(
-    report: Report, size: int, values: Callable[[Result], dict[str, float]], number: str, title: str
-) -> tuple[Figure, Axes]:
-    """A group of bars for each workload, at its size number `size`."""
-    chosen = [results[size] for results in report.by_workload().values()]
-    figure = Figure(figsize=(9, 1.6 + 0.7 * len(chosen)), layout="constrained")
-    axes = figure.subplots()
-    for row, result in enumerate(chosen):
-        group = values(result)
-        for slot, (name, value) in enumerate(group.items()):
-            bar = axes.barh(row + BAR * (slot - (len(group) - 1) / 2), value, BAR, color=COLOURS[name], label=name)
-            axes.bar_label(bar, fmt=number, padding=3, fontsize=8)
-    axes.set_yticks(range(len(chosen)), [f"{result.workload}\n{list(result.shape)}" for result in chosen], fontsize=9)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"{report.title}: {title}")
-    return figure, axes
+def _bars(report: Report, title: str, unit: str, measure: Measure, one: str = "", size: int = -1) -> Figure:
+    """A group of bars for each workload, at its size number `size`. `one` names a line at 1."""
+    chosen = [results[size] for results in _measured(report).values()]
+    figure = Figure(
+        figsize=(9.5, 1.8 + 0.17 * sum(len(result.whole_runs) + 1 for result in chosen)), layout="constrained"
+    )
+    axes = figure.add_subplot(xlabel=unit)
+    top, middles = 0, []
+    for result in chosen:
+        group = [(run, value) for run in result.whole_runs if (value := measure(result, run)) is not None]
+        for slot, (run, value) in enumerate(group):
+            bar = axes.barh(top + slot, value, 1, color=_colour(run), label=run.label)
+            axes.bar_label(bar, [f"{value:.3g}"], padding=3, fontsize=8)
+        middles.append(top + (len(group) - 1) / 2)
+        top += max(len(group), 2) + 1
+    if one:
+        axes.axvline(1, label=one, **_REFERENCE_LINE)
+    axes.set_yticks(middles, [f"{result.workload}\n{list(result.shape)}" for result in chosen], fontsize=9)
+    axes.set_ylim(top, -1.5)
+    return _finished(figure, report, title)
 
 
-def _throughput(report: Report) -> Figure:
-    workloads = report.by_workload()
-    columns = min(len(workloads), 3)
+def _curves(report: Report, title: str, unit: str, measure: Measure, limit: float, limit_name: str) -> Figure:
+    """A panel for each workload, against its size."""
+    workloads = _measured(report)
+    columns = min(len(workloads), 3) or 1
     rows = -(-len(workloads) // columns)
-    figure = Figure(figsize=(max(4.2 * columns, 8), 1 + 3 * rows), layout="constrained")
+    figure = Figure(figsize=(max(4.2 * columns, 9.5), 1 + 2.6 * rows), layout="constrained")
     for index, (workload, results) in enumerate(workloads.items(), start=1):
-        axes = figure.add_subplot(rows, columns, index, xscale="log", xlabel="elements", ylabel="useful GB/s")
-        for name in results[0].timed:
-            speeds = [result.gigabytes_per_second(name) for result in results]
-            axes.plot([result.elements for result in results], speeds, "o-", color=COLOURS[name], label=name)
-        axes.axhline(report.copy_gigabytes_per_second or 0, color="black", linestyle="--", label="copy bandwidth")
-        axes.set_ylim(bottom=0)
+        axes = figure.add_subplot(rows, columns, index, xscale="log", xlabel="elements", ylabel=unit)
+        for label, sample in {run.label: run for result in results for run in result.whole_runs}.items():
+            points = [(r.elements, measure(r, run)) for r in results for run in r.whole_runs if run.label == label]
+            axes.plot(*zip(*points, strict=True), "o-", markersize=4, color=_colour(sample), label=label)
+        axes.axhline(limit, label=limit_name, **_REFERENCE_LINE)
+        axes.set_ylim(bottom=0, top=1.1 * axes.get_ylim()[1])
         axes.set_title(workload, fontsize=10)
-    figure.suptitle(f"{report.title}: throughput, forward plus backward")
-    return figure
+        _plain_ticks(axes.xaxis)
+    return _finished(figure, report, title)
+
+
+def _roofline(report: Report) -> Figure:
+    """Timed runs sit at their measured rate. Counted runs have no rate, so they sit on the roof that bounds them."""
+    roof = report.ceilings or DATA_SHEET
+    bandwidth, peak = roof.copy_gigabytes_per_second * 1e9, roof.matmul_teraflops * 1e12
+    figure = Figure(figsize=(11, 6.5), layout="constrained")
+    axes = figure.add_subplot(xscale="log", yscale="log")
+    largest = [results[-1] for results in _measured(report).values() if results[-1].flops]
+    keys, least = [], 1.0
+    for index, result in enumerate(largest):
+        marker = MARKERS[index % len(MARKERS)]
+        keys.append(Line2D([], [], color="black", marker=marker, fillstyle="none", linestyle="", label=result.workload))
+        for run in result.whole_runs:
+            intensity = result.flops / (run.counts.bytes if run.counts else result.floor_bytes[run.passes])
+            rate = 1e6 * result.flops / run.device_us.median if run.device_us else min(bandwidth * intensity, peak)
+            axes.plot(intensity, rate, marker, color=_colour(run), markersize=8, alpha=0.85)
+            axes.plot([], [], "s", color=_colour(run), label=run.label)
+            least = min(least, intensity)
+    intensities = np.array([least / 2, peak / bandwidth, 10 * peak / bandwidth])
+    source = "measured copy and matrix product" if report.ceilings else "H100 data sheet"
+    axes.plot(intensities, np.minimum(bandwidth * intensities, peak), label=f"roof: {source}", **_REFERENCE_LINE)
+    axes.set_xlabel(f"useful FLOP per byte {'of the floor' if report.ceilings else 'moved'}")
+    axes.set_ylabel("useful FLOP/s" if report.ceilings else "upper bound on useful FLOP/s (not a measurement)")
+    axes.legend(handles=keys, loc="lower right", fontsize=8, frameon=False)
+    _plain_ticks(axes.xaxis, "{x:g}")
+    _plain_ticks(axes.yaxis)
+    return _finished(figure, report, "roofline")
+
+
+def _plain_ticks(axis: Axis, pattern: str | None = None) -> None:
+    """A log axis would label itself with mathtext, which is off."""
+    axis.set_major_formatter(pattern or EngFormatter(sep=""))
+    axis.set_minor_formatter("")

@@ -1,19 +1,31 @@
 """What a benchmark run finds. docs/performance.md describes the stored form."""
 
-import dataclasses
-import json
 import math
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
+from tkernels import _stored
+
 VERSION = 1
 
-AUTOGRAD = "tkernels"
-FUSED = "tkernels.fused"
-EAGER = "eager"
-COMPILED = "torch.compile"
+OURS, EAGER, COMPILED = "tkernels", "eager", "torch.compile"
+FORWARD, BOTH, FUSED = "forward", "forward+backward", "fused"
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Microseconds: the median, and the 20th and 80th percentiles."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    copy_gigabytes_per_second: float
+    matmul_teraflops: float
 
 
 @dataclass(frozen=True)
@@ -22,30 +34,42 @@ class Counts:
     distinct_bytes: int
     launches: int
     syncs: int
-    peak_bytes: int
 
 
 @dataclass(frozen=True)
-class Times:
-    """Microseconds: the median on the device, its 20th and 80th percentiles, and the mean on the host's clock."""
+class Run:
+    """One implementation on one set of passes. Unless its status is "ok", it has a note and no figures."""
 
-    device_us: float
-    device_low_us: float
-    device_high_us: float
-    wall_us: float
+    implementation: str
+    passes: str
+    status: Literal["ok", "absent", "out of memory", "differs", "failed"] = "ok"
+    note: str = ""
+    peak_bytes: int | None = None
+    counts: Counts | None = None
+    device_us: Spread | None = None
+    wall_us: Spread | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.implementation} fused" if self.passes == FUSED else self.implementation
+
+    @property
+    def cost(self) -> float | None:
+        """Bytes if counted, and device time if timed."""
+        return self.counts.bytes if self.counts else self.device_us.median if self.device_us else None
 
 
 @dataclass(frozen=True)
 class Result:
-    """One workload at one size, with the figures of each implementation."""
+    """One workload at one size. `floor_bytes` is the least traffic for each set of passes."""
 
     op: str
     case: str
     dtype: str
     shape: tuple[int, ...]
-    floor_bytes: int
-    counted: dict[str, Counts] = dataclasses.field(default_factory=dict)
-    timed: dict[str, Times] = dataclasses.field(default_factory=dict)
+    floor_bytes: dict[str, int]
+    flops: int
+    runs: list[Run]
 
     @property
     def workload(self) -> str:
@@ -55,9 +79,34 @@ class Result:
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    def gigabytes_per_second(self, implementation: str) -> float:
+    @property
+    def whole_runs(self) -> list[Run]:
+        """The runs that did the op's whole job: with its gradient, if it has one."""
+        return [
+            run for run in self.runs if run.status == "ok" and (run.passes != FORWARD or BOTH not in self.floor_bytes)
+        ]
+
+    def find(self, implementation: str, passes: str) -> Run | None:
+        """Peers have no fused pass, so their forward plus backward answers for it."""
+        passes = BOTH if passes == FUSED and implementation != OURS else passes
+        return next((run for run in self.runs if (run.implementation, run.passes) == (implementation, passes)), None)
+
+    def gigabytes_per_second(self, run: Run) -> float | None:
         """Only the floor's bytes count, so that moving more than is needed never looks fast."""
-        return self.floor_bytes / self.timed[implementation].device_us / 1e3
+        return self.floor_bytes[run.passes] / run.device_us.median / 1e3 if run.device_us else None
+
+    def gain(self, run: Run, over: str = EAGER) -> float | None:
+        other = self.find(over, run.passes)
+        return other.cost / run.cost if other and other.cost and run.cost else None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A timed target beside the worst ratio that was measured for it, if any was."""
+
+    goal: str
+    wanted: float
+    measured: float | None
 
 
 @dataclass(frozen=True)
@@ -67,7 +116,9 @@ class Report:
     kind: Literal["counted", "timed"]
     gpu: str
     versions: dict[str, str]
-    copy_gigabytes_per_second: float | None
+    commit: str | None
+    ceilings: Ceilings | None
+    verdicts: list[Verdict]
     results: list[Result]
 
     @property
@@ -75,8 +126,16 @@ class Report:
         return "Counted, not timed" if self.kind == "counted" else f"Timed on {self.gpu}"
 
     def by_workload(self) -> dict[str, list[Result]]:
-        return {name: list(results) for name, results in groupby(self.results, lambda result: result.workload)}
+        """Each workload's results, from its smallest size to its largest."""
+        workloads: dict[str, list[Result]] = {}
+        for result in self.results:
+            workloads.setdefault(result.workload, []).append(result)
+        return {name: sorted(results, key=lambda result: result.elements) for name, results in workloads.items()}
 
     def save(self, path: Path) -> None:
-        document = {"version": VERSION, **dataclasses.asdict(self)}
-        path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+        _stored.write(path, VERSION, self)
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        """`path` is a results file, or the folder that holds one."""
+        return _stored.load(path / "results.json" if path.is_dir() else path, VERSION, cls)

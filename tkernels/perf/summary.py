@@ -1,71 +1,108 @@
-"""A report as a table, and as a folder of JSON, Markdown and plots."""
+"""A report in words and tables: for the terminal, and as a page with its plots."""
 
+import textwrap
 from pathlib import Path
 
-from tabulate import tabulate
-
 from tkernels.perf import plots
-from tkernels.perf.results import EAGER, Report, Result
+from tkernels.perf.results import Report, Result, Run, Spread
+from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 
-_COLUMNS = {
-    "counted": ["bytes/element", "floor", "launches", "syncs"],
-    "timed": ["device µs", "vs eager", "of copy", "wall µs"],
-}
-_METHODS = {
-    "counted": (
-        "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and "
-        "store were added up. Eager's bytes are a model: each op reads its inputs and writes its outputs once. "
-        "The floor is the least that the work can move."
-    ),
-    "timed": (
-        "Device times are medians from a cold L2. Wall times are means of calls made back to back. 'Of copy' is "
-        "the least bytes that the work can move, per second, over this run's copy bandwidth of {copy:.0f} GB/s."
-    ),
-}
+_COUNTED = (
+    "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
+    "were added up. The peers' bytes are a model: each torch op reads its inputs and writes its outputs once. "
+    "The floor is the least that the work can move."
+)
+_TIMED = (
+    "Device times are medians of graph replays from a cold L2, with the 20th to 80th percentile. Wall times are "
+    "of calls made back to back. This run's ceilings: a copy moves {copy:.0f} GB/s, and a bfloat16 matrix product "
+    "does {matmul:.0f} TFLOP/s. 'Of copy' counts only the least bytes that the work can move."
+)
 
 
-def table(report: Report, style: str) -> str:
-    rows = []
-    for workload, results in report.by_workload().items():
-        for result in results:
-            for index, name in enumerate([*result.counted, *result.timed]):
-                heading = workload if result is results[0] and index == 0 else ""
-                shape = "x".join(map(str, result.shape)) if index == 0 else ""
-                rows.append([heading, shape, name, *_figures(report, result, name)])
-    headers = ["workload", "shape", "implementation", *_COLUMNS[report.kind]]
-    return tabulate(rows, headers, style, disable_numparse=True, colalign=["left"] * 3 + ["right"] * 4)
+def for_console(report: Report) -> str:
+    """Each workload's whole job at its largest size, and whatever did not run. The page has the rest."""
+    largest = [results[-1] for results in report.by_workload().values()]
+    shown = [
+        (result, [run for run in result.runs if run.status != "ok" or run in result.whole_runs]) for result in largest
+    ]
+    parts = [report.title, for_terminal(_runs(report, shown)), textwrap.fill(_method(report), 110)]
+    if report.kind == "timed":
+        parts.append(for_terminal(_verdicts(report)))
+    return "\n\n".join(parts)
 
 
-def method(report: Report) -> str:
-    own = _METHODS[report.kind].format(gpu=report.gpu, copy=report.copy_gigabytes_per_second)
-    return f"Forward plus backward, with checks off and the upstream gradient given. {own}"
-
-
-def write(report: Report, folder: Path) -> list[Path]:
-    results, page = folder / "results.json", folder / "README.md"
-    report.save(results)
+def write_page(report: Report, folder: Path) -> list[Path]:
     pictures = plots.draw(report, folder)
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    everything = [(result, result.runs) for results in report.by_workload().values() for result in results]
     parts = [
-        f"# {report.title}",
-        f"Written by `tkernels bench` with {versions}.",
-        method(report),
+        f"# {escaped(report.title)}",
+        escaped(f"Written by tkernels bench, with {versions}, at commit {report.commit or 'unknown'}."),
+        escaped(_method(report)),
         *(f"![{picture.stem}]({picture.name})" for picture in pictures),
-        table(report, "pipe"),
+        "## Timed targets",
+        for_markdown(_verdicts(report)),
+        "## All runs",
+        for_markdown(_runs(report, everything)),
     ]
+    page = folder / "README.md"
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    return [results, page, *pictures]
+    return [page, *pictures]
 
 
-def _figures(report: Report, result: Result, name: str) -> list[str]:
-    if report.copy_gigabytes_per_second is None:
-        counts = result.counted[name]
-        moved, floor = counts.bytes / result.elements, result.floor_bytes / result.elements
-        return [f"{moved:.2f}", f"{floor:.2f}", str(counts.launches), str(counts.syncs)]
-    times = result.timed[name]
+def _method(report: Report) -> str:
+    ceilings = report.ceilings
+    if ceilings is None:
+        own = _COUNTED.format(gpu=report.gpu)
+    else:
+        own = _TIMED.format(copy=ceilings.copy_gigabytes_per_second, matmul=ceilings.matmul_teraflops)
+    return f"Each answer was checked first. Label checks are off, and the upstream gradient is given. {own}"
+
+
+def _verdicts(report: Report) -> Table:
+    rows = []
+    for verdict in report.verdicts:
+        measured = verdict.measured
+        outcome = "not measured" if measured is None else "met" if measured >= verdict.wanted else "MISSED"
+        rows.append([verdict.goal, f"{verdict.wanted:.2f}x", _figure(measured, "{:.2f}x"), outcome])
+    return ["target", "wanted", "measured", "verdict"], rows
+
+
+def _runs(report: Report, groups: list[tuple[Result, list[Run]]]) -> Table:
+    figures = (
+        ["device us", "vs eager", "of copy", "wall us"]
+        if report.ceilings
+        else ["B/element", "floor", "launches", "syncs"]
+    )
+    rows = []
+    for result, runs in groups:
+        for index, run in enumerate(sorted(runs, key=lambda run: run.passes != "forward")):
+            heading = ["", ""] if index else [result.workload, size(result.shape)]
+            peak = _figure(run.peak_bytes and run.peak_bytes / result.elements, "{:.2f}")
+            note = run.note if run.status == "ok" else f"{run.status} {run.note}"
+            rows.append([*heading, run.implementation, run.passes, *_figures(report, result, run), peak, note])
+    headers = ["workload", "shape", "implementation", "passes", *figures, "peak B/element", "note"]
+    width = len(headers) if any(row[-1] for row in rows) else -1
+    return headers[:width], [row[:width] for row in rows]
+
+
+def _figures(report: Report, result: Result, run: Run) -> list[str]:
+    if run.counts:
+        moved, floor = run.counts.bytes / result.elements, result.floor_bytes[run.passes] / result.elements
+        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs)]
+    speed = result.gigabytes_per_second(run)
+    share = speed / report.ceilings.copy_gigabytes_per_second if speed and report.ceilings else None
     return [
-        f"{times.device_us:.1f}",
-        f"{result.timed[EAGER].device_us / times.device_us:.2f}x",
-        f"{result.gigabytes_per_second(name) / report.copy_gigabytes_per_second:.0%}",
-        f"{times.wall_us:.1f}",
+        _spread(run.device_us),
+        _figure(result.gain(run), "{:.2f}x"),
+        _figure(share, "{:.0%}"),
+        _spread(run.wall_us),
     ]
+
+
+def _spread(spread: Spread | None) -> str:
+    return f"{spread.median:.1f} ({spread.low:.1f}-{spread.high:.1f})" if spread else ""
+
+
+def _figure(value: float | None, pattern: str) -> str:
+    return "" if value is None else pattern.format(value)

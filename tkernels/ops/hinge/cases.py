@@ -6,7 +6,7 @@ from torch import Tensor
 from tkernels.launcher.layout import footprint
 from tkernels.nn import HingeLoss
 from tkernels.ops.hinge.api import fused_hinge_loss, hinge_loss
-from tkernels.ops.spec import Arguments, Case, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 
 def eager(
@@ -29,6 +29,13 @@ def eager(
     if normalizer is not None:
         return losses.sum() / normalizer
     return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _ranking_loss(input: Tensor, target: Tensor, normalizer: float | None = None) -> Tensor:
+    """torch's nearest op, which ranks each score against 0."""
+    sign, zero = 2 * target.to(input.dtype) - 1, input.new_zeros(()).expand_as(input)
+    loss = torch.nn.functional.margin_ranking_loss(input, zero, sign, 1.0, reduction="sum" if normalizer else "mean")
+    return loss / normalizer if normalizer else loss
 
 
 def _scores(draw: Sampler, shape: Shape, labels: torch.dtype, **options: Any) -> Arguments:
@@ -78,4 +85,14 @@ HINGE_LOSS = Op(
     axes="the shape of the scores",
     ranks=range(65),
     labels=(("target", 2),),
+    # A product, a difference, a maximum and a sum, and the gradient's product.
+    flops=lambda arguments: 5 * arguments["input"].numel(),
+    peers={"torch op": lambda: _ranking_loss},
+    goals=[
+        Goal("float labels", "copy", 0.9, LARGE, "fused"),
+        Goal("float labels", "copy", 0.9, LARGE),
+        Goal("float labels", "torch.compile", 1.25, LARGE),
+        Goal("float labels", "torch op", 0.95, LARGE),
+        Goal("float labels", "eager", 1.0, SMALL, clock="wall"),
+    ],
 )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tkernels.launcher.layout import footprint
 from tkernels.ops.mean.api import fused_mean, mean
-from tkernels.ops.spec import Case, Op, Shape, Workload
+from tkernels.ops.spec import LARGE, Case, Goal, Op, Shape, Workload
 
 
 def eager(input: Tensor, dim: int | tuple[int, ...] | None = None, keepdim: bool = False) -> Tensor:
@@ -36,4 +36,10 @@ MEAN = Op(
     floor_bytes=lambda arguments: 2 * footprint(arguments["input"]),
     axes="the shape of the input",
     ranks=range(65),
+    flops=lambda arguments: arguments["input"].numel(),
+    goals=[
+        Goal(case, against, speedup, LARGE)
+        for case in ("whole", "first axis")
+        for against, speedup in (("copy", 0.9), ("eager", 0.95))
+    ],
 )

@@ -4,7 +4,7 @@ from torch import Tensor
 from tkernels.launcher.layout import footprint
 from tkernels.nn import NLLLoss
 from tkernels.ops.nll.api import fused_nll_loss, nll_loss
-from tkernels.ops.spec import Arguments, Case, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 
 def eager(
@@ -75,4 +75,10 @@ NLL_LOSS = Op(
     axes="rows, classes and any further axes",
     ranks=range(2, 65),
     labels=(("target", -(10**9)),),
+    flops=lambda arguments: 3 * arguments["target"].numel(),
+    goals=[
+        Goal("rows", "copy", 0.9, LARGE),
+        Goal("rows", "eager", 0.95, LARGE),
+        Goal("rows", "eager", 1 / 1.5, SMALL, clock="wall"),
+    ],
 )

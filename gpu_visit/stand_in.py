@@ -1,0 +1,84 @@
+"""A GPU for rehearsals. It replaces only what Rig calls, so every line of Rig runs. Its times are made up."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import create_autospec
+
+import torch
+import triton.testing
+
+from tkernels.launcher.execute import Launch, execute, recording
+from tkernels.launcher.plan import Gpu, planning_for
+from tkernels.offline.compiler import TARGETS
+from tkernels.perf.rig import Rig
+
+STAND_IN = Gpu("a stand-in clock (no GPU)", 132)
+
+
+class _Graph:
+    """Like a CUDA graph, it holds launches with the very tensors that they had."""
+
+    launches: Sequence[Launch] = ()
+
+    def replay(self) -> None:
+        for launch in self.launches:
+            execute(launch)
+
+
+@contextmanager
+def _capture(graph: _Graph) -> Iterator[None]:
+    with recording() as graph.launches:
+        yield
+
+
+def _checked(original: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`fake`, but only for calls that `original` would accept."""
+    return create_autospec(original, side_effect=fake)
+
+
+def _cuda(**fakes: Callable[..., Any]) -> SimpleNamespace:
+    return SimpleNamespace(**{name: _checked(getattr(torch.cuda, name), fake) for name, fake in fakes.items()})
+
+
+class StandIn(Rig):
+    cuda = _cuda(
+        device=lambda device: planning_for(STAND_IN),
+        empty_cache=lambda: None,
+        mem_get_info=lambda: (2**30, 2**30),
+        is_current_stream_capturing=lambda: False,
+        set_sync_debug_mode=lambda mode: None,
+        CUDAGraph=_Graph,
+        graph=_capture,
+        synchronize=lambda: None,
+        reset_peak_memory_stats=lambda: None,
+        memory_allocated=lambda: 0,
+        max_memory_allocated=lambda: 2**14,
+    )
+    driver = SimpleNamespace(
+        active=SimpleNamespace(
+            get_current_target=lambda: TARGETS["sm_90"].gpu,
+            utils=SimpleNamespace(
+                get_device_properties=lambda index: {"max_shared_mem": TARGETS["sm_90"].shared_bytes}
+            ),
+        )
+    )
+    compiler = "aot_eager"
+    copy_bytes, matrix_size, wall_repeats = 2**22, 256, 1
+
+    def __init__(self) -> None:
+        self.device, self.gpu = torch.device("cpu"), STAND_IN
+
+    def made_up_us(self, launch: Launch) -> float:
+        """Depends on the configuration, so that a sweep has something to choose."""
+        return 0.1 * math.prod(launch.plan.grid) + 8 / launch.plan.keywords["num_warps"]
+
+    def do_bench(self, *arguments: Any, **options: Any) -> list[float]:
+        inspect.signature(triton.testing.do_bench).bind(*arguments, **options)
+        with recording() as launches:
+            arguments[0]()
+        milliseconds = (3 + sum(map(self.made_up_us, launches))) / 1e3
+        return [milliseconds * (0.99 + 0.02 * quantile) for quantile in options["quantiles"]]

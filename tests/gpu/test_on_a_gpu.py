@@ -1,0 +1,76 @@
+"""What only a GPU can prove. Without one, these run on the stand-in, which proves just that they can run."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+import tkernels as tk
+from gpu_visit.stand_in import StandIn
+from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+from tkernels.ops.spec import Sampler
+from tkernels.perf.agreement import disagreement
+from tkernels.perf.rig import local_rig
+
+
+@pytest.fixture
+def rig():
+    chosen = local_rig() or StandIn()
+    with chosen.session(), tk.configure(backend="triton", check=False):
+        yield chosen
+
+
+def prepared(rig, op, case, dtype=torch.float32):
+    arguments = case.make(Sampler(dtype, rig.device), case.shape)
+    upstream = upstream_for(op, arguments)
+    return arguments, upstream, functools.partial(op.step, op.function, arguments, upstream)
+
+
+@pytest.mark.gpu
+@each_case()
+def test_small_cases_never_make_the_host_wait(rig, op, case):
+    """compute-sanitizer runs these too."""
+    arguments, upstream, step = prepared(rig, op, case, torch.bfloat16)
+    assert_accurate(op, arguments, upstream, step())
+    assert not rig.syncs(step)
+
+
+@pytest.mark.gpu
+@each_op()
+def test_a_captured_step_follows_its_inputs(rig, op):
+    arguments, upstream, step = prepared(rig, op, plainest(op))
+    replay, results = rig.capture(step)
+    next(iter(arguments.values())).mul_(0.5)
+    replay()
+    assert_accurate(op, arguments, upstream, results)
+
+
+@pytest.mark.huge
+@each_op()
+def test_real_tensors_past_2_to_the_31_elements(rig, op):
+    """Rows are independent, so the reference needs only the last few, whose offsets are the ones that could wrap."""
+    case = plainest(op)
+    elements = 2**31 if rig.device.type == "cuda" else 2**13
+    shape = (elements // math.prod(case.shape[1:]) + 4, *case.shape[1:])
+    small = case.make(Sampler(torch.bfloat16, rig.device), (4, *shape[1:]))
+    small |= {"reduction": "none"} if op.name.endswith("_loss") else {"dim": -1} if op.name == "mean" else {}
+    sketch = case.make(Sampler(torch.bfloat16, "meta"), shape)
+
+    def grown(name, value):
+        if not torch.is_tensor(value) or value.shape == sketch[name].shape:
+            return value
+        if name.endswith("offsets"):
+            return torch.arange(len(sketch[name]), device=rig.device) * value[1]
+        whole = value.new_zeros(sketch[name].shape)
+        whole[-len(value) :] = value
+        return whole
+
+    upstream = upstream_for(op, small)
+    with tk.configure(backend="reference"):
+        expected = op.step(op.function, small, upstream)
+    if upstream is not None:
+        upstream = torch.cat([upstream.new_zeros(shape[0] - 4, *upstream.shape[1:]), upstream])
+    actual = op.step(op.function, {name: grown(name, value) for name, value in small.items()}, upstream)
+    assert max(result.numel() for result in actual) > elements
+    assert disagreement([result[-4:] for result in actual], expected) == ""

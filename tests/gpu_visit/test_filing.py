@@ -1,0 +1,91 @@
+"""`make rehearse` runs the stages themselves. These archives are built by hand, and filed into a scratch folder."""
+
+import dataclasses
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from gpu_visit import filing, stages
+from gpu_visit.archive import Archive
+from gpu_visit.stand_in import STAND_IN, StandIn
+from tests.support import ROOT
+from tkernels.launcher import tables
+from tkernels.launcher.plan import Gpu
+from tkernels.perf import provenance
+from tkernels.perf.results import Report
+from tkernels.tuning.record import Record
+
+CARD = SimpleNamespace(gpu=Gpu("Test Card 1", 1), device=torch.device("cuda", 0))
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
+
+
+def archive_of(stage, rig, out, gpu=CARD.gpu.name):
+    with Archive(stage, rig, out) as archive:
+        if stage == "tests":
+            (archive.folder / "tests.md").write_text("passed")
+        elif stage == "bench":
+            report = Report.load(ROOT / "tests" / "stored" / "results-1.json")
+            dataclasses.replace(report, gpu=gpu, commit=None).save(archive.folder / "results.json")
+        else:
+            record = Record.load(ROOT / "tests" / "stored" / "sweep-1.json")
+            record.gpu, record.outcomes[0].winner = gpu, 1
+            (archive.folder / "record").mkdir()
+            record.save(archive.folder / "record" / "sweep.json")
+    return archive.path
+
+
+def test_archives_land_in_their_three_places(tmp_path):
+    archives = [archive_of(stage, CARD, tmp_path / "out") for stage in stages.STAGES]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["bench.zip", "sweep.zip", "tests.zip"]
+    filing.file_all(archives, tmp_path)
+    assert {path.name for path in (tmp_path / "perf_reports" / "test-card-1").iterdir()} == {
+        "README.md",
+        "results.json",
+        "tests.md",
+    }
+    assert Report.load(tmp_path / "perf_reports" / "test-card-1").commit == provenance.commit()
+    (outcome,) = Record.load(tmp_path / "autotune" / "test-card-1" / "sweep.json").outcomes
+    (table,) = (tmp_path / tables.SHIPPED.relative_to(ROOT)).iterdir()
+    assert table.name == tables.search_path(CARD.gpu)[1][1].name
+    assert [entry["config"] for entry in json.loads(table.read_text())["entries"]] == [outcome.candidates[1].config]
+
+
+@pytest.mark.parametrize("stage", stages.STAGES)
+def test_a_rehearsal_is_never_filed_and_holds_back_the_rest(tmp_path, stage):
+    archives = [archive_of("tests", CARD, tmp_path / "real"), archive_of(stage, StandIn(), tmp_path / "rehearsed")]
+    with pytest.raises(ValueError, match="is from a rehearsal"):
+        filing.file_all(archives, tmp_path / "repository")
+    assert not (tmp_path / "repository").exists()
+
+
+@pytest.mark.parametrize("stage", ["sweep", "bench"])
+def test_the_stand_ins_figures_are_refused_under_any_manifest(tmp_path, stage):
+    with pytest.raises(ValueError, match="is from a rehearsal"):
+        filing.file_all([archive_of(stage, CARD, tmp_path, gpu=STAND_IN.name)], tmp_path)
+
+
+def test_a_stage_that_dies_leaves_its_archive_and_an_empty_one_is_refused(tmp_path):
+    with pytest.raises(KeyError), Archive("bench", CARD, tmp_path):
+        raise KeyError
+    with pytest.raises(ValueError, match=r"bench\.zip is not a stage's archive with results"):
+        filing.file_all([tmp_path / "bench.zip"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "seconds", "verdict"),
+    [
+        ([sys.executable, "-c", "raise SystemExit(1)"], 60, "failed"),
+        ([sys.executable, "-c", "import time; time.sleep(60)"], 1, "stopped after 1 s"),
+        (["no-such-tool"], 60, "no-such-tool is not installed"),
+    ],
+)
+def test_a_test_step_that_goes_wrong_is_reported(tmp_path, command, seconds, verdict):
+    with Archive("tests", CARD, tmp_path) as archive:
+        assert stages._run_logged(command, {}, seconds, archive, "step") == verdict

@@ -1,0 +1,114 @@
+import json
+import threading
+import warnings
+
+import pytest
+import torch
+
+import tkernels as tk
+from gpu_visit.stand_in import STAND_IN, StandIn
+from tkernels.launcher import tables
+from tkernels.launcher.execute import recording
+from tkernels.launcher.kernel import plan
+from tkernels.launcher.plan import planning_for
+from tkernels.tuning import first_use
+
+
+class Counting(StandIn):
+    timings = 0
+
+    def device_us(self, step, milliseconds):
+        self.timings += 1
+        return super().device_us(step, milliseconds)
+
+
+@pytest.fixture
+def rig(interpreted, monkeypatch, tmp_path):
+    rig = Counting()
+    monkeypatch.setenv("TKERNELS_AUTOTUNE", "1")
+    monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(first_use, "rig_for", lambda device: rig)
+    monkeypatch.setattr(first_use, "SECONDS_PER_BUCKET", 0)
+    monkeypatch.setattr(first_use, "_attempted", set())
+    monkeypatch.setattr(first_use, "_settled_signatures", set())
+    # The one rival that always runs is then the faster.
+    monkeypatch.setattr(rig, "made_up_us", lambda launch: 9 * (launch.plan.keywords == HEURISTIC))
+    with planning_for(STAND_IN):
+        yield rig
+    plan.cache_clear()
+
+
+HEURISTIC = {"BLOCK": 2048, "num_warps": 4, "num_ctas": 1, "num_stages": 1}
+
+
+def loss(length):
+    scores = torch.full((length,), 0.25)
+    value = tk.hinge_loss(scores, torch.ones(length))
+    assert (value.item(), scores.unique().tolist()) == (0.75, [0.25])
+
+
+def planned(length):
+    with tk.configure(autotune=False), recording() as launches:
+        tk.hinge_loss(torch.empty(length), torch.empty(length))
+    return launches[0].plan
+
+
+def test_a_bucket_is_tuned_once_and_serves_nearby_lengths(rig):
+    loss(600)
+    assert (planned(1000).source, planned(1000).keywords != HEURISTIC) == ("user cache", True)
+    assert len(json.loads(tables.user_table(STAND_IN).read_text())["entries"]) == 1
+    spent = rig.timings
+    loss(600), loss(777)
+    assert rig.timings == spent > 0
+
+
+def test_nothing_is_tuned_unless_asked_or_during_capture(rig, monkeypatch):
+    with tk.configure(autotune=False):
+        loss(600)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig, "is_capturing", lambda: True)
+        loss(600)
+    assert rig.timings == 0
+    loss(600)
+    assert rig.timings > 0
+
+
+def test_cpu_tensors_have_no_rig():
+    assert first_use.rig_for(torch.device("cpu")) is None
+
+
+def test_what_another_rank_has_stored_is_not_tuned_again(rig):
+    loss(600)
+    spent = rig.timings
+    tables.read(tables.user_table(STAND_IN)).clear()
+    plan.cache_clear(), first_use._attempted.clear(), first_use._settled_signatures.clear()
+    loss(600)
+    assert (rig.timings, planned(600).source) == (spent, "user cache")
+
+
+def test_a_damaged_cache_warns_once_is_left_alone_and_training_goes_on(rig):
+    tables.user_table(STAND_IN).write_text("{ half a fi")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        loss(600), loss(300)
+    assert [tables.user_table(STAND_IN).name in str(warning.message) for warning in caught] == [True]
+    assert tables.user_table(STAND_IN).read_text() == "{ half a fi"
+    assert planned(600).source == "user cache"
+
+
+def test_a_failure_while_tuning_warns_once_and_training_goes_on(rig, monkeypatch):
+    def out_of_memory(step, milliseconds):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(rig, "device_us", out_of_memory)
+    with pytest.warns(UserWarning, match="could not tune hinge: OutOfMemoryError: no room") as caught:
+        loss(600), loss(601)
+    assert (len(caught), planned(600).source) == (1, "heuristic")
+
+
+def test_looking_at_a_call_never_swallows_another_threads_launches(interpreted):
+    results = []
+    with recording(this_thread_only=True) as launches:
+        thread = threading.Thread(target=lambda: results.append(tk.mean(torch.ones(3)).item()))
+        thread.start()
+        thread.join()
+    assert (results, launches) == ([1], [])

@@ -1,0 +1,110 @@
+"""Whole sweeps, with real worker processes and real compiles, on the stand-in's clock."""
+
+import json
+import re
+import time
+
+import pytest
+import torch
+
+from gpu_visit.stand_in import STAND_IN, StandIn
+from tests.cli.support import tkernels
+from tests.support import ROOT
+from tests.tuning.rigs import Faulty
+from tkernels.launcher import tables
+from tkernels.launcher.kernel import plan
+from tkernels.tuning import sweep, tune, worker
+from tkernels.tuning.race import CandidateCrashError
+from tkernels.tuning.recipes import Job
+from tkernels.tuning.record import Record
+
+NEGATIVES = Job("target_assign", "negatives", torch.float32, (2, 37, 4))
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sweep, "MOST_COMPILERS", 2)
+    yield tmp_path / "cache"
+    plan.cache_clear()
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "recipe.toml").write_text('ops = "target_assign"\ncases = "negatives"\nshapes = [[2, 37, 4]]')
+    return tmp_path / "recipe.toml"
+
+
+def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe, tmp_path, monkeypatch):
+    def interrupt(stage, done, total):
+        if stage == "Timing":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep.run([NEGATIVES], Faulty(), None, tmp_path / "out", interrupt)
+    matches, negatives = Record.load(tmp_path / "out" / "sweep.json").outcomes
+    assert (matches.winner is not None, negatives.winner) == (True, None)
+
+    # Resumed through the command line, with the first key's candidates out of reach.
+    monkeypatch.setattr("tkernels.tuning.api.local_rig", Faulty)
+    raced = []
+    monkeypatch.setattr(
+        sweep, "race", lambda outcome, race=sweep.race, **how: (raced.append(outcome.kernel), race(outcome, **how))
+    )
+    output = tkernels("tune", "--recipe", recipe, "--out", tmp_path / "out").output
+    record = Record.load(tmp_path / "out" / "sweep.json")
+    assert (raced, record.outcomes[0]) == (["assign_negatives"], matches)
+
+    fates = {candidate.name: (candidate.status, candidate.note) for candidate in record.outcomes[1].candidates}
+    assert fates["BLOCK=512 num_warps=1"] == ("crashed", "RuntimeError: illegal memory access")
+    assert fates["BLOCK=256 num_warps=4"] == ("crashed", "its process died with status 9")
+    assert fates["BLOCK=512 num_warps=2"][0] == "wrong"
+    assert re.search(r"assign_negatives .* BLOCK=1024 num_warps=16 +1\.\d\dx", output)
+    assert (tmp_path / "out" / "assign_negatives.png").read_bytes()[:4] == b"\x89PNG"
+
+    stored = json.loads((cache / record.table).read_text())["entries"]
+    assert [entry["kernel"] for entry in stored] == ["assign_matches", "assign_negatives"]
+    monkeypatch.setattr("tkernels.perf.rig.local_rig", StandIn)
+    explained = tkernels("explain", "target_assign", "--case", "negatives", "--shape", "2,40,4").output
+    assert re.search(r"assign_negatives .* BLOCK=1024 num_warps=16 +user cache", explained)
+
+
+def test_screening_needs_no_gpu_and_stores_no_winner(cache, recipe, tmp_path):
+    result = tkernels("tune", "--recipe", recipe, "--target", "sm_90", "--out", tmp_path / "out")
+    assert result.exit_code == 0
+    assert "Screened for sm_90, not timed" in result.output
+    record = Record.load(tmp_path / "out" / "sweep.json")
+    candidates = [candidate for outcome in record.outcomes for candidate in outcome.candidates]
+    assert all(c.status in ("screened", "spills") and c.registers and c.device_us is None for c in candidates)
+    assert ([outcome.winner for outcome in record.outcomes], cache.exists()) == ([None, None], False)
+
+
+def test_a_spent_budget_leaves_candidates_unreached_and_stores_nothing(cache):
+    record = sweep.run([NEGATIVES], StandIn(), 1e-9, None, lambda *step: None)
+    assert {candidate.status for outcome in record.outcomes for candidate in outcome.candidates} == {"not reached"}
+    assert (record.table, tables.read(tables.user_table(STAND_IN))) == (None, {})
+
+
+def test_a_shape_that_cannot_fit_is_refused_before_anything_is_allocated():
+    with pytest.raises(ValueError, match=r"mean at shape \[1099511627776\] needs about .* GiB .* has 1.0 GiB free"):
+        sweep.run([Job("mean", "whole", torch.float32, (2**40,))], StandIn(), None, None, lambda *step: None)
+
+
+def test_timing_without_a_gpu_points_to_screening(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match=r"timing needs a GPU.*sm_90"):
+        tune("mean")
+
+
+def test_a_worker_that_hangs_is_replaced(monkeypatch):
+    with worker.Worker() as process:
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "PATIENCE_SECONDS", 0.1)
+            with pytest.raises(CandidateCrashError, match="no answer"):
+                process.call(time.sleep, 60)
+        assert process.call(abs, -1) == 1
+
+
+def test_a_record_of_version_1_opens():
+    record = Record.load(ROOT / "tests" / "stored" / "sweep-1.json")
+    assert (record.target, record.outcomes[0].candidates[0].status) == ("sm_90", "screened")

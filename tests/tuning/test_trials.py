@@ -1,0 +1,34 @@
+import torch
+
+from gpu_visit.stand_in import STAND_IN
+from tkernels.offline.compiler import TARGETS
+from tkernels.offline.machine_code import NvidiaBinary
+from tkernels.tuning import tasks, trials
+from tkernels.tuning.recipes import Job
+
+SM_90 = TARGETS["sm_90"]
+
+
+def screen(target=SM_90):
+    task, outcome = next(iter(tasks.discover([Job("mean", "whole", torch.float32, (4096,))], STAND_IN).items()))
+    return tasks.screen(task, outcome.candidates[0], target, STAND_IN)
+
+
+def test_each_key_is_one_task_however_many_jobs_reach_it():
+    jobs = [Job("hinge_loss", "float labels", torch.float32, (size,)) for size in (10**6, 900_000)]
+    assert [(task.key.kernel, task.key.variant, task.fused) for task in tasks.discover(jobs, STAND_IN)] == [
+        ("hinge", "forward", False),
+        ("finish_loss", "", False),
+        ("hinge_from_slopes", "", False),
+        ("hinge", "gradient", True),
+    ]
+
+
+def test_screening_says_why_a_candidate_fell(monkeypatch):
+    assert screen().status == "screened"
+    cramped = screen(SM_90._replace(shared_bytes=0))
+    assert (cramped.status, "bytes of shared memory" in cramped.note) == ("too large", True)
+    monkeypatch.setattr(NvidiaBinary, "spill_bytes", 24)
+    assert (screen().status, screen().note) == ("spills", "24 bytes a thread")
+    monkeypatch.setattr(trials, "compile_launch", lambda launch, target: 1 / 0)
+    assert (screen().status, screen().note) == ("does not compile", "ZeroDivisionError: division by zero")

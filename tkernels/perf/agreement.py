@@ -1,0 +1,48 @@
+"""Nothing is timed until it has given the right answer."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.arguments import wide
+
+# In wide elements: the arguments, two sets of results, and the temporaries of a reference and of the comparison.
+SCRATCH_PER_ELEMENT = 16
+
+
+def bytes_to_check(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return SCRATCH_PER_ELEMENT * wide(dtype).itemsize * math.prod(shape)
+
+
+def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor], peer_dtype: torch.dtype | None = None) -> str:
+    """What is wrong with `actual`, or "" if nothing is.
+
+    Errors are relative to the whole result: a mean's gradients are so small that any absolute tolerance would
+    accept zeros. A peer computes in `peer_dtype` and may treat a kink otherwise, so it gets more room.
+    """
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if got.shape != wanted.shape:
+            return f"result {index} has shape {list(got.shape)}, not {list(wanted.shape)}"
+        if not wanted.is_floating_point():
+            if not torch.equal(got, wanted):
+                return f"result {index} differs"
+        elif wanted.numel() and (fault := _float_fault(got, wanted, peer_dtype)):
+            return f"result {index} {fault}"
+    return ""
+
+
+def _float_fault(got: Tensor, wanted: Tensor, peer_dtype: torch.dtype | None) -> str:
+    if peer_dtype is None:
+        orders, tolerance = [2, math.inf], max(2 * torch.finfo(wanted.dtype).eps, 1e-5)
+    else:
+        orders, tolerance = [2], max(16 * torch.finfo(peer_dtype).eps, 1e-3)
+    got, wanted = got.to(wide(wanted.dtype)), wanted.to(wide(wanted.dtype))
+    alike = (got == wanted) | (got.isnan() & wanted.isnan())
+    errors, values = torch.where(alike, 0, got - wanted), wanted.nan_to_num(0, 0, 0)
+    for order in orders:
+        error, size = (float(torch.linalg.vector_norm(part, order, dtype=torch.float64)) for part in (errors, values))
+        if not error <= tolerance * size:
+            return f"is off by {error:.3g} in a norm of {size:.3g}"
+    return ""

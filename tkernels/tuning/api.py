@@ -1,0 +1,50 @@
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tkernels.offline.compiler import find_target, require_compiler
+from tkernels.perf.rig import local_rig
+from tkernels.tuning import recipes, sweep
+from tkernels.tuning.record import Record
+
+
+def tune(
+    ops: str | Sequence[str] = (),
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    budget: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> Record:
+    """Sweep the kernels' search spaces on the current GPU, and store the winners in the user's cache.
+
+    The work runs in other processes, so a script must call this under `if __name__ == "__main__":`.
+
+    Args:
+        ops: The ops to tune, or with a recipe, those of its ops. By default all.
+        recipe: A TOML file of ops, shapes and types. By default, each op's benchmark workloads.
+        budget: Seconds to spend. The most promising candidates go first. By default, all are tried.
+        out: A folder for the record, a summary and heat maps.
+        target: An architecture such as "sm_90". The candidates are then only compiled and screened, which needs
+            no GPU, and nothing is stored.
+        progress: Called with a stage's name, its steps done and its steps in all.
+
+    Returns:
+        What became of each candidate. `record.outcomes[i].gain` is a winner's speed-up over the heuristic.
+
+    Raises:
+        ValueError: For an unknown op, a bad recipe, a shape that does not fit the device, or no GPU to time on.
+    """
+    if budget is not None and not 0 < budget < math.inf:
+        raise ValueError(f"budget must be a positive number of seconds; got {budget}")
+    names = [ops] if isinstance(ops, str) else ops
+    jobs = recipes.default_jobs(names) if recipe is None else recipes.load(Path(recipe), names)
+    require_compiler()
+    hardware = local_rig() if target is None else find_target(target)
+    if hardware is None:
+        raise ValueError(
+            "timing needs a GPU, and there is none. A target such as sm_90 screens the candidates without one"
+        )
+    return sweep.run(jobs, hardware, budget, None if out is None else Path(out), progress or (lambda *step: None))

@@ -1,0 +1,103 @@
+"""Tune a size bucket when a real call first meets it. The call's inputs are only read; all outputs are scratch."""
+
+import functools
+import threading
+import time
+import warnings
+
+import torch
+
+from tkernels.launcher import tables
+from tkernels.launcher.execute import Launch
+from tkernels.launcher.kernel import plan
+from tkernels.launcher.plan import Gpu
+from tkernels.ops.registration import Call
+from tkernels.perf.results import Spread
+from tkernels.perf.rig import Rig
+from tkernels.perf.text import first_line
+from tkernels.tuning import trials
+from tkernels.tuning.race import CandidateCrashError, Config, line_up, race
+from tkernels.tuning.record import Candidate
+
+SECONDS_PER_BUCKET = 10
+MOST_SIGNATURES = 4096
+
+_lock = threading.Lock()
+_settled_signatures: set[object] = set()
+_attempted: set[tuple[Gpu, tables.Key]] = set()
+
+
+@functools.cache
+def rig_for(device: torch.device) -> Rig | None:
+    return Rig(device) if device.type == "cuda" else None
+
+
+def tune_missing(call: Call) -> None:
+    signature = (call.func, *map(_signature, call.args))
+    if signature in _settled_signatures or (rig := rig_for(call.args[0].device)) is None:
+        return
+    with rig.session():
+        # Timing would break a capture. The bucket waits for a call outside one.
+        if rig.is_capturing():
+            return
+        with _lock:
+            # A winner can move the launches after it to other keys, so each round looks afresh.
+            while missing := _first_missing(call, rig.gpu):
+                _attempted.add((rig.gpu, missing[0]))
+                try:
+                    _tune(call, *missing, rig)
+                except Exception as error:
+                    warnings.warn(f"tkernels could not tune {missing[0].kernel}: {first_line(error)}", stacklevel=1)
+    if len(_settled_signatures) >= MOST_SIGNATURES:
+        _settled_signatures.clear()
+    _settled_signatures.add(signature)
+
+
+def _signature(value: object) -> object:
+    """All of an argument that can bear on a plan."""
+    if isinstance(value, torch.Tensor):
+        return value.device, value.dtype, value.shape, value.stride()
+    if isinstance(value, tuple):
+        return tuple(map(_signature, value))
+    return float if isinstance(value, float) else value
+
+
+def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
+    def search() -> tuple[tables.Key, Launch] | None:
+        launches = trials.launches_by_key(call).items()
+        return next(
+            (item for item in launches if item[1].plan.source == "heuristic" and (gpu, item[0]) not in _attempted), None
+        )
+
+    if search() is None:
+        return None
+    # Another rank may have got there first.
+    tables.refresh(tables.user_table(gpu))
+    plan.cache_clear()
+    return search()
+
+
+def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
+    # An operator has no reference of its own, and the heuristic's answer is the one that the tests vouch for.
+    expected, outcome, target = call(), line_up(launch), rig.target()
+
+    def screen(candidate: Candidate) -> None:
+        vars(candidate).update(vars(trials.screened(call, key, candidate, target)))
+
+    def check(config: Config) -> str:
+        try:
+            return trials.fault(call, key, config, expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CandidateCrashError(first_line(error)) from error
+
+    def clock(config: Config, milliseconds: float) -> Spread:
+        # No graph: other threads of a training process may do what a capture forbids.
+        with trials.trying(key, config):
+            return rig.device_us(call, milliseconds)
+
+    race(outcome, check, clock, time.monotonic() + SECONDS_PER_BUCKET, screen)
+    if outcome.winner is not None:
+        tables.store(tables.user_table(rig.gpu), [outcome.table_entry()])
+        plan.cache_clear()

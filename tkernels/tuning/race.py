@@ -1,0 +1,90 @@
+"""Choose a winner for one table key, whoever runs the candidates."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+
+from tkernels.launcher.execute import Launch
+from tkernels.launcher.kernel import table_key
+from tkernels.perf.results import Spread
+from tkernels.tuning.record import Candidate, Outcome
+
+HEAT_MILLISECONDS = 10
+FINAL_MILLISECONDS = 40
+FINALISTS = 3
+# Runs of one binary differ by about this much from one process to the next, however tight each spread is.
+LEAST_GAIN = 1.02
+
+Config = Mapping[str, int]
+
+
+class CandidateCrashError(RuntimeError):
+    pass
+
+
+def line_up(launch: Launch) -> Outcome:
+    """The configuration of `launch`, which is the heuristic's, then the rest of the space from near to far."""
+    heuristic = launch.plan.keywords
+
+    def distance(config: Config) -> float:
+        return sum(abs(math.log2((config.get(name) or 0.5) / (value or 0.5))) for name, value in heuristic.items())
+
+    others = [config.all_kwargs() for config in launch.kernel.schedule.space if config.all_kwargs() != heuristic]
+    candidates = [Candidate(config) for config in (heuristic, *sorted(others, key=distance))]
+    return Outcome(*table_key(launch.kernel, launch.plan.problem), candidates)
+
+
+def race(
+    outcome: Outcome,
+    check: Callable[[Config], str],
+    clock: Callable[[Config, float], Spread],
+    deadline: float,
+    screen: Callable[[Candidate], None] = lambda candidate: None,
+) -> None:
+    """Fill in `outcome`: a short heat for each candidate until `deadline`, then two long finals for the best.
+
+    `check` returns what is wrong with a candidate's answer. Either it or `clock` may raise CandidateCrashError.
+    """
+
+    def timed(candidate: Candidate, milliseconds: float) -> Spread | None:
+        try:
+            if candidate.status != "timed" and (fault := check(candidate.config)):
+                candidate.status, candidate.note = "wrong", fault
+                return None
+            candidate.status, candidate.device_us = "timed", clock(candidate.config, milliseconds)
+        except CandidateCrashError as error:
+            candidate.status, candidate.note, candidate.device_us = "crashed", str(error), None
+        return candidate.device_us
+
+    heuristic = outcome.candidates[0]
+    for index, candidate in enumerate(outcome.candidates):
+        # The heuristic and one rival always run: it takes two to learn anything.
+        if index > 1 and time.monotonic() > deadline:
+            break
+        screen(candidate)
+        # A heuristic that spills is still what users would get, and so the time to beat.
+        if candidate.status == "screened" or (candidate is heuristic and candidate.status == "spills"):
+            timed(candidate, HEAT_MILLISECONDS)
+
+    finalists = _by_time(outcome.candidates[1:])[:FINALISTS]
+    # Each is timed twice, in turn, so that a drifting clock widens the spreads instead of picking the winner.
+    entrants = _by_time([heuristic]) + finalists
+    firsts = [timed(candidate, FINAL_MILLISECONDS) for candidate in entrants]
+    for candidate, first in zip(entrants, firsts, strict=True):
+        if first and (second := timed(candidate, FINAL_MILLISECONDS)):
+            median = (first.median + second.median) / 2
+            candidate.device_us = Spread(median, min(first.low, second.low), max(first.high, second.high))
+
+    best = next((c for c in _by_time(finalists) if _beats(c.device_us, heuristic.device_us)), heuristic)
+    outcome.winner = outcome.candidates.index(best) if best.device_us else None
+
+
+def _by_time(candidates: list[Candidate]) -> list[Candidate]:
+    times = [(candidate.device_us.median, index) for index, candidate in enumerate(candidates) if candidate.device_us]
+    return [candidates[index] for _, index in sorted(times)]
+
+
+def _beats(rival: Spread | None, heuristic: Spread | None) -> bool:
+    if rival is None or heuristic is None:
+        return rival is not None
+    return rival.high < heuristic.low and rival.median * LEAST_GAIN < heuristic.median

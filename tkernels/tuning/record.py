@@ -1,0 +1,83 @@
+"""What a sweep finds. docs/tuning.md describes the stored form."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tkernels import _stored
+from tkernels.launcher.tables import Key
+from tkernels.perf.results import Spread
+
+VERSION = 1
+
+Status = Literal["not reached", "does not compile", "too large", "spills", "screened", "crashed", "wrong", "timed"]
+
+
+@dataclass
+class Candidate:
+    """`status` is the last stage that it passed, or the reason that it fell."""
+
+    config: dict[str, int]
+    status: Status = "not reached"
+    note: str = ""
+    registers: int | None = None
+    shared_bytes: int | None = None
+    device_us: Spread | None = None
+
+    @property
+    def name(self) -> str:
+        defaults = {"num_ctas": 1, "num_stages": 1}
+        return " ".join(f"{name}={value}" for name, value in self.config.items() if defaults.get(name) != value)
+
+
+@dataclass
+class Outcome:
+    """The sweep of one table key. The first candidate is the heuristic's, and `winner` indexes them."""
+
+    kernel: str
+    fingerprint: str
+    triton: str
+    dtype: str
+    variant: str
+    bucket: tuple[int, ...]
+    candidates: list[Candidate]
+    winner: int | None = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self.kernel, self.fingerprint, self.triton, self.dtype, self.variant, self.bucket)
+
+    @property
+    def gain(self) -> float | None:
+        """The heuristic's time over the winner's."""
+        if self.winner is None:
+            return None
+        heuristic, best = self.candidates[0].device_us, self.candidates[self.winner].device_us
+        return heuristic.median / best.median if heuristic and best else None
+
+    def table_entry(self) -> dict[str, Any]:
+        assert self.winner is not None
+        return {**self.key._asdict(), "config": self.candidates[self.winner].config, "gain": self.gain}
+
+
+@dataclass
+class Record:
+    """`gpu` is None for a screening. `table` is the cache's file of winners, if they could be stored."""
+
+    gpu: str | None
+    target: str
+    versions: dict[str, str]
+    commit: str | None
+    table: str | None
+    outcomes: list[Outcome]
+
+    @property
+    def title(self) -> str:
+        return f"Timed on {self.gpu}" if self.gpu else f"Screened for {self.target}, not timed"
+
+    def save(self, path: Path) -> None:
+        _stored.write(path, VERSION, self)
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        return _stored.load(path, VERSION, cls)

@@ -1,0 +1,154 @@
+"""Screen, check, time and store, within a budget."""
+
+import contextlib
+import functools
+import math
+import os
+import queue
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tkernels.launcher import tables
+from tkernels.launcher.kernel import plan
+from tkernels.launcher.plan import H100, Gpu
+from tkernels.offline.compiler import Target
+from tkernels.perf import provenance
+from tkernels.perf.agreement import bytes_to_check
+from tkernels.perf.rig import Rig
+from tkernels.tuning import tasks
+from tkernels.tuning.race import CandidateCrashError, race
+from tkernels.tuning.recipes import Job
+from tkernels.tuning.record import Candidate, Outcome, Record
+from tkernels.tuning.tasks import Task
+from tkernels.tuning.worker import Worker
+
+Progress = Callable[[str, int, int], None]
+
+MOST_COMPILERS = 16
+RECORD = "sweep.json"
+
+
+def run(
+    jobs: Sequence[Job], hardware: Rig | Target, budget: float | None, out: Path | None, progress: Progress
+) -> Record:
+    """With a mere Target, stop after screening. The record in `out` is saved as each key is finished."""
+    start, seconds = time.monotonic(), budget or math.inf
+    if isinstance(hardware, Target):
+        rig, gpu, target = None, H100, hardware
+    else:
+        with hardware.session():
+            _require_room(jobs, hardware)
+            rig, gpu, target = hardware, hardware.gpu, hardware.target()
+    work = tasks.discover(jobs, gpu)
+    record = Record(
+        gpu.name if rig else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
+    )
+    if rig:
+        work = _resume(work, record, tables.user_table(gpu), out)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+    def save() -> None:
+        if out:
+            record.save(out / RECORD)
+
+    try:
+        _screen_all(work, target, gpu, start + (seconds / 2 if rig else seconds), progress)
+        if rig:
+            _race_all(work, rig, record, start + seconds, save, progress)
+    finally:
+        save()
+    if out:
+        from tkernels.tuning import summary
+
+        summary.write_page(record, out)
+    return record
+
+
+def _require_room(jobs: Sequence[Job], rig: Rig) -> None:
+    free = rig.free_bytes()
+    for job in jobs:
+        if (needed := bytes_to_check(job.shape, job.dtype)) > free:
+            raise ValueError(
+                f"{job.op} at shape {list(job.shape)} needs about {needed / 2**30:.1f} GiB to be checked against "
+                f"its reference, and {rig.gpu.name} has {free / 2**30:.1f} GiB free"
+            )
+
+
+def _resume(work: dict[Task, Outcome], record: Record, table: Path, out: Path | None) -> dict[Task, Outcome]:
+    """The tasks that are not in the table yet. The others get back what an earlier record knows of them."""
+    stored, earlier = tables.refresh(table), {}
+    if out and (out / RECORD).exists():
+        previous = Record.load(out / RECORD)
+        earlier = {outcome.key: outcome for outcome in previous.outcomes if previous.gpu == record.gpu}
+    left = {}
+    for task, outcome in work.items():
+        config = stored.get(task.key, {}).get("config")
+        outcome.candidates = earlier[task.key].candidates if config and task.key in earlier else outcome.candidates
+        outcome.winner = next((i for i, candidate in enumerate(outcome.candidates) if candidate.config == config), None)
+        if outcome.winner is None:
+            left[task] = outcome
+        else:
+            record.table = table.name
+    return left
+
+
+def _screen_all(work: dict[Task, Outcome], target: Target, gpu: Gpu, deadline: float, progress: Progress) -> None:
+    """Every task's nearest candidates go before any task's farther ones, so a deadline cuts the least promising."""
+    slots = [(task, rank) for task, outcome in work.items() for rank in range(len(outcome.candidates))]
+    slots.sort(key=lambda slot: slot[1])
+    count = min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
+    idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+
+    def screen(slot: tuple[Task, int]) -> None:
+        task, rank = slot
+        if time.monotonic() < deadline:
+            worker = idle.get()
+            try:
+                _screen(worker, task, target, gpu, work[task].candidates[rank])
+            finally:
+                idle.put(worker)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            idle.put(stack.enter_context(Worker()))
+        threads = ThreadPoolExecutor(count)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        for done, _ in enumerate(threads.map(screen, slots), start=1):
+            progress("Screening", done, len(slots))
+
+
+def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Candidate) -> None:
+    if candidate.status != "not reached":
+        return
+    try:
+        vars(candidate).update(vars(worker.call(tasks.screen, task, candidate, target, gpu)))
+    except CandidateCrashError as error:
+        candidate.status, candidate.note = "does not compile", str(error)
+
+
+def _race_all(
+    work: dict[Task, Outcome], rig: Rig, record: Record, deadline: float, save: Callable[[], None], progress: Progress
+) -> None:
+    table = tables.user_table(rig.gpu)
+    with rig.session():
+        target = rig.target()
+    with Worker() as worker:
+        for done, (task, outcome) in enumerate(work.items()):
+            now = time.monotonic()
+            if now > deadline:
+                break
+            race(
+                outcome,
+                check=functools.partial(worker.call, tasks.check, task, rig),
+                clock=functools.partial(worker.call, tasks.clock, task, rig),
+                deadline=now + (deadline - now) / (len(work) - done),
+                screen=functools.partial(_screen, worker, task, target, rig.gpu),
+            )
+            if outcome.winner is not None:
+                record.table = table.name if tables.store(table, [outcome.table_entry()]) else None
+                plan.cache_clear()
+            save()
+            progress("Timing", done + 1, len(work))

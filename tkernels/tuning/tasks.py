@@ -1,0 +1,104 @@
+"""The table keys that a job reaches, and the work on them that a sweep sends to other processes."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import tkernels
+from tkernels.launcher.execute import recording
+from tkernels.launcher.kernel import choosing
+from tkernels.launcher.plan import Gpu, planning_for
+from tkernels.launcher.tables import Key
+from tkernels.offline.compiler import Target
+from tkernels.ops.catalog import OPS
+from tkernels.ops.registration import Call, operator_calls
+from tkernels.perf.results import Spread
+from tkernels.perf.rig import Rig
+from tkernels.tuning import trials
+from tkernels.tuning.race import Config, line_up
+from tkernels.tuning.recipes import Job
+from tkernels.tuning.record import Candidate, Outcome
+
+Step = Callable[[], Sequence[Tensor]]
+
+
+class Task(NamedTuple):
+    """`key` is launched by operator call number `call` of the job's fused pass, or of its pass through autograd."""
+
+    job: Job
+    fused: bool
+    call: int
+    key: Key
+
+
+def discover(jobs: Sequence[Job], gpu: Gpu) -> dict[Task, Outcome]:
+    """One task for each key, from the first job that reaches it. Meta tensors do for this."""
+    found: dict[Key, tuple[Task, Outcome]] = {}
+    with _untuned(gpu):
+        for job in jobs:
+            for fused in (False, True) if OPS[job.op].fused else (False,):
+                for index, call in enumerate(_sketched_calls(job, fused)):
+                    for key, launch in trials.launches_by_key(call).items():
+                        found.setdefault(key, (Task(job, fused, index, key), line_up(launch)))
+    return dict(found.values())
+
+
+def screen(task: Task, candidate: Candidate, target: Target, gpu: Gpu) -> Candidate:
+    with _untuned(gpu):
+        return trials.screened(_sketched_calls(task.job, task.fused)[task.call], task.key, candidate, target)
+
+
+def check(task: Task, rig: Rig, config: Config) -> str:
+    with rig.session(), _untuned(rig.gpu):
+        step, expected, _ = _prepared(task.job, task.fused, rig.device)
+        return trials.fault(step, task.key, config, expected)
+
+
+def clock(task: Task, rig: Rig, config: Config, milliseconds: float) -> Spread:
+    """The whole operator call is timed, since a configuration also sets the work of any launch that follows."""
+    with rig.session(), _untuned(rig.gpu):
+        _, _, calls = _prepared(task.job, task.fused, rig.device)
+        with trials.trying(task.key, config):
+            replay, _ = rig.capture(calls[task.call])
+        return rig.device_us(replay, milliseconds)
+
+
+@contextmanager
+def _untuned(gpu: Gpu) -> Iterator[None]:
+    """Ignore the tables, which the sweep is changing: a stored winner could move a later launch to another key."""
+    with (
+        tkernels.configure(backend="triton", check=False, autotune=False),
+        planning_for(gpu),
+        choosing(lambda kernel, problem, gpu: kernel.schedule.heuristic(problem, gpu)),
+    ):
+        yield
+
+
+def _step(job: Job, fused: bool, device: torch.device | str) -> Step:
+    op, arguments = OPS[job.op], job.arguments(device)
+    if fused and op.fused:
+        return functools.partial(op.fused, **arguments)
+    with recording():
+        upstream = torch.ones_like(op.function(**arguments)) if op.differentiable else None
+    return functools.partial(op.step, op.function, arguments, upstream)
+
+
+def _sketched_calls(job: Job, fused: bool) -> list[Call]:
+    step = _step(job, fused, "meta")
+    with operator_calls() as calls:
+        step()
+    return calls
+
+
+@functools.lru_cache(maxsize=1)
+def _prepared(job: Job, fused: bool, device: torch.device) -> tuple[Step, Sequence[Tensor], list[Call]]:
+    step = _step(job, fused, device)
+    with tkernels.configure(backend="reference"):
+        expected = step()
+    with operator_calls() as calls:
+        step()
+    return step, expected, calls
