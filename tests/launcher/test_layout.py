@@ -16,6 +16,11 @@ def test_dense_tensors_in_one_order_become_one_axis():
     assert (walk.sizes, same[1:], scalar[1:], absent) == ((30,), (1,), (), None)
 
 
+def test_a_dense_tensor_stays_flat_beside_a_broadcast_one():
+    walk, (dense, column) = flatten(torch.empty(81, 101), torch.empty(81, 101), torch.empty(101))
+    assert (walk.sizes, dense[1:], column[1:]) == ((81, 101), (1,), (0, 1))
+
+
 def test_axes_merge_only_where_every_tensor_allows():
     walk, (sliced, column) = flatten(torch.empty(2, 3, 4), torch.empty(2, 3, 5)[..., :4], torch.empty(4))
     assert (walk.sizes, sliced[1:], column[1:]) == ((6, 4), (5, 1), (0, 1))
@@ -23,7 +28,6 @@ def test_axes_merge_only_where_every_tensor_allows():
 
 @given(st.data())
 def test_the_vector_promised_to_the_compiler_is_aligned_and_contiguous(data):
-    """The interpreter ignores that promise, so only a GPU would suffer from a false one."""
     for _ in range(20):
         shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 8, 12, 66]), min_size=1, max_size=3))
         padding = data.draw(st.sampled_from([0, 0, 1, 2, 4]))

@@ -60,6 +60,25 @@ def masked_lane(source, out):
     tl.store(out + lane, tl.load(source + lane, lane < 1))
 
 
+@triton.jit
+def promised(x, y):
+    return tl.max_contiguous(tl.multiple_of(x, 4), 4) + tl.max_constancy(y, 4)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "hint"),
+    [
+        ([5, 6, 7, 8], [0, 0, 0, 0], "multiple_of"),
+        ([4, 8, 12, 16], [0, 0, 0, 0], "max_contiguous"),
+        ([4, 5, 6, 7], [0, 0, 0, 1], "max_constancy"),
+    ],
+)
+def test_a_false_promise_to_the_compiler_raises(x, y, hint):
+    assert applied(promised, torch.arange(4, 8), torch.ones(4, dtype=torch.int64)).tolist() == [5, 6, 7, 8]
+    with pytest.raises(triton.runtime.errors.InterpreterError, match=f"{hint} is false"):
+        applied(promised, torch.tensor(x), torch.tensor(y))
+
+
 def test_float32_rounds_to_the_nearest_bfloat16():
     ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, math.inf, -3.4e38, math.nan, 1e-40, -0.0, 65536.0])
     values = torch.cat([ties, torch.randn(4088, generator=torch.Generator().manual_seed(0))])

@@ -53,6 +53,30 @@ def test_a_new_margin_needs_no_new_binary(interpreted):
     assert len({compile_launch(launch, "sm_90").text("ptx") for launch in launches}) == 1
 
 
+def test_a_margin_schedule_needs_no_new_graph(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(tk.hinge_loss, backend="aot_eager", fullgraph=True)
+    for step, margin in enumerate([0.5, 0.6, 0.7, 0.8]):
+        score = backend.tensor([0.0], torch.float64).requires_grad_()
+        with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
+            loss = compiled(score, backend.tensor([1]), margin=margin, squared=True)
+        assert (loss.item(), torch.autograd.grad(loss, score)[0].item()) == (margin**2, -2 * margin)
+
+
+def test_an_infinite_upstream_gradient_shows_even_past_the_margin(backend):
+    infinite = backend.tensor(math.inf)
+    assert backend.value_and_grad(tk.hinge_loss, backend.tensor([9.0]), backend.tensor([1]), upstream=infinite)[
+        1
+    ].isnan()
+
+
+def test_the_hungriest_float64_call_does_not_spill(interpreted):
+    scores, labels = torch.empty(41, 99, dtype=torch.float64), torch.empty(99, 41, dtype=torch.int64).T
+    with recording() as launches:
+        tk.fused.hinge_loss(scores, labels, squared=True, weight=scores[0], reduction="none", grad_output=scores)
+    assert compile_launch(launches[0], "sm_90").spill_bytes == 0
+
+
 def test_column_of_scores_against_a_row_of_labels_is_an_error():
     with pytest.raises(ValueError, match=r"input's shape \[4, 1\]; got \[4\]. Labels are not broadcast"):
         tk.hinge_loss(torch.zeros(4, 1), torch.zeros(4))

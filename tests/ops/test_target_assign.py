@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +50,13 @@ def test_many_negatives_in_one_image_are_shared_among_programs(backend):
     arguments = backend.tensor(torch.ones(1, 1, 1)), backend.tensor(torch.full((2, 3000), -1)), [0, 1, 1]
     _, weight = backend.run(tk.target_assign, *arguments, negative_indices=listed, negative_offsets=[0, 0, 1500])
     assert weight.flatten().nonzero()[:, 0].tolist() == (3000 + listed).tolist()
+
+
+def test_repeats_are_harmless_even_across_programs(backend):
+    """They store the same values twice, which is the one race that the kernels allow themselves."""
+    arguments = backend.tensor(torch.ones(1, 1, 4)), backend.tensor([[0, 0, 0]]), np.array([0, 1])
+    out, weight = tk.target_assign(*arguments, negative_indices=backend.tensor([1] * 300), negative_offsets=[0, 300])
+    assert (out.sum(2).tolist(), weight.sum().item()) == ([[4, 0, 4]], 3)
 
 
 def test_a_match_past_its_own_images_rows_is_bad(backend, boxes):

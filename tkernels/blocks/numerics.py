@@ -16,6 +16,16 @@ def wide_scalar(number, pointer):
 
 
 @triton.jit
+def given(number, pointer, DTYPE: tl.constexpr):
+    """A scalar that comes as a number, unless only the device knows it."""
+    if pointer is not None:
+        value = tl.load(pointer).to(DTYPE)
+    else:
+        value = tl.full((), number, DTYPE)
+    return value
+
+
+@triton.jit
 def divide(numerator, denominator):
     """Division by a scalar, correctly rounded so that n / n is 1. A GPU's float32 `/` is good to 2 ulp."""
     denominator = tl.full((), denominator, numerator.dtype)

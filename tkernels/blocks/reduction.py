@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tkernels.blocks.numerics import divide
+from tkernels.blocks.numerics import divide, given
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel, Schedule
 from tkernels.launcher.plan import Plan, Problem
@@ -17,10 +17,7 @@ from tkernels.launcher.schedules import block_space, config
 @triton.jit
 def averaged(total, divisor, divisor_pointer):
     """total / divisor, where a mean over nothing is 0. Dividing by infinity still lets a NaN through."""
-    if divisor_pointer is not None:
-        count = tl.load(divisor_pointer).to(total.dtype)
-    else:
-        count = tl.full((), divisor, total.dtype)
+    count = given(divisor, divisor_pointer, total.dtype)
     return divide(total, tl.where(count == 0, float("inf"), count))
 
 

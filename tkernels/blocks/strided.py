@@ -23,7 +23,7 @@ def count_tiles(size, LANES: tl.constexpr):
 @triton.jit
 def offsets(position, sizes, strides):
     offset = tl.zeros(position.shape, tl.int64)
-    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+    for axis in tl.static_range(len(strides) - 1, 0, -1):
         offset += (position % sizes[axis]).to(tl.int64) * strides[axis]
         position //= sizes[axis]
     return offset + position.to(tl.int64) * strides[0]

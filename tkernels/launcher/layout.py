@@ -13,7 +13,8 @@ from torch import Tensor
 
 Ints = tuple[int, ...]
 Layout = tuple[Ints, Ints]
-# A tensor and its stride along each merged axis. No strides: one value serves every position.
+# A tensor and its stride along each merged axis. One stride: positions need no unravelling.
+# No strides: one value serves every position.
 Operand = tuple[Tensor, *Ints]
 
 VECTOR_BYTES = 16
@@ -108,7 +109,17 @@ def _walk(lead: Layout, others: tuple[Layout | None, ...], skip: Ints) -> Walk:
     merged = merged or [(1, [0] * len(by_tensor))]
     first, *rest = zip(*(steps for _, steps in merged), strict=True)
     sizes = tuple(size for size, _ in merged)
-    return Walk(math.prod(shape), sizes, (first, *(strides if any(strides) else () for strides in rest)))
+    return Walk(math.prod(shape), sizes, (first, *(_fewest(strides, sizes) for strides in rest)))
+
+
+def _fewest(strides: Ints, sizes: Ints) -> Ints:
+    """A dense tensor keeps its wide accesses even where another one's broadcast has kept the axes apart."""
+    if not any(strides):
+        return ()
+    evenly_spaced = all(
+        outer == size * inner for outer, size, inner in zip(strides, sizes[1:], strides[1:], strict=False)
+    )
+    return strides[-1:] if evenly_spaced else strides
 
 
 def _broadcast_strides(layout: Layout | None, rank: int, skip: Ints) -> Ints:

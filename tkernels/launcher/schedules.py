@@ -6,6 +6,8 @@ from tkernels.launcher.kernel import Schedule
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
 
 WARP = 32
+# A warp has 64 threads on AMD's GPUs, and a program at most 1024.
+MOST_WARPS = 16
 # Enough programs to refill every multiprocessor a few times, so that the last wave is a small share.
 PROGRAMS_PER_MULTIPROCESSOR = 16
 # Below this, a second launch costs more than it saves.
@@ -34,12 +36,14 @@ def block_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 
 def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
-    """Sixteen elements a thread make every access 128 bits wide, even to one-byte types."""
+    """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
-    block = max(next_power_of_2(count), 2048) if count <= ONE_PROGRAM_LIMIT else 2048
-    if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors:
-        block = 4096
-    return config(block // (16 * WARP), BLOCK=block)
+    # A float64 takes two registers, and sixteen of each operand would spill.
+    per_thread = 8 if problem.dtype.itemsize == 8 else 16
+    warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
+    if count <= MOST_WARPS * WARP * per_thread:
+        warps = max(next_power_of_2(count) // (WARP * per_thread), 4)
+    return config(warps, BLOCK=warps * WARP * per_thread)
 
 
 def _matrix_tile(problem: Problem, gpu: Gpu) -> triton.Config:

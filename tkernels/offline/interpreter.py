@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tkernels.offline import gpu_arithmetic
+from tkernels.offline import gpu_arithmetic, hints
 
 # Interpreting rewrites `triton.language` for every thread, so launches and compiles take turns.
 LANGUAGE_LOCK = threading.RLock()
@@ -63,6 +63,7 @@ def _interpreted_language() -> Iterator[None]:
             if isinstance(method, triton.KernelInterface):
                 patches.set_attr(tl.tensor, name, _as_method(method))
         patches.set_attr(interpreter, "_patch_lang_tensor", _with_index(interpreter._patch_lang_tensor))
+        patches.set_attr(interpreter, "_patch_lang_core", hints.verifying(interpreter._patch_lang_core))
         # The overflow checks triple the cost of index arithmetic, and cannot fire unless `debug` is set.
         builder = interpreter.interpreter_builder
         patches.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))

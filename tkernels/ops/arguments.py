@@ -48,7 +48,8 @@ def on_device_of(input: Tensor, name: str, value: Tensor) -> Tensor:
         return value
     if not value.is_cpu:
         raise ValueError(f"{name} must be on input's device, {input.device}, or the CPU; got {value.device}")
-    return value.to(input.device, non_blocking=True)
+    # The copy does not wait, so it must not read pinned memory that the caller may change meanwhile.
+    return value.clone().to(input.device, non_blocking=True)
 
 
 def require_constant(name: str, value: Tensor) -> None:
@@ -65,9 +66,9 @@ def require_broadcast(name: str, value: Tensor, shape: Sequence[int], whose: str
 
 
 def number(name: str, value: object, expected: str = "a number") -> float:
-    if not isinstance(value, (float, int, numbers.Real)):
+    if not isinstance(value, (float, int, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be {expected}; got {type(value).__name__}")
-    return float(value)
+    return torch.sym_float(value)  # type: ignore[return-value]
 
 
 def finite_number(name: str, value: object, expected: str = "a number") -> float:
@@ -75,6 +76,13 @@ def finite_number(name: str, value: object, expected: str = "a number") -> float
     if not -math.inf < real < math.inf:
         raise ValueError(f"{name} must be finite; got {real}")
     return real
+
+
+def if_symbolic(value: float, input: Tensor) -> Tensor | None:
+    """`value` as a tensor, if torch.compile has seen it change. As a float, each value would need its own graph."""
+    if torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(value):
+        return input.new_ones((), dtype=torch.float64) * value
+    return None
 
 
 def integer(name: str, value: object) -> int:

@@ -11,7 +11,9 @@ from tkernels.ops import arguments
 def split_grad_output(grad_output: float | Tensor, input: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, float]:
     """`grad_output` as the tensor and the number whose product it is. `shape` is the value's."""
     if not isinstance(grad_output, Tensor):
-        return None, arguments.number("grad_output", grad_output, "a number or a tensor")
+        scale = arguments.number("grad_output", grad_output, "a number or a tensor")
+        changing = arguments.if_symbolic(scale, input)
+        return changing, scale if changing is None else 1.0
     arguments.require_tensor("grad_output", grad_output, arguments.REALS, input if grad_output.ndim else None)
     arguments.require_broadcast("grad_output", grad_output, shape, "the value's")
     return arguments.on_device_of(input, "grad_output", grad_output), 1.0
@@ -21,6 +23,15 @@ def value_and_gradient(
     reference: Callable[[Tensor], Tensor], input: Tensor, upstream: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """A fused op on the reference backend."""
-    value, pull_back = torch.func.vjp(reference, input.detach())[:2]
-    seed = torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
-    return value, pull_back(seed)[0]
+
+    def seed(value: Tensor) -> Tensor:
+        return torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
+
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        value, pull_back = torch.func.vjp(reference, input.detach())[:2]
+        return value, pull_back(seed(value))[0]
+    # torch.func refuses to run under checkpointing's hooks, and this short-lived graph should not use them.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        leaf = (input.clone() if input.is_inference() else input).detach().requires_grad_()
+        value = reference(leaf)
+    return value.detach(), torch.autograd.grad(value, leaf, seed(value))[0]

@@ -34,10 +34,8 @@ def parse_normalizer(
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
     if divisor < 0:
         raise ValueError(f"normalizer must not be negative; got {normalizer}")
-    if torch.compiler.is_compiling():
-        # A graph is specialised on the floats that it passes to an op, and this one changes every step.
-        return None, input.new_ones((), dtype=torch.float64) * normalizer
-    return divisor, None
+    changing = arguments.if_symbolic(divisor, input)
+    return (divisor, None) if changing is None else (None, changing)
 
 
 def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:

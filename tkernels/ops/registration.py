@@ -58,7 +58,7 @@ class Operator:
         self.registered.register_fake(lambda *flat: next(steps(*self.regroup(flat))))
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        if _is_traced(arguments[0]):
+        if _needs_dispatcher(arguments):
             outputs: list[Tensor] = self.registered(*arguments[:-1], *arguments[-1])
             return outputs
         return self.run(*arguments)
@@ -126,7 +126,7 @@ class Differentiable:
         forward.registered.register_autograd(lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        value: Tensor = self._forward(*arguments)[0] if _is_traced(arguments[0]) else self._apply(*arguments)
+        value: Tensor = self._forward(*arguments)[0] if _needs_dispatcher(arguments) else self._apply(*arguments)
         return value
 
 
@@ -140,5 +140,13 @@ def operator_calls() -> Iterator[list[Call]]:
         _observers.pop()
 
 
-def _is_traced(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN_TENSORS
+def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+    """A kernel sees only memory. The dispatcher unwraps subclasses, and makes lazy negations and zeros real."""
+    if torch.compiler.is_compiling():
+        return True
+    for value in arguments:
+        if isinstance(value, Tensor) and (
+            type(value) not in _PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()
+        ):
+            return True
+    return False

@@ -112,4 +112,5 @@ def _parse(
     if checks_values(target):
         rule = "a hinge label is 1 or True for one class, and 0, -1 or False for the other"
         target = reject(target, reference.signs(target).isnan(), "ValueError", "target", rule)
-    return target, divisor_tensor, Options(margin, squared, reduction, divisor)
+    changing = arguments.if_symbolic(margin, input)
+    return target, divisor_tensor, Options(margin if changing is None else 0.0, changing, squared, reduction, divisor)

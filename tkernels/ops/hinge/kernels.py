@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.flat import has_part, part_lanes
-from tkernels.blocks.numerics import at_least, wide_scalar, widen
+from tkernels.blocks.numerics import at_least, given, wide_scalar, widen
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import load, times
 from tkernels.launcher.kernel import Kernel
@@ -21,7 +21,7 @@ def hinge_terms(score, sign, margin, SQUARED: tl.constexpr):
     gap = margin - sign * score
     loss = at_least(gap, 0.0)
     if SQUARED:
-        slope = -sign * tl.where(gap > 0, 2 * gap, 0.0)
+        slope = -2 * sign * loss
         loss *= loss
     else:
         slope = -sign * (gap > 0).to(score.dtype)
@@ -52,6 +52,7 @@ def hinge(
     count,
     sizes,
     margin: tl.float64,
+    margin_pointer,
     scale: tl.float64,
     divisor: tl.float64,
     divisor_pointer,
@@ -65,7 +66,7 @@ def hinge(
             position, mask = part_lanes(count, BLOCK, EDGE)
             score = widen(load(scores, position, sizes, mask))
             sign = label_sign(widen(load(labels, position, sizes, mask))).to(score.dtype)
-            loss, slope = hinge_terms(score, sign, wide_scalar(margin, scores[0]), SQUARED)
+            loss, slope = hinge_terms(score, sign, given(margin, margin_pointer, score.dtype), SQUARED)
             if slopes is not None:
                 tl.store(slopes + position, pack_slope(slope), mask)
             if weights is not None:

@@ -118,6 +118,7 @@ def _one_pass(
         count=walk.total,
         sizes=walk.sizes,
         margin=options.margin,
+        margin_pointer=options.margin_tensor,
         scale=scale,
         divisor=divisor,
         divisor_pointer=divisor_tensor,

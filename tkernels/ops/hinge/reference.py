@@ -19,9 +19,10 @@ def hinge_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
 ) -> Tensor:
     dtype = wide(input.dtype)
-    gap = options.margin - signs(target).to(dtype) * input.to(dtype)
-    # Both arms have the same value. The second has no slope, at the kink and for NaN alike.
-    losses = torch.where(gap > 0, gap, gap.detach().clamp(min=0))
+    margin = options.margin if options.margin_tensor is None else options.margin_tensor.to(dtype)
+    gap = margin - signs(target).to(dtype) * input.to(dtype)
+    # As a factor, the mask has no slope at the kink, and lets a NaN through both ways. Adding 0 turns -0 into 0.
+    losses = torch.where(gap == -math.inf, 0, gap) * (gap > 0) + 0.0
     if options.squared:
         losses = losses.square()
     if weight is not None:

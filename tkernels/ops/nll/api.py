@@ -122,5 +122,5 @@ def _parse(
     if checks_values(target):
         _, bad = reference.classify(target, classes, ignore_index)
         rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
-        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes))
+        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
     return target, divisor_tensor, options

@@ -35,7 +35,10 @@ def _plain(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _weighted(draw: Sampler, shape: Shape) -> Arguments:
-    return {**_plain(draw, shape), "weight": draw.uniform(shape[1:2], 0.5, 2), "ignore_index": 1}
+    arguments = _plain(draw, shape)
+    # Some row must count, or torch's mean is NaN.
+    arguments["target"].view(-1)[:1] = 0
+    return {**arguments, "weight": draw.uniform(shape[1:2], 0.5, 2), "ignore_index": 1}
 
 
 def _probabilities(draw: Sampler, shape: Shape) -> Arguments:

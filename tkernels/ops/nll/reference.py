@@ -30,7 +30,7 @@ def nll_loss(
     if not options.log_input:
         likelihood = _floored_log(likelihood, *probability_floors(input.dtype))
     row_weight = counts.to(dtype) if weight is None else torch.where(counts, weight.to(dtype)[label], 0.0)
-    losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0))
+    losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0).to(dtype))
     return reduce(losses, options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
 
 

@@ -104,5 +104,5 @@ def _parse_negatives(
         listed = (starts[0].long() <= position) & (position < starts[-1].long())
         bad = listed & ((indices.long() < 0) | (indices.long() >= priors))
         rule = "a negative is from 0 to below the prior count, {}"
-        indices = reject(indices, bad, "IndexError", "negative_indices", rule, torch.full((), priors))
+        indices = reject(indices, bad, "IndexError", "negative_indices", rule, torch.full((), priors, device="cpu"))
     return indices, starts

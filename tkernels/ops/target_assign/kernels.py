@@ -91,7 +91,7 @@ def assign_negatives(
     """Give the listed priors the mismatch value and weight 1. Grid: images, by tiles of their entries.
 
     As integers, the bits of 0, 1 and NaN are in that order. So an integer maximum sets a weight without ever
-    hiding a bad index's NaN, whichever program comes first.
+    hiding a bad index's NaN, whichever program comes first. A repeated index stores the same values twice.
     """
     ENTRIES: tl.constexpr = BLOCK // SLICE
     image = tl.program_id(0).to(tl.int64)

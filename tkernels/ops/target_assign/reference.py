@@ -31,7 +31,7 @@ def target_assign(
     # Unmatched priors read one more row, which holds the mismatch value.
     fill = options.float_fill if input.is_floating_point() else options.integer_fill
     bits = _BITS[input.itemsize]
-    table = torch.cat([input.view(bits), input.new_full((1, period, width), fill).view(bits)])
+    table = torch.cat([input.resolve_neg().view(bits), input.new_full((1, period, width), fill).view(bits)])
     prior = torch.arange(priors, device=input.device)
     out = table[torch.where(found, first + match, rows), prior % max(period, 1)]
     return [out.contiguous().view(input.dtype), weight.unsqueeze(2).contiguous()]
