@@ -1,4 +1,4 @@
-"""Schedules that several kernels share. The heuristics are reasoned from the hardware, not tuned on it."""
+"""Schedules that several kernels share. The heuristics follow from the compiled code, and are not tuned."""
 
 import triton
 
@@ -38,8 +38,9 @@ def block_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
-    # A float64 takes two registers, and sixteen of each operand would spill.
-    per_thread = 8 if problem.dtype.itemsize == 8 else 16
+    # Sixteen float64 values of each operand would spill, and a float32 gradient pass would take 64 registers.
+    hungry = problem.dtype.itemsize >= (4 if problem.variant == "gradient" else 8)
+    per_thread = 8 if hungry else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
     if count <= MOST_WARPS * WARP * per_thread:
         warps = max(next_power_of_2(count) // (WARP * per_thread), 4)
@@ -49,6 +50,9 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
 def _matrix_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """A tile that is long on the axis that is fastest in memory, and no larger than it need be."""
     rows, columns = problem.bucket
+    if problem.variant.startswith("across") and columns <= 32:
+        # In a tile of short rows each thread holds the state of many, and a full one doubles the registers.
+        return config(4, ROWS=TILE // 4 // max(columns, 4), COLUMNS=max(columns, 4))
     width = columns
     if problem.variant.startswith("down"):
         # An unsplit problem gets all its parallelism from the rows, so each program takes few.
