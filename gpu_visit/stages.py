@@ -7,14 +7,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from unittest import mock
 
 from gpu_visit.archive import Archive
 from gpu_visit.stand_in import StandIn
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import SMALL
 from tkernels.perf import benchmark, summary
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.results import OURS
@@ -39,21 +41,30 @@ def tests(rig: Rig, archive: Archive) -> bool:
 
     # With the caching allocator, a wild access lands in memory that the process owns, and goes unseen.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    steps = {
-        "suite": ([*pytest, "-m", "gpu and not exhaustive", "--numprocesses=auto", "--maxprocesses=12"], {}, 210),
-        "huge": ([*pytest, "-m", "huge"], {}, 60),
-        "memcheck": (sanitized("memcheck"), uncached, 80),
-        "racecheck": (sanitized("racecheck"), uncached, 80),
-    }
-    rows = []
-    for name, (command, variables, seconds) in steps.items():
-        verdict = _run_logged(command, variables, 10 * seconds if rehearsal else seconds, archive, name)
-        lines = (archive.folder / f"{name}.log").read_text(errors="replace").strip().splitlines()
-        print(f"--- {name}: {verdict}", *lines[-(1 if verdict == "passed" else 25) :], sep="\n", flush=True)
-        rows.append([name, verdict, lines[-1] if lines else ""])
-        page = f"# Tests on {rig.gpu.name}\n\n{for_markdown((['step', 'result', 'last line'], rows))}\n"
-        (archive.folder / "tests.md").write_text(page, encoding="utf-8")
-        archive.save()
+    # The sanitizers run beside the rest. The huge tensors wait for the suite, whose workers hold memory too.
+    queues = [
+        [
+            ("suite", [*pytest, "-m", "gpu and not exhaustive", "--numprocesses=auto", "--maxprocesses=12"], {}, 340),
+            ("huge", [*pytest, "-m", "huge"], {}, 100),
+        ],
+        [(tool, sanitized(tool), uncached, 220) for tool in ("memcheck", "racecheck")],
+    ]
+    rows: list[list[str]] = []
+    reporting = threading.Lock()
+
+    def work(steps: list[Any]) -> None:
+        for name, command, variables, seconds in steps:
+            verdict = _run_logged(command, variables, 10 * seconds if rehearsal else seconds, archive, name)
+            lines = (archive.folder / f"{name}.log").read_text(errors="replace").strip().splitlines() or [""]
+            with reporting:
+                print(f"--- {name}: {verdict}", *lines[-(1 if verdict == "passed" else 25) :], sep="\n", flush=True)
+                rows.append([name, verdict, lines[-1]])
+                page = f"# Tests on {rig.gpu.name}\n\n{for_markdown((['step', 'result', 'last line'], rows))}\n"
+                (archive.folder / "tests.md").write_text(page, encoding="utf-8")
+                archive.save()
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(work, queues))
     return all(verdict == "passed" for _, verdict, _ in rows)
 
 
@@ -107,7 +118,8 @@ def bench(rig: Rig, archive: Archive) -> bool:
     jobs = benchmark.plan_jobs(list(OPS.values()), rig, quick=False)
     deadline = time.monotonic() + WORK_SECONDS
     if isinstance(rig, StandIn):
-        jobs, deadline = [job for job in jobs if math.prod(job.shape) in SMALL], math.inf
+        largest_first = sorted(jobs, key=lambda job: -math.prod(job.shape))
+        jobs, deadline = list({job.workload: job for job in largest_first}.values()), math.inf
     with contextlib.closing(benchmark.run(jobs, rig)) as reports:
         for report in reports:
             report.save(archive.folder / "results.json")

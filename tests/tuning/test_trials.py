@@ -24,6 +24,13 @@ def test_each_key_is_one_task_however_many_jobs_reach_it():
     ]
 
 
+def test_odd_and_even_lengths_of_a_bucket_share_their_keys():
+    even, odd = (
+        tasks.discover([Job("mean", "whole", torch.float32, (size,))], STAND_IN) for size in (10**6, 10**6 + 1)
+    )
+    assert [task.key for task in even] == [task.key for task in odd]
+
+
 def test_screening_says_why_a_candidate_fell(monkeypatch):
     assert screen().status == "screened"
     cramped = screen(SM_90._replace(shared_bytes=0))

@@ -46,6 +46,11 @@ class Matrix(NamedTuple):
         return self.rows.total, self.columns.total
 
     @property
+    def direction(self) -> str:
+        """What a plan goes by. Peeling comes and goes with a row's exact length, which a tuned entry must not."""
+        return "down" if self.access == "down" else "across"
+
+    @property
     def arguments(self) -> dict[str, object]:
         """What a kernel passes on to the functions of `blocks.matrix`."""
         return {

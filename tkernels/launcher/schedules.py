@@ -78,7 +78,7 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 STREAMING = Schedule(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
 
 # For a problem of shape (rows, columns), visited with `blocks.matrix`. Its variant starts with the matrix's
-# access, and ends in "unsplit" if each row must stay within one program.
+# direction, and ends in "unsplit" if each row must stay within one program.
 MATRIX = Schedule(
     [
         config(warps, ROWS=tile >> log_width, COLUMNS=1 << log_width)

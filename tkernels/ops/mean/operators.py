@@ -59,7 +59,7 @@ def _one_pass(
     if count == 0 and result is not None:
         result.fill_(math.nan)
     job = "unsplit" if summed_from else "sum" if grad is None else "fill" if values is None else "sum and fill"
-    plan = ROW_MEANS.plan(Problem(matrix.shape, lead.dtype, f"{matrix.access}, {job}"), lead.device)
+    plan = ROW_MEANS.plan(Problem(matrix.shape, lead.dtype, f"{matrix.direction}, {job}"), lead.device)
     partials = None
     if result is not None and means is not None and plan.grid[1] > 1:
         partials = result.new_empty((plan.grid[1], *result.shape), dtype=wide(lead.dtype))

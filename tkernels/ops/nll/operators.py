@@ -65,7 +65,7 @@ def nll_loss_backward(
     probabilities = None if options.log_input else input
     matrix, (values, labels, factors) = as_matrix(grad, (options.dim,), probabilities, target, upstream)
     BACKWARD.launch(
-        BACKWARD.plan(Problem(matrix.shape, input.dtype, matrix.access), input.device),
+        BACKWARD.plan(Problem(matrix.shape, input.dtype, matrix.direction), input.device),
         input.device,
         values=values,
         labels=labels,
