@@ -32,6 +32,14 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert used == (backend.name != "reference")
 
 
+@each_op(lambda op: 0 in op.ranks)
+def test_fullgraph_with_no_axes(kernels, op):
+    arguments = kernels.arguments(plainest(op), shape=())
+    upstream = upstream_for(op, arguments)
+    compiled = torch.compile(op.function, backend="aot_eager", fullgraph=True)
+    assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+
+
 @each_op(lambda op: op.fused)
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))

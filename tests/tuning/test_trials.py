@@ -21,6 +21,7 @@ def test_each_key_is_one_task_however_many_jobs_reach_it():
         ("finish_loss", "", False),
         ("hinge_from_slopes", "", False),
         ("hinge", "gradient", True),
+        ("finish_loss", "", True),
     ]
 
 

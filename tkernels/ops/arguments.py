@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -101,7 +102,8 @@ def flag(name: str, value: object) -> bool:
 
 
 def axis(name: str, value: object, rank: int) -> int:
-    dim = integer(name, value)
+    # torch.compile may pass a symbol, which torch 2.11 then fails to find in a list. An index is a plain int.
+    dim = operator.index(integer(name, value))
     if not -rank <= dim < rank:
         raise IndexError(f"{name} must be from {-rank} to {rank - 1}; got {dim}")
     return dim % rank

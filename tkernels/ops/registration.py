@@ -99,7 +99,7 @@ class Differentiable:
             tensors, ctx.state = keep(outputs, *arguments)
             ctx.save_for_backward(*tensors)
 
-        def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
             # once_differentiable would let a gradient penalty through with its second derivative missing.
             if torch.is_grad_enabled():
                 raise RuntimeError(
@@ -107,7 +107,8 @@ class Differentiable:
                     "compute it under tkernels.configure(backend='reference')"
                 )
             leading = gradients(upstream, ctx.saved_tensors, ctx.state)
-            return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+            # torch takes an empty list of axes for a list of tensors, and wants a list of gradients back.
+            return (*leading, *[[] if need == [] else None for need in ctx.needs_input_grad[len(leading) :]])
 
         def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
             outputs = forward.run(*arguments)
