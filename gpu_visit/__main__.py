@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,8 @@ def run(
     rig = StandIn() if rehearse else local_rig()
     if rig is None:
         refuse("there is no GPU; --rehearse runs a stage without one")
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(stages.ALARM_SECONDS * (10 if rehearse else 1))
     with Archive(name, rig, out) as archive:
         passed = stages.STAGES[name](rig, archive)
     typer.echo(f"Wrote {archive.path}")

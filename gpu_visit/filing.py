@@ -3,6 +3,7 @@
 import dataclasses
 import shutil
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,11 @@ def _unpack(path: Path, folder: Path) -> tuple[Manifest, Report | Record | Path]
         raise ValueError(f"{path} is not a stage's archive with results: {error}") from None
     if manifest.rehearsal or STAND_IN.name in (manifest.gpu, getattr(content, "gpu", None)):
         raise ValueError(f"{path} is from a rehearsal. Its figures come from no GPU, and cannot be filed")
-    if not isinstance(content, Path) and content.commit is None and manifest.source == archive.source_digest():
+    if manifest.source != archive.source_digest():
+        warnings.warn(
+            f"{path} is from other source than this checkout's; a changed kernel's entries will miss", stacklevel=1
+        )
+    elif not isinstance(content, Path) and content.commit is None:
         content = dataclasses.replace(content, commit=provenance.commit())
     return manifest, content
 

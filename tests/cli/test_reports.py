@@ -43,9 +43,10 @@ def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench
 def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
     bench("hinge_loss")
-    path = tmp_path / "new" / "results.json"
-    assert "Compared 6 runs" in bench("hinge_loss", "--compare", path).output
-    assert bench("hinge_loss", "--compare", path).exit_code == 0
+    assert "would overwrite" in bench("hinge_loss", "--compare", tmp_path / "new" / "results.json").output
+    path = (tmp_path / "new" / "results.json").rename(tmp_path / "old.json")
+    result = bench("hinge_loss", "--compare", path)
+    assert (result.exit_code, "Compared 6 runs" in result.output) == (0, True)
 
     stored = json.loads(path.read_text())
     stored["results"][0]["runs"][1]["counts"]["launches"] = 1
@@ -68,7 +69,7 @@ def test_a_readme_that_is_not_a_report_is_spared(tmp_path):
     (tmp_path / "README.md").write_text("mine")
     for command in (["bench"], ["tune"], ["plot", VERSION_1]):
         assert "would overwrite" in tkernels(*command, "--out", tmp_path).output
-    assert "cannot write the report" in tkernels("bench", "--out", tmp_path / "README.md").output
+    assert "cannot write to" in tkernels("bench", "--out", tmp_path / "README.md").output
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
@@ -84,6 +85,9 @@ def test_results_saved_on_windows_read_the_same(tmp_path, encoding):
     [
         ('"version": 1', '"version": 2', "its format version is 2, and this release reads 1"),
         ('"launches": 2', '"launches": "2"', "'launches' cannot be '2'"),
+        ('"passes": "fused"', '"passes": "fusd"', "has no floor for the passes 'fusd'"),
+        ('"kind": "counted"', '"kind": "timed"', "a timed report has ceilings and times"),
+        ("    4096\n", "    0\n", "has no elements"),
         ('"gpu"', '"card"', "'gpu' is missing"),
         ('"results": [', '"results": ', "line"),
     ],

@@ -11,7 +11,8 @@ from tests.support import each_op, plainest
 from tkernels.launcher.execute import run_on_device
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import Gpu, gpu_for
-from tkernels.offline.compiler import TARGETS, active_driver
+from tkernels.offline.compiler import TARGETS, active_driver, compile_launch
+from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
@@ -55,6 +56,14 @@ def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkey
         grid = (*launch.plan.grid, 1, 1)[:3]
         assert driver.launched.pop() == (kernel.name, grid, "stream of 3", launch.plan.config.num_warps)
         assert (driver.device, driver.launched) == (0, [])
+
+
+def test_screening_a_launch_on_a_gpu_leaves_the_driver_in_place():
+    (_, launch), *_ = launches_of(OPS["mean"], {"input": torch.empty(4096)})
+    kernel, driver = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.schedule), StubDriver()
+    with active_driver(driver):
+        compile_launch(launch._replace(kernel=kernel, device=torch.device("cuda", 0)), "sm_90")
+    assert (list(kernel.function.device_caches), driver.launched) == ([0], [])
 
 
 def test_a_gpu_is_planned_for_by_its_own_properties(monkeypatch):

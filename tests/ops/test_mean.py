@@ -52,7 +52,7 @@ def test_gradient_over_2_to_the_24_plus_one_reaches_the_last_element(backend):
 def test_axes_mean_what_they_do_in_torch(backend, dim, keepdim):
     input = backend.tensor(torch.arange(120.0).view(2, 3, 4, 5)).contiguous(memory_format=torch.channels_last)
     value = backend.run(tk.mean, input, dim, keepdim)
-    assert torch.equal(value, input.mean(dim, keepdim))
+    assert torch.equal(value.cpu(), input.cpu().mean(dim, keepdim))
     assert value.is_contiguous()
 
 

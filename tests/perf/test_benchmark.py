@@ -94,6 +94,14 @@ def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
     assert names == ["README", "throughput", "speed-up", "wall-time", "memory", "roofline"]
 
 
+def test_a_wrong_answer_misses_its_target_however_fast():
+    def zeros(input, grad_output=1.0):
+        return input.new_zeros(()), torch.zeros_like(input)
+
+    op = dataclasses.replace(OPS["mean"], fused=zeros, goals=[Goal("whole", "eager", 0.1, range(8192), "fused")])
+    assert [(verdict.measured, verdict.elements) for verdict in measured(op, StandIn()).verdicts] == [(0, [4096])]
+
+
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
     assert statuses(measured(OPS["mean"], StandIn(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
 

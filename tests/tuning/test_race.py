@@ -71,5 +71,10 @@ def test_a_fallen_heuristic_gives_way_and_no_survivor_means_no_winner():
     assert run([10, 20], wrong={0, 1})[0].winner is None
 
 
+def test_a_heuristic_that_crashes_gets_a_second_chance_and_is_needed_for_a_winner():
+    assert run([[None, 10, 10, 10], 20])[0].winner == 0
+    assert run([None, 20])[0].winner is None
+
+
 def test_past_the_deadline_only_the_heuristic_and_one_rival_run():
     assert set(run([10, 9, 1], deadline=0)[1]) == {0, 1}

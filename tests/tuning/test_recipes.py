@@ -50,6 +50,11 @@ def test_a_short_recipe_needs_no_sweep_table_and_has_defaults(load):
     assert load('ops = ["mean"]') == [Job("mean", "whole", torch.float32, (size,)) for size in recipes.DEFAULT_SIZES]
 
 
+def test_every_case_has_default_shapes(load):
+    for op in OPS.values():
+        assert len(load(f"ops = {op.name!r}\ncases = {list(op.cases)}")) == 2 * len(op.cases)
+
+
 def test_named_ops_filter_a_recipe(load):
     assert load(CLEAN, ["Mean"]) == JOBS[2:]
     with pytest.raises(ValueError, match="has no sweep for nll_loss"):
@@ -76,6 +81,7 @@ def test_named_ops_filter_a_recipe(load):
         ("[4096]", "[0]", "'shapes' holds positive whole numbers"),
         ("[[4096]]", "[64, 8]", "'shapes' is ambiguous: write [[64, 8]] for one shape, or [[64], [8]] for several"),
         ("[4096]", "[10_000_000, 10_000_000]", "at most 2^40 elements"),
+        ('"hinge_loss"]', '"mean"]\ncases = "outer axes"', "[4096] in 'shapes' does not suit the case 'outer axes'"),
         ("[[4096]]", "[]", "'shapes' is empty"),
         ('ops = ["mean"]', "", "sweep 2: 'ops' is missing; it lists some of 'hinge_loss'"),
         ("version = 1", "version = 2", "'version' is 2, and this release reads 1"),

@@ -85,6 +85,18 @@ def test_a_spent_budget_leaves_candidates_unreached_and_stores_nothing(cache):
     assert (record.table, tables.read(tables.user_table(STAND_IN))) == (None, {})
 
 
+def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(cache, tmp_path, monkeypatch):
+    job = Job("target_assign", "shared rows", torch.float32, (2, 37, 4))
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "race", lambda outcome, race=sweep.race, **how: race(outcome, **{**how, "deadline": 0}))
+        (hurried,) = sweep.run([job], StandIn(), None, None, lambda *step: None).outcomes
+    (thorough,) = sweep.run([job], StandIn(), None, tmp_path, lambda *step: None).outcomes
+    assert (hurried.complete, thorough.complete) == (False, True)
+    assert thorough.gain > hurried.gain
+    with pytest.raises(ValueError, match="holds a sweep timed on a stand-in"):
+        tune("target_assign", target="sm_90", out=tmp_path)
+
+
 def test_a_shape_that_cannot_fit_is_refused_before_anything_is_allocated():
     with pytest.raises(ValueError, match=r"mean at shape \[1099511627776\] needs about .* GiB .* has 1.0 GiB free"):
         sweep.run([Job("mean", "whole", torch.float32, (2**40,))], StandIn(), None, None, lambda *step: None)

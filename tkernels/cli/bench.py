@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.inputs import choose, refuse, refusing, report_folder, require_triton
+from tkernels.cli.inputs import choose, refuse, refusing, require_triton, spare_readme
 from tkernels.cli.progress import progress_bar
 from tkernels.ops.catalog import OPS
 
@@ -25,13 +25,20 @@ def bench(
     from tkernels.perf.rig import local_rig
 
     rig = local_rig()
+    jobs = benchmark.plan_jobs(list(chosen.values()), rig, quick)
     with refusing():
         old = Report.load(compare) if compare else None
-        if old:
+        if old and compare:
             require_comparable(old, *benchmark.identity(rig))
-    report_folder(out)
+            if compare.resolve() in (out.resolve(), (out / "results.json").resolve()):
+                refuse(f"this run would overwrite {compare}, which it is compared with; choose another --out")
+            if not {(r.op, r.case, r.shape) for r in old.results} & {
+                (j.op.name, j.workload.case, j.shape) for j in jobs
+            }:
+                refuse(f"{compare} shares no workload and size with this run")
+        spare_readme(out, "bench")
+        out.mkdir(parents=True, exist_ok=True)
 
-    jobs = benchmark.plan_jobs(list(chosen.values()), rig, quick)
     with progress_bar() as progress:
         for report in benchmark.run(jobs, rig):
             report.save(out / "results.json")
@@ -48,8 +55,6 @@ def bench(
     ]
     if old:
         shared, worse = regressions(old, report)
-        if not shared:
-            refuse(f"{compare} shares no workload and size with this run")
         typer.echo(f"Compared {shared} runs with {compare}: {len(worse)} regressions.")
         problems += worse
     if problems:

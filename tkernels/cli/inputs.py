@@ -20,22 +20,20 @@ def refuse(message: str, status: int = 2) -> NoReturn:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """The library reports bad input as ValueError, or as IndexError for an axis."""
+    """The library reports bad input as ValueError, or as IndexError for an axis. A bad folder is input too."""
     try:
         yield
     except (ValueError, IndexError) as error:
         refuse(str(error))
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        refuse(f"cannot write to {error.filename}: {error.strerror}")
 
 
-def report_folder(folder: Path) -> None:
-    """Make the folder before any work is spent, and spare a README.md that tkernels did not write."""
+def spare_readme(folder: Path, command: str) -> None:
+    """Refuse a folder whose README.md that command did not write."""
     page = folder / "README.md"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if page.exists() and b"Written by tkernels" not in page.read_bytes():
-            refuse(f"the report would overwrite {page}, which is not part of one; choose another --out")
-    except OSError as error:
-        refuse(f"cannot write the report to {folder}: {error.strerror}")
+    if page.is_file() and f"Written by tkernels {command}".encode() not in page.read_bytes():
+        refuse(f"the report would overwrite {page}, which is not an earlier one; choose another --out")
 
 
 def require_triton() -> None:

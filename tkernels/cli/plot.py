@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.inputs import refusing, report_folder
+from tkernels.cli.inputs import refusing, spare_readme
 
 
 def plot(
@@ -16,6 +16,7 @@ def plot(
 
     with refusing():
         report = Report.load(results)
-    folder = out or (results if results.is_dir() else results.parent)
-    report_folder(folder)
+        folder = out or (results if results.is_dir() else results.parent)
+        spare_readme(folder, "bench")
+        folder.mkdir(parents=True, exist_ok=True)
     typer.echo("Wrote " + ", ".join(map(str, summary.write_page(report, folder))))

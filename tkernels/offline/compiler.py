@@ -1,7 +1,7 @@
 """Compile a recorded launch for a GPU that need not be present."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -57,7 +57,8 @@ def compile_launch(launch: Launch, target: str | Target) -> Binary:
     driver = SimpleNamespace(
         get_current_device=lambda: name, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
     )
-    with LANGUAGE_LOCK, active_driver(driver):
+    # The driver is one for all threads, so it is left alone where the launch's own GPU can answer.
+    with LANGUAGE_LOCK, nullcontext() if launch.device.type == "cuda" else active_driver(driver):
         compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords)
     binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
     threads = compiled.metadata.num_warps * gpu.warp_size

@@ -64,6 +64,8 @@ class Goal(NamedTuple):
     passes: str = "forward+backward"
     peer_passes: str | None = None
     clock: Literal["device", "wall"] = "device"
+    # Against "copy": the bytes that these passes move by design, as a multiple of the floor.
+    traffic: float = 1.0
 
 
 # In float32, 256 MB and up is several times any L2 cache. A small call is bound by the host.

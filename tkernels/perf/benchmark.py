@@ -13,12 +13,13 @@ from torch import Tensor
 import tkernels
 from tkernels.launcher.execute import recording
 from tkernels.launcher.layout import footprint
-from tkernels.launcher.plan import H100
+from tkernels.launcher.plan import H100, planning_for
 from tkernels.offline.meter import Meter
 from tkernels.ops.spec import Arguments, Op, Sampler, Workload
 from tkernels.perf import provenance
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
+from tkernels.perf.launches import launches_of
 from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Counts, Report, Result, Run
 from tkernels.perf.rig import Rig
 from tkernels.perf.text import first_line
@@ -60,7 +61,7 @@ def run(jobs: Sequence[Job], rig: Rig | None) -> Generator[Report, None, None]:
         rig.session() if rig else contextlib.nullcontext(),
     ):
         ceilings = rig.ceilings() if rig else None
-        report = Report(*identity(rig), provenance.versions(), provenance.commit(), ceilings, [], [])
+        report = Report(*identity(rig), provenance.versions(), provenance.commit(), ceilings, [], len(jobs), [])
         for job in jobs:
             report = dataclasses.replace(report, results=[*report.results, _measure(job, rig)])
             yield dataclasses.replace(report, verdicts=judge(ops, report))
@@ -73,8 +74,10 @@ def _measure(job: Job, rig: Rig | None) -> Result:
     whole = op.floor_bytes(sketch)
     floors = {FORWARD: whole - sum(footprint(sketch[name]) for name in op.differentiable)}
     floors |= {BOTH: whole, FUSED: whole} if op.differentiable else {}
+    with planning_for(rig.gpu if rig else H100):
+        sources: list[str] = sorted({launch.plan.source for _, launch in launches_of(op, sketch)})
     result = Result(
-        op.name, workload.case, str(workload.dtype).removeprefix("torch."), shape, floors, op.flops(sketch), []
+        op.name, workload.case, str(workload.dtype).removeprefix("torch."), shape, floors, op.flops(sketch), sources, []
     )
     if rig and bytes_to_check(shape, workload.dtype) > rig.free_bytes():
         result.runs.append(Run(OURS, FORWARD, "out of memory", "too large to check on this device"))

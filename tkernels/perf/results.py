@@ -61,7 +61,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Result:
-    """One workload at one size. `floor_bytes` is the least traffic for each set of passes."""
+    """One workload at one size. `floor_bytes` is the least traffic for each set of passes.
+
+    `sources` says where the kernels' configurations came from.
+    """
 
     op: str
     case: str
@@ -69,7 +72,15 @@ class Result:
     shape: tuple[int, ...]
     floor_bytes: dict[str, int]
     flops: int
+    sources: list[str]
     runs: list[Run]
+
+    def __post_init__(self) -> None:
+        if self.elements <= 0:
+            raise ValueError(f"{self.workload} has no elements")
+        for run in self.runs:
+            if self.floor_bytes.get(run.passes, 0) <= 0:
+                raise ValueError(f"{self.workload} has no floor for the passes {run.passes!r}")
 
     @property
     def workload(self) -> str:
@@ -102,16 +113,17 @@ class Result:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A timed target beside the worst ratio that was measured for it, if any was."""
+    """A timed target beside the worst ratio that was measured for it, if any was, and the sizes that count in it."""
 
     goal: str
     wanted: float
     measured: float | None
+    elements: list[int]
 
 
 @dataclass(frozen=True)
 class Report:
-    """`gpu` is the one that was timed, or the one whose plans were counted."""
+    """`gpu` is the one that was timed, or the one whose plans were counted. A whole run has `planned` results."""
 
     kind: Literal["counted", "timed"]
     gpu: str
@@ -119,7 +131,14 @@ class Report:
     commit: str | None
     ceilings: Ceilings | None
     verdicts: list[Verdict]
+    planned: int
     results: list[Result]
+
+    def __post_init__(self) -> None:
+        has_counts = any(run.counts for result in self.results for run in result.runs)
+        has_times = any(run.device_us for result in self.results for run in result.runs)
+        if (has_counts or not self.ceilings) if self.kind == "timed" else (has_times or self.ceilings):
+            raise ValueError("a timed report has ceilings and times, a counted one has counts, and none has both")
 
     @property
     def title(self) -> str:

@@ -56,7 +56,14 @@ def _method(report: Report) -> str:
         own = _COUNTED.format(gpu=report.gpu)
     else:
         own = _TIMED.format(copy=ceilings.copy_gigabytes_per_second, matmul=ceilings.matmul_teraflops)
-    return f"Each answer was checked first. Label checks are off, and the upstream gradient is given. {own}"
+    sources = ", ".join(sorted({source for result in report.results for source in result.sources}))
+    cut = f" The run ended after {len(report.results)} of {report.planned} results." * (
+        len(report.results) < report.planned
+    )
+    return (
+        "Each answer was checked first. Label checks are off, and the upstream gradient is given. "
+        f"{own} Configurations: {sources}.{cut}"
+    )
 
 
 def _verdicts(report: Report) -> Table:
@@ -64,8 +71,9 @@ def _verdicts(report: Report) -> Table:
     for verdict in report.verdicts:
         measured = verdict.measured
         outcome = "not measured" if measured is None else "met" if measured >= verdict.wanted else "MISSED"
-        rows.append([verdict.goal, f"{verdict.wanted:.2f}x", _figure(measured, "{:.2f}x"), outcome])
-    return ["target", "wanted", "measured", "verdict"], rows
+        sizes = ", ".join(f"{elements:,}" for elements in verdict.elements)
+        rows.append([verdict.goal, f"{verdict.wanted:.2f}x", _figure(measured, "{:.2f}x"), sizes, outcome])
+    return ["target", "wanted", "measured", "at elements", "verdict"], rows
 
 
 def _runs(report: Report, groups: list[tuple[Result, list[Run]]]) -> Table:

@@ -98,6 +98,9 @@ def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
             return rig.device_us(call, milliseconds)
 
     race(outcome, check, clock, time.monotonic() + SECONDS_PER_BUCKET, screen)
+    for candidate in outcome.candidates:
+        if candidate.status in ("crashed", "wrong"):
+            warnings.warn(f"tkernels dropped {key.kernel} with {candidate.name}: {candidate.note}", stacklevel=1)
     if outcome.winner is not None:
         tables.store(tables.user_table(rig.gpu), [outcome.table_entry()])
         plan.cache_clear()

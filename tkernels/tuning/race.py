@@ -51,7 +51,8 @@ def race(
             if candidate.status != "timed" and (fault := check(candidate.config)):
                 candidate.status, candidate.note = "wrong", fault
                 return None
-            candidate.status, candidate.device_us = "timed", clock(candidate.config, milliseconds)
+            candidate.device_us = clock(candidate.config, milliseconds)
+            candidate.status, candidate.note = "timed", ""
         except CandidateCrashError as error:
             candidate.status, candidate.note, candidate.device_us = "crashed", str(error), None
         return candidate.device_us
@@ -65,6 +66,9 @@ def race(
         # A heuristic that spills is still what users would get, and so the time to beat.
         if candidate.status == "screened" or (candidate is heuristic and candidate.status == "spills"):
             timed(candidate, HEAT_MILLISECONDS)
+        # The first to run pays for whatever the last race left behind. With no time to beat, there is no race.
+        if heuristic.status == "crashed" and not timed(heuristic, HEAT_MILLISECONDS):
+            return
 
     finalists = _by_time(outcome.candidates[1:])[:FINALISTS]
     # Each is timed twice, in turn, so that a drifting clock widens the spreads instead of picking the winner.
@@ -76,7 +80,7 @@ def race(
             candidate.device_us = Spread(median, min(first.low, second.low), max(first.high, second.high))
 
     best = next((c for c in _by_time(finalists) if _beats(c.device_us, heuristic.device_us)), heuristic)
-    outcome.winner = outcome.candidates.index(best) if best.device_us else None
+    outcome.winner = outcome.candidates.index(best) if best.device_us and heuristic.status != "crashed" else None
 
 
 def _by_time(candidates: list[Candidate]) -> list[Candidate]:

@@ -1,5 +1,6 @@
 """What to tune: from a TOML recipe, or from the ops' own workloads."""
 
+import math
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import tkernels
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import DTYPES, Arguments, Op, Sampler, Shape
 
@@ -71,12 +73,25 @@ def _sweep_jobs(sweep: Mapping[str, Any]) -> Iterator[Job]:
         dtypes = [DTYPES[name] for name in _choices("dtypes", sweep.get("dtypes", "float32"), DTYPES)]
         for case in _choices("cases", sweep.get("cases", next(iter(op.cases))), op.cases):
             shapes = _shapes(op, _many("shapes", sweep.get("shapes", _default_shapes(op, case))))
-            yield from (Job(op.name, case, dtype, shape) for shape in shapes for dtype in dtypes)
+            yield from (_tried(Job(op.name, case, dtype, shape)) for shape in shapes for dtype in dtypes)
 
 
 def _default_shapes(op: Op, case: str) -> list[list[int]]:
-    workload = next((workload for workload in op.workloads if workload.case == case), op.workloads[0])
-    return [list(workload.shape(size)) for size in DEFAULT_SIZES]
+    for workload in op.workloads:
+        if workload.case == case:
+            return [list(workload.shape(size)) for size in DEFAULT_SIZES]
+    inner = op.cases[case].shape[1:]
+    return [[size // math.prod(inner), *inner] for size in DEFAULT_SIZES]
+
+
+def _tried(job: Job) -> Job:
+    """A case may need more of a shape than its op does, such as an axis to average over."""
+    try:
+        with tkernels.configure(backend="triton", check=False):
+            OPS[job.op].function(**job.arguments("meta"))
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"{list(job.shape)} in 'shapes' does not suit the case {job.case!r}: {error}") from None
+    return job
 
 
 def _shapes(op: Op, given: list[Any]) -> list[Shape]:

@@ -55,9 +55,18 @@ class Outcome:
         heuristic, best = self.candidates[0].device_us, self.candidates[self.winner].device_us
         return heuristic.median / best.median if heuristic and best else None
 
+    @property
+    def complete(self) -> bool:
+        return all(candidate.status not in ("not reached", "screened") for candidate in self.candidates)
+
     def table_entry(self) -> dict[str, Any]:
         assert self.winner is not None
-        return {**self.key._asdict(), "config": self.candidates[self.winner].config, "gain": self.gain}
+        return {
+            **self.key._asdict(),
+            "config": self.candidates[self.winner].config,
+            "gain": self.gain,
+            "complete": self.complete,
+        }
 
 
 @dataclass

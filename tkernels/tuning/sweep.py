@@ -45,8 +45,9 @@ def run(
     record = Record(
         gpu.name if rig else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
     )
+    earlier = _earlier_outcomes(out, record.gpu)
     if rig:
-        work = _resume(work, record, tables.user_table(gpu), out)
+        work = _resume(work, record, tables.user_table(gpu), earlier)
     if out:
         out.mkdir(parents=True, exist_ok=True)
 
@@ -57,7 +58,7 @@ def run(
     try:
         _screen_all(work, target, gpu, start + (seconds / 2 if rig else seconds), progress)
         if rig:
-            _race_all(work, rig, record, start + seconds, save, progress)
+            _race_all(work, rig, target, record, start + seconds, save, progress)
     finally:
         save()
     if out:
@@ -77,22 +78,36 @@ def _require_room(jobs: Sequence[Job], rig: Rig) -> None:
             )
 
 
-def _resume(work: dict[Task, Outcome], record: Record, table: Path, out: Path | None) -> dict[Task, Outcome]:
-    """The tasks that are not in the table yet. The others get back what an earlier record knows of them."""
-    stored, earlier = tables.refresh(table), {}
-    if out and (out / RECORD).exists():
-        previous = Record.load(out / RECORD)
-        earlier = {outcome.key: outcome for outcome in previous.outcomes if previous.gpu == record.gpu}
-    left = {}
+def _earlier_outcomes(out: Path | None, gpu: str | None) -> dict[tables.Key, Outcome]:
+    if out is None or not (out / RECORD).exists():
+        return {}
+    previous = Record.load(out / RECORD)
+    if previous.gpu not in (None, gpu):
+        raise ValueError(f"{out / RECORD} holds a sweep timed on {previous.gpu}; choose another folder")
+    return {outcome.key: outcome for outcome in previous.outcomes if previous.gpu}
+
+
+def _resume(
+    work: dict[Task, Outcome], record: Record, table: Path, earlier: dict[tables.Key, Outcome]
+) -> dict[Task, Outcome]:
+    """The tasks that are left: first those with no entry, then those whose sweep a deadline cut short."""
+    stored, missing, partial = tables.refresh(table), {}, {}
     for task, outcome in work.items():
-        config = stored.get(task.key, {}).get("config")
-        outcome.candidates = earlier[task.key].candidates if config and task.key in earlier else outcome.candidates
-        outcome.winner = next((i for i, candidate in enumerate(outcome.candidates) if candidate.config == config), None)
-        if outcome.winner is None:
-            left[task] = outcome
+        entry = stored.get(task.key, {})
+        configs = [candidate.config for candidate in outcome.candidates]
+        if entry.get("config") not in configs:
+            missing[task] = outcome
+            continue
+        record.table = table.name
+        if entry.get("complete"):
+            outcome.candidates = earlier.get(task.key, outcome).candidates
+            outcome.winner = [candidate.config for candidate in outcome.candidates].index(entry["config"])
         else:
-            record.table = table.name
-    return left
+            # The winner so far is the rival that always runs, so that a shorter sweep cannot lose it.
+            if rank := configs.index(entry["config"]):
+                outcome.candidates.insert(1, outcome.candidates.pop(rank))
+            partial[task] = outcome
+    return missing | partial
 
 
 def _screen_all(work: dict[Task, Outcome], target: Target, gpu: Gpu, deadline: float, progress: Progress) -> None:
@@ -130,11 +145,15 @@ def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Can
 
 
 def _race_all(
-    work: dict[Task, Outcome], rig: Rig, record: Record, deadline: float, save: Callable[[], None], progress: Progress
+    work: dict[Task, Outcome],
+    rig: Rig,
+    target: Target,
+    record: Record,
+    deadline: float,
+    save: Callable[[], None],
+    progress: Progress,
 ) -> None:
     table = tables.user_table(rig.gpu)
-    with rig.session():
-        target = rig.target()
     with Worker() as worker:
         for done, (task, outcome) in enumerate(work.items()):
             now = time.monotonic()

@@ -96,6 +96,8 @@ def _sketched_calls(job: Job, fused: bool) -> list[Call]:
 
 @functools.lru_cache(maxsize=1)
 def _prepared(job: Job, fused: bool, device: torch.device) -> tuple[Step, Sequence[Tensor], list[Call]]:
+    # The cache would hold the last job's tensors until this one's were all made.
+    _prepared.cache_clear()
     step = _step(job, fused, device)
     with tkernels.configure(backend="reference"):
         expected = step()

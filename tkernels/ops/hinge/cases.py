@@ -90,7 +90,7 @@ HINGE_LOSS = Op(
     peers={"torch op": lambda: _ranking_loss},
     goals=[
         Goal("float labels", "copy", 0.9, LARGE, "fused"),
-        Goal("float labels", "copy", 0.9, LARGE),
+        Goal("float labels", "copy", 0.9, LARGE, traffic=14 / 12),
         Goal("float labels", "torch.compile", 1.25, LARGE),
         Goal("float labels", "torch op", 0.95, LARGE),
         Goal("float labels", "eager", 1.0, SMALL, clock="wall"),

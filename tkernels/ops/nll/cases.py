@@ -72,7 +72,8 @@ NLL_LOSS = Op(
     },
     workloads=[
         Workload("rows", torch.float32, lambda elements: (elements // 1000, 1000)),
-        Workload("weighted", torch.bfloat16, lambda elements: (max(elements // 21504, 1), 21, 32, 32)),
+        # In bfloat16, torch's own CUDA kernel loses count of this many rows, and would be no baseline.
+        Workload("weighted", torch.float32, lambda elements: (max(elements // 21504, 1), 21, 32, 32)),
     ],
     floor_bytes=_floor_bytes,
     axes="rows, classes and any further axes",
