@@ -1,10 +1,11 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from tests.gamma_oracle import ORACLES
 from tkernels.offline.meter import Meter
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
@@ -18,15 +19,34 @@ def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 
 
+def is_costly(op):
+    return op.routine_cases is not None
+
+
+def exhaustive_unless(routine):
+    return [] if routine else [pytest.mark.exhaustive]
+
+
+def all_cases(where=lambda op: True):
+    """Each op and case, with a title, and whether every run covers it."""
+    for op in filter(where, OPS.values()):
+        for index, (name, case) in enumerate(op.cases.items()):
+            yield op, case, f"{op.name}: {name}", not is_costly(op) or index < op.routine_cases
+
+
 def each_op(where=lambda op: True):
-    return pytest.mark.parametrize("op", [pytest.param(op, id=op.name) for op in OPS.values() if where(op)])
+    ops = [
+        pytest.param(op, id=op.name, marks=exhaustive_unless(op.routine_cases != 0)) for op in OPS.values() if where(op)
+    ]
+    return pytest.mark.parametrize("op", ops)
 
 
 def each_case(where=lambda op: True):
-    cases = [(op, name, case) for op in OPS.values() if where(op) for name, case in op.cases.items()]
-    return pytest.mark.parametrize(
-        ("op", "case"), [pytest.param(op, case, id=f"{op.name}: {name}") for op, name, case in cases]
-    )
+    cases = [
+        pytest.param(op, case, id=title, marks=exhaustive_unless(routine))
+        for op, case, title, routine in all_cases(where)
+    ]
+    return pytest.mark.parametrize(("op", "case"), cases)
 
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -76,6 +96,12 @@ class Backend:
         return self.run(step)
 
 
+def filled_like_value(op, arguments, number):
+    """An upstream gradient that is one number, expanded."""
+    value = op.eager(**arguments)
+    return torch.tensor(number, device=value.device).expand_as(value)
+
+
 def upstream_for(op, arguments):
     """Not 1, and different for each element."""
     if not op.differentiable:
@@ -84,15 +110,38 @@ def upstream_for(op, arguments):
     return Sampler(torch.bfloat16, value.device, seed=1).uniform(value.shape, 0.5, 2).to(value.dtype)
 
 
-def eager_step(op, arguments, upstream, dtype):
-    """Torch's own answer, on the CPU, with every floating-point argument in `dtype`."""
+def oracle(op):
+    """What gives the truth for float64 arguments on the CPU."""
+    return ORACLES.get(op.name, op.eager)
+
+
+def cpu_step(op, function, arguments, upstream, dtype):
+    """A step through `function` on the CPU, with every floating-point argument in `dtype`."""
     arguments = map_tensors(lambda x: x.to("cpu", dtype if x.is_floating_point() else x.dtype), arguments)
-    return op.step(op.eager, arguments, None if upstream is None else upstream.to("cpu", dtype))
+    return op.step(function, arguments, None if upstream is None else upstream.to("cpu", dtype))
+
+
+def torch_error(op, arguments, upstream, dtype, index, wanted):
+    """The error of torch's own result number `index` in `dtype`, or 0 if it has none."""
+    if op.differentiable:
+        # One gradient at a time, as torch may lack another.
+        op = replace(op, differentiable=(op.differentiable[index - 1],))
+        index = min(index, 1)
+    try:
+        result = cpu_step(op, op.eager, arguments, upstream, dtype)[index]
+    except NotImplementedError:
+        return 0.0
+    return (result.double() - wanted).norm().nan_to_num(0, 0)
+
+
+def floor_ulps(op, dtype):
+    """The gamma ops are exp(y) times a sum, and one rounding of y costs them |y| ulp of their arithmetic's type."""
+    return 8 if op.name in ORACLES and dtype.itemsize >= 4 else 2
 
 
 def assert_accurate(op, arguments, upstream, actual):
-    """Against float64, by relative norm: within twice torch's error in the same type, or 2 ulp."""
-    exact = eager_step(op, arguments, upstream, torch.float64)
+    """Against float64, by relative norm: within twice torch's error in the same type, or a few ulp."""
+    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
     for index, (got, wanted) in enumerate(zip(actual, exact, strict=True)):
         got = got.cpu()
         assert got.shape == wanted.shape
@@ -101,8 +150,8 @@ def assert_accurate(op, arguments, upstream, actual):
             continue
         # Where the truth is 0, as off a label, no tolerance applies.
         assert not got[wanted == 0].any()
-        torch_error = (eager_step(op, arguments, upstream, got.dtype)[index].double() - wanted).norm()
-        allowed = max(2 * torch_error.nan_to_num(0, 0), 2 * torch.finfo(got.dtype).eps * wanted.double().norm())
+        floor = floor_ulps(op, got.dtype) * torch.finfo(got.dtype).eps * wanted.double().norm()
+        allowed = max(2 * torch_error(op, arguments, upstream, got.dtype, index, wanted), floor)
         # A gradient that is subnormal in its type can be no closer than half a step of that type.
         allowed += torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps * got.numel() ** 0.5 / 2
         assert (got.double() - wanted).norm() <= allowed

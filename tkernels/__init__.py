@@ -2,10 +2,24 @@
 
 from tkernels import fused, nn
 from tkernels._settings import configure
+from tkernels.ops.gamma.api import gamma_nll_loss, gammainc, gammaincc, log_gammainc, log_gammaincc
 from tkernels.ops.hinge.api import hinge_loss
 from tkernels.ops.mean.api import mean
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.target_assign.api import target_assign
 
 __version__ = "0.1.0"
-__all__ = ["configure", "fused", "hinge_loss", "mean", "nll_loss", "nn", "target_assign"]
+__all__ = [
+    "configure",
+    "fused",
+    "gamma_nll_loss",
+    "gammainc",
+    "gammaincc",
+    "hinge_loss",
+    "log_gammainc",
+    "log_gammaincc",
+    "mean",
+    "nll_loss",
+    "nn",
+    "target_assign",
+]

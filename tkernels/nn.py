@@ -3,24 +3,46 @@
 import torch
 from torch import Tensor
 
+from tkernels.ops.gamma.api import gamma_nll_loss
 from tkernels.ops.hinge.api import hinge_loss
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.reduction import parse_reduction
 
-__all__ = ["HingeLoss", "NLLLoss"]
+__all__ = ["GammaNLLLoss", "HingeLoss", "NLLLoss"]
 
 
-class _WeightedLoss(torch.nn.Module):
-    weight: Tensor | None
-    _shown: tuple[str, ...]
+class _Loss(torch.nn.Module):
+    _shown: tuple[str, ...] = ("reduction",)
 
-    def __init__(self, weight: Tensor | None, reduction: str) -> None:
+    def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()
-        self.register_buffer("weight", weight)
         self.reduction = parse_reduction(reduction)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+
+
+class _WeightedLoss(_Loss):
+    weight: Tensor | None
+
+    def __init__(self, weight: Tensor | None, reduction: str) -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+
+
+class GammaNLLLoss(_Loss):
+    """`tkernels.gamma_nll_loss` as a module."""
+
+    def forward(
+        self,
+        concentration: Tensor | float,
+        rate: Tensor | float,
+        time: Tensor | float,
+        event: Tensor | None = None,
+        *,
+        normalizer: float | Tensor | None = None,
+    ) -> Tensor:
+        return gamma_nll_loss(concentration, rate, time, event, reduction=self.reduction, normalizer=normalizer)
 
 
 class HingeLoss(_WeightedLoss):

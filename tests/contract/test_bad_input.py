@@ -6,14 +6,12 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.support import each_case, each_op, plainest, upstream_for
-from tkernels.ops.catalog import OPS
+from tests.support import all_cases, each_case, each_op, exhaustive_unless, filled_like_value, plainest, upstream_for
 from tkernels.ops.spec import Sampler
 
 BAD_LABELS = [
-    pytest.param(op, case, name, bad, id=f"{op.name}: {title}: {name}")
-    for op in OPS.values()
-    for title, case in op.cases.items()
+    pytest.param(op, case, name, bad, id=f"{title}: {name}", marks=exhaustive_unless(routine))
+    for op, case, title, routine in all_cases()
     for name, bad in op.labels
     if name in case.make(Sampler(torch.float32, "meta"), case.shape)
 ]
@@ -61,8 +59,8 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
             op.function(**{**arguments, name: value.to(torch.complex64)})
         with pytest.raises(TypeError, match=f"^{name} must be .*; got str"):
             op.function(**{**arguments, name: "text"})
-        if name != "input":
-            with pytest.raises(ValueError, match=f"^{name} must be on input's device.*; got meta"):
+        if name != op.lead:
+            with pytest.raises(ValueError, match=f"^{name} must be on {op.lead}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})
             with pytest.raises(ValueError, match=rf"^{name} must .*; got.* \[2, 2, 2, 2\]"):
                 op.function(**{**arguments, name: value.new_zeros((2, 2, 2, 2))})
@@ -87,15 +85,19 @@ def test_bad_reduction_options(interpreted, op, options, message):
 
 @each_op(lambda op: op.fused)
 def test_grad_output_must_broadcast_to_the_value(interpreted, op):
-    with pytest.raises(ValueError, match=r"grad_output must broadcast to the value's shape \[\]; got \[2\]"):
-        op.fused(**interpreted.arguments(plainest(op)), grad_output=torch.ones(2))
+    arguments = interpreted.arguments(plainest(op))
+    shape = list(filled_like_value(op, arguments, 1.0).shape)
+    with pytest.raises(
+        ValueError, match=re.escape(f"grad_output must broadcast to the value's shape {shape}; got [2]")
+    ):
+        op.fused(**arguments, grad_output=torch.ones(2))
 
 
 @each_op()
 def test_dtensor_and_sparse_inputs_are_refused(interpreted, op):
     arguments = interpreted.arguments(plainest(op))
-    sharded = arguments["input"].as_subclass(type("DTensor", (torch.Tensor,), {}))
+    sharded = arguments[op.lead].as_subclass(type("DTensor", (torch.Tensor,), {}))
     with pytest.raises(TypeError, match=r"got a DTensor. Call .full_tensor\(\)"):
-        op.function(**{**arguments, "input": sharded})
-    with pytest.raises(TypeError, match="input must be a dense tensor"):
-        op.function(**{**arguments, "input": arguments["input"].to_sparse()})
+        op.function(**{**arguments, op.lead: sharded})
+    with pytest.raises(TypeError, match=f"{op.lead} must be a dense tensor"):
+        op.function(**{**arguments, op.lead: arguments[op.lead].to_sparse()})

@@ -7,7 +7,17 @@ import re
 import pytest
 import torch
 
-from tests.support import DTYPES, assert_step_accurate, each_case, each_op, name_of, plainest
+from tests.support import (
+    DTYPES,
+    all_cases,
+    assert_step_accurate,
+    each_case,
+    each_op,
+    exhaustive_unless,
+    is_costly,
+    name_of,
+    plainest,
+)
 from tkernels.launcher.kernel import override
 from tkernels.offline.compiler import TARGETS, compile_launch
 from tkernels.ops.catalog import OPS
@@ -31,12 +41,16 @@ def assert_compiles(launch, target):
 
 
 def targets_and_types():
-    """Every case meets every target and every type; the remaining pairs of the two are exhaustive."""
-    cases = [(op, name, case) for op in OPS.values() for name, case in op.cases.items()]
-    for turn, (op, name, case) in enumerate(cases):
+    """Every case meets every target and every type; the remaining pairs of the two are exhaustive.
+
+    A costly op has only the first kind of pair, and every type on sm_90, where spills are judged.
+    """
+    for turn, (op, case, title, routine) in enumerate(all_cases()):
         for (row, target), (column, dtype) in itertools.product(enumerate(TARGETS), enumerate(DTYPES)):
-            marks = [] if (row + turn) % len(DTYPES) == column else [pytest.mark.exhaustive]
-            yield pytest.param(op, case, target, dtype, marks=marks, id=f"{op.name}: {name}-{target}-{name_of(dtype)}")
+            first_kind = (row + turn) % len(DTYPES) == column
+            if first_kind or target == "sm_90" or not is_costly(op):
+                marks = exhaustive_unless(first_kind and routine)
+                yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
 @pytest.mark.parametrize(("op", "case", "target", "dtype"), list(targets_and_types()))
@@ -81,6 +95,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("hinge_loss", "float labels", torch.float32, (4100,), "hinge", ["loads", "stores"]),
         ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge", ["loads", "stores"]),
         ("hinge_loss", "float labels", torch.float32, (1000003,), "hinge_from_slopes", ["loads", "stores"]),
+        ("gammaincc", "mixed", torch.float32, (11, 100003), "incomplete_gamma", ["loads", "stores"]),
         ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", ["loads", "stores"]),
         ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", ["loads", "stores"]),
         ("mean", "first axis", torch.float32, (65537, 1000), "row_means", ["loads", "stores"]),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, filled_like_value, is_costly, plainest, upstream_for
 
 
 def differentiable(op):
@@ -18,15 +18,17 @@ def with_leaves(op, arguments):
 @each_case(differentiable)
 def test_expanded_upstream(backend, op, case):
     arguments = backend.arguments(case)
-    upstream = backend.tensor(-2.5).expand_as(op.eager(**arguments))
+    upstream = filled_like_value(op, arguments, -2.5)
     assert_accurate(op, arguments, upstream, backend.run(op.step, op.function, arguments, upstream))
 
 
 @each_op(lambda op: op.fused)
 def test_float16_loss_scale_neither_overflows_nor_underflows(backend, op):
     arguments = backend.arguments(plainest(op), torch.float16)
-    scale = backend.tensor(65536.0)
-    value, *grads = backend.run(op.fused, **arguments, grad_output=65536.0)
+    # A value that is not yet a scalar gets its share of a scaled mean.
+    share = 65536.0 / op.eager(**arguments).numel()
+    scale = filled_like_value(op, arguments, share)
+    value, *grads = backend.run(op.fused, **arguments, grad_output=share)
     assert_accurate(op, arguments, scale, (value, *grads))
     # Autograd rounds the upstream gradient to the value's type, and 65536 is past float16's range.
     if value.dtype == torch.float32:
@@ -48,7 +50,7 @@ def test_double_backward_raises_and_names_the_way_out(kernels, op):
     arguments = kernels.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
     with pytest.raises(RuntimeError, match=r"no double backward.*backend='reference'"):
-        torch.autograd.grad(op.function(**arguments), leaves, create_graph=True)
+        torch.autograd.grad(op.function(**arguments), leaves, upstream_for(op, arguments), create_graph=True)
 
 
 @each_case(differentiable)
@@ -59,6 +61,7 @@ def test_double_backward_of_the_reference_is_right(interpreted, op, case):
         assert torch.autograd.gradgradcheck(
             lambda *values: op.function(**{**arguments, **dict(zip(op.differentiable, values, strict=True))}),
             leaves,
+            fast_mode=is_costly(op),
         )
 
 
@@ -68,30 +71,31 @@ def test_backward_uses_the_backend_of_its_forward(backend, op):
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
     with tk.configure(backend="triton" if backend.name == "reference" else "reference"):
-        (grad, *_) = backend.run(torch.autograd.grad, value, leaves)
+        (grad, *_) = backend.run(torch.autograd.grad, value, leaves, torch.ones_like(value))
     assert grad.any()
 
 
 @each_op(differentiable)
 def test_value_may_be_changed_in_place(backend, op):
     arguments = backend.arguments(plainest(op))
-    expected = op.step(op.function, arguments, backend.tensor(0.25))[1:]
+    expected = op.step(op.function, arguments, filled_like_value(op, arguments, 0.25))[1:]
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
     value /= 4
-    torch.testing.assert_close(backend.run(torch.autograd.grad, value, leaves), expected, rtol=0, atol=0)
+    actual = backend.run(torch.autograd.grad, value, leaves, torch.ones_like(value))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @each_op(differentiable)
 def test_no_gradient_is_paid_for_unless_required(kernels, op):
     arguments = kernels.arguments(plainest(op))
-    size = arguments[op.differentiable[0]].numel()
+    allowed = op.eager(**arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
     assert not kernels.run(op.function, **arguments).requires_grad
-    assert kernels.meter.peak_bytes < size / 10
+    assert kernels.meter.peak_bytes < allowed
     with_leaves(op, arguments)
     with torch.no_grad():
         assert not kernels.run(op.function, **arguments).requires_grad
-    assert kernels.meter.peak_bytes < size / 10
+    assert kernels.meter.peak_bytes < allowed
 
 
 @pytest.mark.parametrize("kind", ["number", "scalar", "per element"])
@@ -110,4 +114,5 @@ def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind
 def test_fused_works_in_inference_mode(backend, op):
     with torch.inference_mode():
         actual = op.fused(**backend.arguments(plainest(op)))
-    assert_accurate(op, backend.arguments(plainest(op)), backend.tensor(1.0), actual)
+    arguments = backend.arguments(plainest(op))
+    assert_accurate(op, arguments, filled_like_value(op, arguments, 1.0), actual)

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, filled_like_value, plainest, upstream_for
 from tkernels.ops.registration import Operator
 
 
@@ -28,7 +28,8 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
         upstream = upstream_for(op, arguments)
         with torch.compiler.set_stance(stance):
             assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
-    used = "tkernels" in str([node.target for node in counter.graphs[-1].graph.nodes])
+    targets = [str(node.target) for node in counter.graphs[-1].graph.nodes]
+    used = any("tkernels" in target and "_reference" not in target for target in targets)
     assert used == (backend.name != "reference")
 
 
@@ -44,13 +45,13 @@ def test_fullgraph_with_no_axes(kernels, op):
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
-    assert_accurate(op, arguments, backend.tensor(2.0), compiled(**arguments, grad_output=2.0))
+    assert_accurate(op, arguments, filled_like_value(op, arguments, 2.0), compiled(**arguments, grad_output=2.0))
 
 
 @each_op()
 def test_inductor_with_a_transposed_input(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
-    arguments["input"] = arguments["input"].mT.contiguous().mT
+    arguments[op.lead] = arguments[op.lead].mT.contiguous().mT
     upstream = upstream_for(op, arguments)
     compiled = torch.compile(op.function, fullgraph=True)
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
@@ -64,6 +65,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
     compiled = torch.compile(op.function, backend="aot_eager", fullgraph=True, dynamic=True)
     with tk.configure(check=True):
         assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+        arguments[name] = arguments[name].to(torch.promote_types(arguments[name].dtype, torch.int8))
         arguments[name].view(-1)[0] = bad
         with pytest.raises((IndexError, ValueError), match=rf"{name}\[0.*\] is {bad}"):
             op.step(compiled, arguments, upstream)
@@ -96,9 +98,9 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
         if op.fused:
             op.fused(**arguments)
     assert calls
-    for operator, flat in calls.items():
+    for order, (operator, flat) in enumerate(calls.items()):
         # Only an op's forward is ever given a tensor that requires a gradient.
-        if operator.name != op.name:
+        if order > 0:
             flat = tuple(value.detach() if torch.is_tensor(value) else value for value in flat)
         torch.library.opcheck(operator.registered, flat)
 

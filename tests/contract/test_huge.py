@@ -19,12 +19,12 @@ from tkernels.offline.interpreter import interpret
 @each_case()
 def test_offsets_past_2_to_the_31(kernels, op, case, axis):
     arguments = kernels.arguments(case, torch.bfloat16, tuple(min(size, 3) for size in case.shape))
-    near = arguments["input"]
+    near = arguments[op.lead]
     # A stride of 2^31 or more would arrive as a 64-bit integer and hide a 32-bit product.
     strides = list(near.stride())
     strides[axis] = 2**31 // max(near.shape[axis] - 1, 2) + near.numel()
     far = torch.empty_strided(near.shape, strides, dtype=near.dtype, device=near.device)
-    assert_step_accurate(kernels, op, {**arguments, "input": far.copy_(near)})
+    assert_step_accurate(kernels, op, {**arguments, op.lead: far.copy_(near)})
 
 
 @pytest.fixture
@@ -63,6 +63,15 @@ def test_hinge_reaches_its_last_element(count):
     scores, labels = huge(count, torch.bfloat16, 0.5), huge(count, torch.bool, True)
     _, grad = tk.fused.hinge_loss(scores, labels, reduction="sum", grad_output=3.0)
     assert grad[-100:].eq(-3).all()
+
+
+@pytest.mark.usefixtures("last_programs")
+@pytest.mark.parametrize("count", [2**31 - 1, 2**31 + 37])
+def test_gamma_reaches_its_last_element(count):
+    x = huge(count, torch.bfloat16, 2.0)
+    value, _, grad = tk.fused.gammaincc(1, x)
+    torch.testing.assert_close(value[-100:], (-x[-100:]).exp())
+    torch.testing.assert_close(grad[-100:], -value[-100:])
 
 
 @pytest.mark.usefixtures("last_programs")

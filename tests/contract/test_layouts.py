@@ -4,15 +4,19 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import (
     assert_accurate,
     assert_step_accurate,
+    cpu_step,
     each_case,
     each_op,
+    filled_like_value,
+    is_costly,
     map_tensors,
+    oracle,
     plainest,
     upstream_for,
 )
@@ -52,7 +56,7 @@ def test_strided_arguments(backend, op, case, layout):
 @each_case()
 def test_expanded_input(backend, op, case):
     arguments = backend.arguments(case)
-    arguments["input"] = arguments["input"][:1].expand_as(arguments["input"])
+    arguments[op.lead] = arguments[op.lead][:1].expand_as(arguments[op.lead])
     assert_step_accurate(backend, op, arguments)
     assert_read_in_place(backend)
 
@@ -60,8 +64,8 @@ def test_expanded_input(backend, op, case):
 @each_op(lambda op: op.differentiable)
 def test_gradient_has_a_dense_inputs_memory_order(kernels, op):
     arguments = map_tensors(LAYOUTS["transposed"], kernels.arguments(plainest(op)))
-    _, grad = kernels.run(op.step, op.function, arguments, None)
-    assert grad.stride() == arguments["input"].stride()
+    _, *grads = kernels.run(op.step, op.function, arguments, filled_like_value(op, arguments, 1.0))
+    assert [grad.stride() for grad in grads] == [arguments[name].stride() for name in op.differentiable]
 
 
 @each_case()
@@ -79,7 +83,10 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
     arguments = backend.arguments(case, shape=(0, *case.shape[1:]))
     upstream = upstream_for(op, arguments)
     actual = op.step(op.function, arguments, upstream)
-    expected = op.step(op.eager, arguments, upstream)
+    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float32)
+    expected = tuple(
+        tensor.to(backend.device, torch.float32 if tensor.is_floating_point() else None) for tensor in exact
+    )
     if op.name.endswith("_loss"):
         expected = tuple(tensor.nan_to_num(0) for tensor in expected)
     torch.testing.assert_close(actual, expected, equal_nan=True)
@@ -88,11 +95,21 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
 
 
 @each_op()
-@given(data=st.data())
-def test_random_shapes_and_layouts(kernels, op, data):
+def test_random_shapes_and_layouts(kernels, op):
+    examples, most_elements = (8, 1500) if is_costly(op) else (settings().max_examples, 20000)
+
+    @settings(max_examples=examples)
+    @given(data=st.data())
+    def check(data):
+        assert_random_layout_accurate(kernels, op, data, most_elements)
+
+    check()
+
+
+def assert_random_layout_accurate(kernels, op, data, most_elements):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
     sizes = st.tuples(*[st.sampled_from([1, 2, 3, 8, 17, 64, 67, 260])] * len(case.shape))
-    shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < 20000))
+    shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < most_elements))
 
     def any_layout(tensor):
         order = data.draw(st.permutations(range(tensor.ndim)))

@@ -1,5 +1,6 @@
 """Types, accuracy, repeatability, and inputs left alone."""
 
+import inspect
 import math
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 
 from tests.support import (
     assert_step_accurate,
+    cpu_step,
     each_case,
     each_dtype,
     each_op,
     map_tensors,
+    oracle,
     plainest,
     upstream_for,
 )
@@ -29,7 +32,7 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
     value, *rest = assert_step_accurate(backend, op, arguments)
 
     wide = torch.promote_types(dtype, torch.float32)
-    assert value.dtype == (wide if is_loss(op) else arguments["input"].dtype)
+    assert value.dtype == (wide if is_loss(op) else arguments[op.lead].dtype)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
 
@@ -77,8 +80,8 @@ def test_reductions_agree_in_any_letter_case(backend, op):
 def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     arguments = backend.arguments(plainest(op), torch.float64)
     actual = backend.run(op.step, op.function, {**arguments, "normalizer": normalizer}, None)
-    summed = op.step(op.eager, {**arguments, "reduction": "sum"}, None)
-    expected = tuple(x / (float(normalizer) or math.inf) for x in summed)
+    summed = cpu_step(op, oracle(op), {**arguments, "reduction": "sum"}, None, torch.float64)
+    expected = tuple(x.to(backend.device) / (float(normalizer) or math.inf) for x in summed)
     torch.testing.assert_close(actual, expected, rtol=1e-14, atol=0)
 
 
@@ -86,8 +89,8 @@ def test_normalizer_replaces_the_divisor(backend, op, normalizer):
 def test_module_equals_function(backend, op, case):
     options = backend.arguments(case)
     expected = op.function(**options)
-    input, target, normalizer = options.pop("input"), options.pop("target"), options.pop("normalizer", None)
+    inputs = {name: options.pop(name) for name in inspect.signature(op.module.forward).parameters if name in options}
     module = op.module(**options)
-    assert torch.equal(backend.run(module, input, target, normalizer=normalizer), expected)
+    assert torch.equal(backend.run(module, **inputs), expected)
     assert list(module.state_dict()) == (["weight"] if "weight" in options else [])
     assert f"reduction={module.reduction!r}" in repr(module)

@@ -30,7 +30,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def require_tensor(name: str, value: object, types: Types, beside: Tensor | None = None) -> None:
+def require_tensor(name: str, value: object, types: Types, beside: Tensor | None = None, whose: str = "input") -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if type(value).__name__ == "DTensor":
@@ -40,15 +40,15 @@ def require_tensor(name: str, value: object, types: Types, beside: Tensor | None
     if value.dtype not in types.members:
         raise TypeError(f"{name} must be {types.description}; got {value.dtype}")
     if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on input's device, {beside.device}; got {value.device}")
+        raise ValueError(f"{name} must be on {whose}'s device, {beside.device}; got {value.device}")
 
 
-def on_device_of(input: Tensor, name: str, value: Tensor) -> Tensor:
+def on_device_of(input: Tensor, name: str, value: Tensor, whose: str = "input") -> Tensor:
     """For scalars and offsets, which may also come from the CPU."""
     if value.device == input.device:
         return value
     if not value.is_cpu:
-        raise ValueError(f"{name} must be on input's device, {input.device}, or the CPU; got {value.device}")
+        raise ValueError(f"{name} must be on {whose}'s device, {input.device}, or the CPU; got {value.device}")
     # The copy does not wait, so it must not read pinned memory that the caller may change meanwhile.
     return value.clone().to(input.device, non_blocking=True)
 

@@ -40,7 +40,7 @@ class Operator:
     """Registers a generator that allocates its outputs, yields them, and then launches what fills them.
 
     Tracing stops at the yield, so one function gives both the shapes and the values. The schema comes from its
-    annotations. The first parameter is a tensor, and the last is a NamedTuple of options.
+    annotations. The first argument that is not None is a tensor, and the last is a NamedTuple of options.
     """
 
     def __init__(self, steps: Callable[..., Outputs]) -> None:

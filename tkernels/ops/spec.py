@@ -1,5 +1,6 @@
 """An op as data: all that the contract tests, the benchmark and `tkernels explain` know about it."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,11 +44,15 @@ class Case(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """A line of the benchmark. `shape` maps a rough element count to a shape."""
+    """A line of the benchmark. `shape` maps a rough element count to a shape.
+
+    `most_counted` caps the element count where the kernels are interpreted, for those that are slow there.
+    """
 
     case: str
     dtype: torch.dtype
     shape: Callable[[int], Shape]
+    most_counted: int | None = None
 
 
 class Goal(NamedTuple):
@@ -77,14 +82,17 @@ SMALL = range(8192)
 class Op:
     """
     Attributes:
-        eager: The same call as a torch user would write it. It shares no code with the op, so it serves as
-            the oracle in float64, and as the baseline, with and without torch.compile.
+        eager: The same call as a torch user would write it. It is the baseline, with and without
+            torch.compile. It shares no code with the op, so in float64 it is also the oracle, unless the tests
+            hold a better one. Its backward raises NotImplementedError for a gradient that torch lacks.
         cases: Together they reach every variant of the kernels. The first is the plainest.
         floor_bytes: The least traffic that gives the value and the gradients for these arguments.
         axes: What a case's shape means, and `ranks`, how many axes it may have.
         differentiable: The arguments that get a gradient.
         labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
+        routine_cases: For kernels that are slow to interpret and compile, how many of the cases every test run
+            covers. The others are left to the exhaustive run. None means all.
         peers: Other implementations to time, each as a function that imports and returns it.
     """
 
@@ -102,10 +110,16 @@ class Op:
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
+    routine_cases: int | None = None
 
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    @property
+    def lead(self) -> str:
+        """The first argument, which is a tensor in every case."""
+        return next(iter(inspect.signature(self.function).parameters))
 
     def require_shape(self, name: str, shape: Sequence[int]) -> None:
         """Refuse a shape, typed by a user, that no case can take."""

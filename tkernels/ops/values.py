@@ -13,7 +13,8 @@ def reject(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit:
     """
     if torch.compiler.is_compiling():
         checked: Tensor = _reject_in_graph(values.detach(), bad, error, name, rule, limit)
-        return checked
+        # The check has no gradient, so values that need one go around it.
+        return torch.where(bad, checked, values) if values.requires_grad else checked
     _raise_for_first(values, bad, error, name, rule, limit)
     return values
 

@@ -41,6 +41,11 @@ def mean_fused(input: Tensor, upstream: Tensor | None, scale: float, options: Op
         _one_pass(options.dims, grad=grad, upstream=upstream, scale=scale)
 
 
+def sum_into(result: Tensor, values: Tensor, dims: Ints) -> None:
+    """Sum `values`, which is not empty, over `dims` in a fixed order. `result` is contiguous."""
+    _one_pass(dims, values=values, result=result, divisor=1)
+
+
 def _one_pass(
     dims: Ints,
     *,
@@ -49,13 +54,14 @@ def _one_pass(
     grad: Tensor | None = None,
     upstream: Tensor | None = None,
     scale: float = 1.0,
+    divisor: int | None = None,
     summed_from: int | None = None,
 ) -> None:
     """Average `values` into `result`, fill `grad`, or both. Given `summed_from`, `values` are partial sums."""
     lead = values if values is not None else grad
     assert lead is not None
     matrix, (means, factors) = as_matrix(lead, dims, result, upstream)
-    count = summed_from or matrix.columns.total
+    count = summed_from or divisor or matrix.columns.total
     if count == 0 and result is not None:
         result.fill_(math.nan)
     job = "unsplit" if summed_from else "sum" if grad is None else "fill" if values is None else "sum and fill"

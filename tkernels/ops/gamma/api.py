@@ -1,0 +1,232 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels.ops import arguments
+from tkernels.ops.fusion import split_grad_output
+from tkernels.ops.gamma.operands import Operands, parse_operands
+from tkernels.ops.gamma.options import LossOptions, TailOptions
+from tkernels.ops.gamma.reference import autograd as reference
+from tkernels.ops.reduction import parse_normalizer, parse_reduction, reduce
+from tkernels.ops.values import reject
+
+if HAS_TRITON:
+    from tkernels.ops.gamma import operators
+
+Operand = Tensor | float
+Fused = tuple[Tensor, Tensor | None, Tensor | None]
+
+# Each argument of the loss, what is bad for it, and the rule. A NaN parameter or time passes, and gives a NaN loss.
+_RANGES: tuple[tuple[str, Callable[[Any], Any], str], ...] = (
+    ("concentration", lambda value: value <= 0, "a concentration is positive"),
+    ("rate", lambda value: value <= 0, "a rate is positive"),
+    ("time", lambda value: value < 0, "a time is not negative"),
+    ("event", lambda value: (value != 0) & (value != 1), "an event is 1 or True if observed, and 0 or False if not"),
+)
+
+
+def gammaincc(a: Operand, x: Operand) -> Tensor:
+    """The regularised upper incomplete gamma function: Q(a, x) = Gamma(a, x) / Gamma(a).
+
+    It is the probability that a gamma variable of shape `a` exceeds `x`, and is differentiable in both.
+    Q(a, 0) = Q(inf, x) = 1 and Q(0, x) = Q(a, inf) = 0. A negative or NaN argument, (0, 0) and (inf, inf) give NaN.
+
+    Args:
+        a: The shape: a floating-point tensor or a number.
+        x: The lower limit of the integral, likewise. The two broadcast.
+
+    Returns:
+        A tensor of the type to which torch would promote the arguments.
+
+    Example:
+        >>> tk.gammaincc(2, torch.tensor([0.0, 1.0, 5.0]))
+        tensor([1.0000, 0.7358, 0.0404])
+    """
+    return _tail(a, x, upper=True, log=False)
+
+
+def gammainc(a: Operand, x: Operand) -> Tensor:
+    """The regularised lower incomplete gamma function: P(a, x) = 1 - Q(a, x), accurate where it is tiny too.
+
+    Its arguments and result are as for `gammaincc`.
+
+    Example:
+        >>> tk.gammainc(2, torch.tensor([1e-10, 1.0]))
+        tensor([5.0000e-21, 2.6424e-01])
+    """
+    return _tail(a, x, upper=False, log=False)
+
+
+def log_gammaincc(a: Operand, x: Operand) -> Tensor:
+    """log Q(a, x), which stays accurate, as do its gradients, where Q underflows or rounds to 1.
+
+    Its arguments and result are as for `gammaincc`.
+
+    Example:
+        >>> tk.log_gammaincc(2, torch.tensor(800.0, dtype=torch.float64))
+        tensor(-793.3141, dtype=torch.float64)
+    """
+    return _tail(a, x, upper=True, log=True)
+
+
+def log_gammainc(a: Operand, x: Operand) -> Tensor:
+    """log P(a, x), which stays accurate, as do its gradients, where P underflows or rounds to 1.
+
+    Its arguments and result are as for `gammaincc`.
+
+    Example:
+        >>> tk.log_gammainc(torch.tensor(100.0), 1)
+        tensor(-364.7294)
+    """
+    return _tail(a, x, upper=False, log=True)
+
+
+@torch.no_grad()
+def fused_gammaincc(a: Operand, x: Operand, *, grad_output: Operand = 1.0) -> Fused:
+    """`gammaincc` and its gradients in `a` and `x`, times `grad_output`, from one pass. A number's is None.
+
+    Example:
+        >>> tk.fused.gammaincc(torch.tensor(2.0), torch.tensor(1.0))
+        (tensor(0.7358), tensor(0.2762), tensor(-0.3679))
+    """
+    operands = parse_operands({"a": a, "x": x})
+    upstream, scale = split_grad_output(grad_output, operands.lead, operands.shape)
+    if not uses_kernels(operands.lead):
+        value, *slopes = reference.value_and_slopes(_spread(operands), "Q", isinstance(a, Tensor))
+        grads = _gradients(operands, slopes, scale if upstream is None else upstream)
+        return _by_argument(value.to(operands.dtype), grads, a, x)
+    options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper=True, log=False)
+    value, *grads = operators.incomplete_gamma_fused(*operands.tensors, upstream, scale, options)
+    return _by_argument(value, grads, a, x)
+
+
+def gamma_nll_loss(
+    concentration: Operand,
+    rate: Operand,
+    time: Operand,
+    event: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    normalizer: Operand | None = None,
+) -> Tensor:
+    """The negative log likelihood of times that follow a gamma distribution and may be right-censored.
+
+    An observed time costs -log pdf(time), and a censored one -log Q(concentration, rate * time). The four
+    arguments broadcast. A value outside the ranges below raises ValueError or, in a tensor and with checks off,
+    makes that element's loss and gradients NaN.
+
+    Args:
+        concentration: The shape, which is positive: a floating-point tensor or a number.
+        rate: One over the scale, likewise.
+        time: When the event came, or observation stopped. It is not negative, and gets no gradient.
+        event: 1 or True where the event was observed, and 0 or False where it had not come by `time`.
+            None means that all were observed.
+        reduction: "none", "sum" or "mean". The mean divides by the element count, and is 0 if that is 0.
+        normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
+
+    Returns:
+        The loss in float32, or in float64 if the arguments promote to that.
+
+    Example:
+        >>> tk.gamma_nll_loss(2, 0.5, torch.tensor([2.0, 2.0]), torch.tensor([True, False]), reduction="none")
+        tensor([1.6931, 0.3069])
+    """
+    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, reduction, normalizer)
+    if not uses_kernels(operands.lead):
+        losses = reference.value(_spread(operands), "loss")
+        return reduce(losses, options.reduction, losses.numel(), options.divisor, divisor_tensor)
+    return operators.LOSS(*_loss_tensors(operands), divisor_tensor, *_wanted_slopes(operands), options)
+
+
+@torch.no_grad()
+def fused_gamma_nll_loss(
+    concentration: Operand,
+    rate: Operand,
+    time: Operand,
+    event: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    normalizer: Operand | None = None,
+    grad_output: Operand = 1.0,
+) -> Fused:
+    """`gamma_nll_loss` and its gradients in `concentration` and `rate`, times `grad_output`. A number's is None.
+
+    Example:
+        >>> tk.fused.gamma_nll_loss(torch.tensor(1.0), torch.tensor(1.0), torch.tensor([1.0, 3.0]))
+        (tensor(2.), tensor(-1.1265), tensor(1.))
+    """
+    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, reduction, normalizer)
+    shape = operands.shape if options.reduction == "none" else ()
+    upstream, scale = split_grad_output(grad_output, operands.lead, shape)
+    if uses_kernels(operands.lead):
+        loss, *grads = operators.gamma_nll_loss_fused(
+            *_loss_tensors(operands), divisor_tensor, upstream, scale, options
+        )
+        return _by_argument(loss, grads, concentration, rate)
+    losses, *slopes = reference.value_and_slopes(_spread(operands), "loss", isinstance(concentration, Tensor))
+    # An element's share of the loss is what the reduction makes of a lone 1.
+    loss, share = (
+        reduce(terms, options.reduction, losses.numel(), options.divisor, divisor_tensor)
+        for terms in (losses, losses.new_ones(()))
+    )
+    grads = _gradients(operands, slopes, share * (scale if upstream is None else upstream.to(share.dtype)))
+    return _by_argument(loss, grads, concentration, rate)
+
+
+def _tail(a: Operand, x: Operand, upper: bool, log: bool) -> Tensor:
+    operands = parse_operands({"a": a, "x": x})
+    if not uses_kernels(operands.lead):
+        formula = ("log " if log else "") + ("Q" if upper else "P")
+        return reference.value(_spread(operands), formula).to(operands.dtype)
+    options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper, log)
+    return operators.INCOMPLETE_GAMMA(*operands.tensors, *_wanted_slopes(operands), options)
+
+
+def _parse_loss(
+    concentration: Operand,
+    rate: Operand,
+    time: Operand,
+    event: Tensor | None,
+    reduction: str,
+    normalizer: Operand | None,
+) -> tuple[Operands, Tensor | None, LossOptions]:
+    operands = parse_operands({"concentration": concentration, "rate": rate, "time": time}, event)
+    if isinstance(time, Tensor):
+        arguments.require_constant("time", time)
+    reduction = parse_reduction(reduction)
+    divisor, divisor_tensor = parse_normalizer(normalizer, reduction, operands.lead)
+    checking = checks_values(operands.lead)
+    for index, (name, is_bad, rule) in enumerate(_RANGES[: len(operands.tensors)]):
+        tensor, number = operands.tensors[index], operands.numbers[index]
+        if tensor is None and is_bad(number):
+            raise ValueError(f"{name} is {number}, but {rule}")
+        if tensor is not None and checking:
+            operands.tensors[index] = reject(tensor, is_bad(tensor), "ValueError", name, rule)
+    numbers, dtype = operands.numbers, arguments.wide(operands.dtype)
+    return operands, divisor_tensor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction, divisor)
+
+
+def _loss_tensors(operands: Operands) -> list[Tensor | None]:
+    """With None for an absent `event`."""
+    return [*operands.tensors, None][:4]
+
+
+def _wanted_slopes(operands: Operands) -> list[bool]:
+    return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in operands.tensors[:2]]
+
+
+def _spread(operands: Operands) -> list[Tensor]:
+    return reference.spread(operands.tensors, operands.numbers, operands.lead, arguments.wide(operands.dtype))
+
+
+def _gradients(operands: Operands, slopes: Sequence[Tensor], factor: Operand) -> list[Tensor]:
+    """The reference's, for the first two arguments if they are tensors."""
+    pairs = zip(operands.tensors[:2], slopes, strict=True)
+    return [(slope * factor).sum_to_size(input.shape).to(input.dtype) for input, slope in pairs if input is not None]
+
+
+def _by_argument(value: Tensor, grads: Sequence[Tensor], first: Operand, second: Operand) -> Fused:
+    return value, grads[0] if isinstance(first, Tensor) else None, grads[-1] if isinstance(second, Tensor) else None

@@ -1,0 +1,1 @@
+"""Device code. `entry` holds the kernels, and docs/gamma.md the formulas."""

@@ -1,0 +1,77 @@
+"""Arguments that broadcast together, any of which may be a Python number."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tkernels.ops import arguments
+
+
+class Operands(NamedTuple):
+    """Each argument is in `tensors`, or else is None there and in `numbers`. `lead` is on their device."""
+
+    tensors: list[Tensor | None]
+    numbers: list[float]
+    lead: Tensor
+    shape: list[int]
+    dtype: torch.dtype
+
+
+def parse_operands(given: dict[str, Tensor | float], event: Tensor | None = None) -> Operands:
+    """`event` joins in the broadcast as the last operand, but has no say in the type."""
+    numbers = {
+        name: arguments.number(name, value, "a tensor or a number")
+        for name, value in given.items()
+        if not isinstance(value, Tensor)
+    }
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    for name, tensor in tensors.items():
+        arguments.require_tensor(name, tensor, arguments.FLOATS)
+    dtype = _result_type(list(tensors.values()))
+    if event is not None:
+        arguments.require_tensor("event", event, arguments.REALS)
+        tensors["event"] = event.detach() if event.requires_grad else event
+    if not tensors:
+        first = next(iter(given))
+        tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.wide(dtype))
+    lead = _gather_on_one_device(tensors)
+    shape = _broadcast_shape(tensors)
+    names = [*given] if event is None else [*given, "event"]
+    return Operands(
+        [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], lead, shape, dtype
+    )
+
+
+def _result_type(tensors: list[Tensor]) -> torch.dtype:
+    """As in torch, a 0-d tensor decides only among its like."""
+    dtypes = [tensor.dtype for tensor in tensors if tensor.ndim] or [tensor.dtype for tensor in tensors]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
+
+
+def _gather_on_one_device(tensors: dict[str, Tensor]) -> Tensor:
+    """As in torch, a 0-d tensor may come from the CPU."""
+    whose = [*(name for name, tensor in tensors.items() if tensor.ndim or not tensor.is_cpu), *tensors][0]
+    lead = tensors[whose]
+    for name, tensor in list(tensors.items()):
+        if tensor.device != lead.device:
+            if tensor.ndim:
+                arguments.require_tensor(name, tensor, arguments.REALS, lead, whose)
+            tensors[name] = arguments.on_device_of(lead, name, tensor, whose)
+    return lead
+
+
+def _broadcast_shape(tensors: dict[str, Tensor]) -> list[int]:
+    shape: list[int] = []
+    for name, tensor in tensors.items():
+        joined = [1] * (tensor.ndim - len(shape)) + shape
+        for axis in range(-tensor.ndim, 0):
+            if joined[axis] == 1:
+                joined[axis] = tensor.shape[axis]
+            elif tensor.shape[axis] != 1 and tensor.shape[axis] != joined[axis]:
+                raise ValueError(
+                    f"{name} must broadcast with the arguments before it, of shape {shape}; got {list(tensor.shape)}"
+                )
+        shape = joined
+    return shape

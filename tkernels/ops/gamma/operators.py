@@ -1,0 +1,163 @@
+import torch
+from torch import Tensor
+
+from tkernels.blocks.reduction import finish, partials_for
+from tkernels.launcher.layout import flatten
+from tkernels.launcher.plan import Problem
+from tkernels.ops.gamma.gradients import (
+    Pair,
+    broadcast_layout,
+    empty_gradients,
+    empty_slopes,
+    from_slopes,
+    keep_slopes,
+    present,
+    summing,
+)
+from tkernels.ops.gamma.kernels.entry import LIKELIHOOD, TAIL
+from tkernels.ops.gamma.options import LossOptions, TailOptions
+from tkernels.ops.registration import Differentiable, Operator, Outputs
+
+
+@Operator
+def incomplete_gamma(a: Tensor | None, x: Tensor | None, by_a: bool, by_x: bool, options: TailOptions) -> Outputs:
+    value = torch.empty_like(broadcast_layout(a, x), dtype=options.dtype)
+    slopes = empty_slopes(value, options.dtype, by_a, by_x)
+    yield present(value, *slopes)
+    _tail_pass(a, x, options, value, slopes)
+
+
+@Operator
+def incomplete_gamma_fused(
+    a: Tensor | None, x: Tensor | None, upstream: Tensor | None, scale: float, options: TailOptions
+) -> Outputs:
+    value = torch.empty_like(broadcast_layout(a, x), dtype=options.dtype)
+    grads = empty_gradients(value, a, x)
+    yield present(value, *grads)
+    with summing(grads, value, options.dtype) as terms:
+        _tail_pass(a, x, options, value, terms, upstream, scale)
+
+
+@Operator
+def gamma_nll_loss(
+    concentration: Tensor | None,
+    rate: Tensor | None,
+    time: Tensor | None,
+    event: Tensor | None,
+    divisor_tensor: Tensor | None,
+    by_concentration: bool,
+    by_rate: bool,
+    options: LossOptions,
+) -> Outputs:
+    inputs = concentration, rate, time, event
+    layout = broadcast_layout(*inputs)
+    loss, slopes = _empty_loss(layout, options), empty_slopes(layout, options.dtype, by_concentration, by_rate)
+    yield present(loss, *slopes)
+    _loss_pass(inputs, layout, divisor_tensor, options, loss, slopes)
+
+
+@Operator
+def gamma_nll_loss_fused(
+    concentration: Tensor | None,
+    rate: Tensor | None,
+    time: Tensor | None,
+    event: Tensor | None,
+    divisor_tensor: Tensor | None,
+    upstream: Tensor | None,
+    scale: float,
+    options: LossOptions,
+) -> Outputs:
+    inputs = concentration, rate, time, event
+    layout = broadcast_layout(*inputs)
+    loss, grads = _empty_loss(layout, options), empty_gradients(layout, concentration, rate)
+    yield present(loss, *grads)
+    with summing(grads, layout, options.dtype) as terms:
+        _loss_pass(inputs, layout, divisor_tensor, options, loss, terms, upstream, scale)
+
+
+def _empty_loss(layout: Tensor, options: LossOptions) -> Tensor:
+    if options.reduction == "none":
+        return torch.empty_like(layout, dtype=options.dtype)
+    return layout.new_empty((), dtype=options.dtype)
+
+
+def _variant(formula: str, grads: Pair) -> str:
+    """The slope in a is what adds registers."""
+    return formula if grads[0] is None else f"{formula}, slope in a"
+
+
+def _tail_pass(
+    a: Tensor | None,
+    x: Tensor | None,
+    options: TailOptions,
+    value: Tensor,
+    grads: Pair,
+    upstream: Tensor | None = None,
+    scale: float = 1.0,
+) -> None:
+    walk, (shapes, points, factors) = flatten(value, a, x, upstream)
+    problem = Problem((walk.total,), options.dtype, _variant("log" if options.log else "value", grads))
+    TAIL.launch(
+        TAIL.plan(problem, value.device),
+        value.device,
+        shapes=shapes,
+        points=points,
+        upstream=factors,
+        values=value,
+        first_grads=grads[0],
+        second_grads=grads[1],
+        count=walk.total,
+        sizes=walk.sizes,
+        a_number=options.a_number,
+        x_number=options.x_number,
+        side=1.0 if options.upper else -1.0,
+        scale=scale,
+        LOG=options.log,
+    )
+
+
+def _loss_pass(
+    inputs: tuple[Tensor | None, ...],
+    layout: Tensor,
+    divisor_tensor: Tensor | None,
+    options: LossOptions,
+    loss: Tensor,
+    grads: Pair,
+    upstream: Tensor | None = None,
+    scale: float = 1.0,
+) -> None:
+    losses, total = (loss, None) if options.reduction == "none" else (None, loss)
+    # The outputs are dense and share one memory order, so walking any of them makes all of them flat.
+    walk, (concentrations, rates, times, events, factors) = flatten(
+        present(*grads, losses, layout)[0], *inputs, upstream
+    )
+    problem = Problem((walk.total,), options.dtype, _variant("observed" if events is None else "censored", grads))
+    plan = LIKELIHOOD.plan(problem, loss.device)
+    partials = partials_for(total, plan)
+    divisor = float(walk.total) if options.divisor is None else options.divisor
+    LIKELIHOOD.launch(
+        plan,
+        loss.device,
+        concentrations=concentrations,
+        rates=rates,
+        times=times,
+        events=events,
+        upstream=factors,
+        losses=losses if total is None else partials,
+        first_grads=grads[0],
+        second_grads=grads[1],
+        count=walk.total,
+        sizes=walk.sizes,
+        concentration_number=options.concentration_number,
+        rate_number=options.rate_number,
+        time_number=options.time_number,
+        scale=scale,
+        divisor=divisor,
+        divisor_pointer=divisor_tensor,
+        REDUCE=total is not None,
+    )
+    finish(partials, total, divisor, divisor_tensor)
+
+
+INCOMPLETE_GAMMA = Differentiable(incomplete_gamma, keep_slopes, from_slopes)
+LOSS = Differentiable(gamma_nll_loss, keep_slopes, from_slopes)
