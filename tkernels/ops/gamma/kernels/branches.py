@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tkernels.blocks.dense import any_lane
 from tkernels.ops.gamma import borders, coefficients
-from tkernels.ops.gamma.kernels.elementary import atanh_excess, erfcx, expm1
+from tkernels.ops.gamma.kernels.elementary import atanh_excess, erfcx, expm1, reciprocal
 from tkernels.ops.gamma.kernels.prefactor import normal_peak, reciprocal_gamma_excess, relative_gap
 
 SMALL_BELOW = tl.constexpr(borders.SMALL_BELOW)
@@ -28,7 +28,7 @@ def small_branch(a, x, factors, SLOPE: tl.constexpr):
     J = tl.zeros_like(a)
     J_a = J
     for n in tl.static_range(DEPTH, 0, -1):
-        r, step = 1 / (a + n), x * (-1 / n)
+        r, step = reciprocal(a + n), x * (-1 / n)
         if SLOPE:
             J_a = step * (J_a - r * r)
         J = step * (J + r)
@@ -84,11 +84,13 @@ def series_branch(a, x, factors, SLOPE: tl.constexpr):
     """P = exp(y) h S, with S the sum from n = 0 of x^n / ((a + 1) ... (a + n))."""
     _L, y, _y_density, h, k = factors
     DEPTH: tl.constexpr = SERIES_DEPTH[a.dtype == tl.float64]
+    # For so large an a, S depends on x / a alone, and S_a is lost beside k.
+    capped_a, capped_x = tl.minimum(a, 2.0**60), tl.where(a > 2.0**60, x / a * 2.0**60, x)
     S, S_a = tl.full(a.shape, 1, a.dtype), tl.zeros_like(a)
     n = tl.full((), DEPTH, a.dtype)
-    for _ in range(DEPTH):
-        r = 1 / (a + n)
-        step = x * r
+    for _ in tl.range(DEPTH, loop_unroll_factor=1 if a.dtype == tl.float64 else DEPTH):
+        r = reciprocal(capped_a + n)
+        step = capped_x * r
         if SLOPE:
             S_a = step * (S_a - r * S)
         S = 1 + step * S
@@ -106,8 +108,8 @@ def fraction_branch(a, gap, factors, SLOPE: tl.constexpr):
     t = tl.zeros_like(a)
     t_a = t
     n = tl.full((), DEPTH, a.dtype)
-    for _ in range(DEPTH):
-        r = 1 / (gap + (2 * n + 1) + t)
+    for _ in tl.range(DEPTH, loop_unroll_factor=1 if a.dtype == tl.float64 else DEPTH):
+        r = reciprocal(gap + (2 * n + 1) + t)
         t = (a - n) * r * n
         if SLOPE:
             t_a = (n + t * (1 - t_a)) * r

@@ -22,7 +22,7 @@ def spread(
 
 def value(inputs: list[Tensor], formula: str) -> Tensor:
     slope = inputs[0].requires_grad and torch.is_grad_enabled()
-    result: Tensor = _WithSlopes.apply(formula, slope, *inputs)[0]
+    result: Tensor = _WithSlopes.apply(formula, slope, *[*inputs, None, None][:4])[0]
     return result
 
 
@@ -43,15 +43,19 @@ _as_one_node.register_fake(lambda inputs, formula, slope: [inputs[0].new_empty(i
 class _WithSlopes(torch.autograd.Function):
     generate_vmap_rule = True
 
+    # torch.compile counts these parameters to tell whether the first is ctx, so they cannot be *inputs.
     @staticmethod
-    def forward(formula: str, slope: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(value_and_slopes(list(inputs), formula, slope))
+    def forward(
+        formula: str, slope: bool, first: Tensor, second: Tensor, time: Tensor | None, event: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        inputs = [tensor for tensor in (first, second, time, event) if tensor is not None]
+        return tuple(value_and_slopes(inputs, formula, slope))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.formula, ctx.slope = inputs[:2]
         ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*output[1:], *inputs[2:])
+        ctx.save_for_backward(*output[1:], *[tensor for tensor in inputs[2:] if tensor is not None])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
@@ -59,4 +63,4 @@ class _WithSlopes(torch.autograd.Function):
         # The saved slopes have no graph, and a second derivative needs one.
         if torch.is_grad_enabled() or (ctx.needs_input_grad[2] and not ctx.slope):
             _, first, second = value_and_slopes(inputs, ctx.formula)
-        return None, None, upstream * first, upstream * second, *[None] * (len(inputs) - 2)
+        return None, None, upstream * first, upstream * second, None, None

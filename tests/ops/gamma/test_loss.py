@@ -1,0 +1,113 @@
+"""The censored gamma loss."""
+
+import math
+import re
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests import gamma_oracle
+from tests.ops.gamma.scoring import evaluate
+from tests.support import assert_step_accurate, name_of
+from tkernels.ops.catalog import OPS
+
+INF, NAN = math.inf, math.nan
+each_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+BAD = [("concentration", 0.0), ("concentration", -1.0), ("rate", 0.0), ("rate", -2.0), ("time", -0.5)]
+
+
+def unreduced(backend, rows, dtype):
+    """The loss and gradients for rows of (concentration, rate, time, event), one row each."""
+    return torch.stack(evaluate(tk.gamma_nll_loss, *backend.tensor(rows, dtype).unbind(1), reduction="none"), dim=1)
+
+
+def assert_each_result_accurate(backend, rows, dtype, ulps):
+    expected = torch.stack(gamma_oracle.pointwise(gamma_oracle.loss, *torch.tensor(rows, dtype=dtype).unbind(1)), dim=1)
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(
+        unreduced(backend, rows, dtype), expected.to(dtype), rtol=ulps * info.eps, atol=info.tiny
+    )
+
+
+def good_arguments(backend):
+    return {name: backend.tensor([2.0, 2.0, 2.0]) for name in ("concentration", "rate", "time")}
+
+
+@each_precision
+def test_a_concentration_of_a_million(backend, dtype):
+    """The rate is such that rate * time is not exact, and its rounding alone would cost hundreds of ulp."""
+    rows = [(1e6, 777.7, (1e6 + 1000 * z) / 777.7, event) for z in (-1, 0.5, 3) for event in (0, 1)]
+    assert_each_result_accurate(backend, rows, dtype, ulps=12)
+
+
+@each_precision
+def test_the_branch_not_taken_leaks_nothing(backend, dtype):
+    """In each row, torch's formula for the density or for the survival overflows or underflows."""
+    tiny = torch.finfo(dtype).tiny
+    points = [
+        (2, 1, 800),
+        (3, 1e-30, 1e-30),
+        (2, tiny, tiny),
+        (1e-30, 1, 5),
+        (tiny / 2, 1, 2),
+        (500, 1, 1),
+        (4, 1, 1e30),
+    ]
+    assert_each_result_accurate(backend, [(*point, event) for point in points for event in (0, 1)], dtype, ulps=8)
+
+
+@each_precision
+def test_edge_values(backend, dtype):
+    edges = {
+        (0.5, 2, 0, 1): (-INF, INF, -0.25),
+        (1, 2, 0, 1): (-math.log(2), INF, -0.5),
+        (3, 2, 0, 1): (INF, INF, -1.5),
+        (INF, 2, 1, 1): (INF, INF, -INF),
+        **{(a, 2, time, 0): (0, 0, 0) for a, time in [(0.5, 0), (1, 0), (3, 0), (INF, 1)]},
+        **{(3, 2, INF, event): (INF, -INF, INF) for event in (0, 1)},
+        **{(3, INF, 5, event): (INF, -INF, 5) for event in (0, 1)},
+        **{
+            (*point, event): (NAN, NAN, NAN)
+            for point in [(NAN, 1, 0), (1, NAN, 1), (1, 1, NAN), (1, INF, 0), (INF, 1, INF)]
+            for event in (0, 1)
+        },
+    }
+    expected = torch.tensor(list(edges.values()), dtype=dtype)
+    torch.testing.assert_close(unreduced(backend, list(edges), dtype), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("name", "bad"), BAD)
+def test_a_value_out_of_range(backend, name, bad):
+    arguments = good_arguments(backend)
+    with pytest.raises(ValueError, match=f"^{name} is {bad}, but"):
+        tk.gamma_nll_loss(**{**arguments, name: bad})
+    arguments[name][1:] = bad
+    with tk.configure(check=True), pytest.raises(ValueError, match=re.escape(f"{name}[1] is {bad}, but")):
+        tk.gamma_nll_loss(**arguments)
+    for result in tk.fused.gamma_nll_loss(**arguments, event=backend.tensor([1, 1, 0]), reduction="none"):
+        assert result.isnan().tolist() == [False, True, True]
+
+
+def test_a_parameters_check_stays_in_a_compiled_graph(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(tk.gamma_nll_loss, backend="aot_eager", fullgraph=True)
+    concentration, rate, time = good_arguments(backend).values()
+    with tk.configure(check=True), pytest.raises(ValueError, match=r"rate\[0\] is -2"):
+        evaluate(compiled, concentration, -rate, time)
+
+
+def test_time_gets_no_gradient():
+    with pytest.raises(ValueError, match=r"pass time.detach\(\)"):
+        tk.gamma_nll_loss(1.0, 1.0, torch.ones(2, requires_grad=True))
+
+
+def test_shared_parameters_without_censoring(backend):
+    op = OPS["gamma_nll_loss"]
+    assert_step_accurate(backend, op, backend.arguments(op.cases["shared parameters"]))
+
+
+def test_an_exponential_fit_with_only_the_rate_to_learn(backend):
+    time, event = backend.tensor([[1.0], [4.0]]), backend.tensor([True, False, True])
+    loss, grad = backend.value_and_grad(lambda rate: tk.gamma_nll_loss(1, rate, time, event), backend.tensor(0.5))
+    assert (loss.item(), grad.item()) == pytest.approx((0.5 * 2.5 + math.log(2) * 2 / 3, 2.5 - 2 * 2 / 3))
