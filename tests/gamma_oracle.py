@@ -1,6 +1,7 @@
 """The gamma ops in mpmath, for finite, positive arguments. Nothing here is shared with them."""
 
 import functools
+import math
 
 import mpmath
 import torch
@@ -11,11 +12,12 @@ DIGITS = 45
 
 def _log_tails(a, x):
     """log P and log Q. One tail is computed, and the other is what it leaves of 1."""
-    if x > a + 8 * mpmath.sqrt(a) + 20:
+    depth = x - a - a * mpmath.log(x / a) if x > a else 0
+    if depth > 200:
         q = mpmath.gammainc(a, x, regularized=True)
         return mpmath.log1p(-q), mpmath.log(q)
-    # Q is no smaller here than a * 1e-16, and 1 - P must keep its digits.
-    with mpmath.extradps(16 + max(0, int(-mpmath.log10(a)))):
+    # Q is of the order of min(a, 1) exp(-depth), and 1 - P must keep its digits.
+    with mpmath.extradps(5 + int(depth / 2) + max(0, int(-mpmath.log10(a)))):
         kummer = mpmath.hyp1f1(1, a + 1, x, maxterms=10**6, force_series=True)
         p = kummer * mpmath.exp(a * mpmath.log(x) - x - mpmath.loggamma(a + 1))
         return mpmath.log(p), mpmath.log1p(-p)
@@ -25,8 +27,18 @@ def _log_density(a, x):
     return (a - 1) * mpmath.log(x) - x - mpmath.loggamma(a)
 
 
-@functools.cache
-@mpmath.workdps(DIGITS)
+def _precise(function):
+    """Cached, and with more digits for large arguments: log Q is near -x, and its slope in a only near log(x)."""
+
+    @functools.cache
+    def wrapped(*point):
+        with mpmath.workdps(DIGITS + int(math.log10(max(*point, 1)))):
+            return function(*point)
+
+    return wrapped
+
+
+@_precise
 def tails(a, x):
     """P, Q and their logarithms, each with its slopes in a and x, by the name of its op."""
     a, x = mpf(a), mpf(x)
@@ -42,8 +54,7 @@ def tails(a, x):
     return results
 
 
-@functools.cache
-@mpmath.workdps(DIGITS)
+@_precise
 def loss(a, rate, time, observed):
     """The loss, and its slopes in a and the rate."""
     a, rate = mpf(a), mpf(rate)

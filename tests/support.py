@@ -34,10 +34,8 @@ def all_cases(where=lambda op: True):
             yield op, case, f"{op.name}: {name}", not is_costly(op) or index < op.routine_cases
 
 
-def each_op(where=lambda op: True):
-    ops = [
-        pytest.param(op, id=op.name, marks=exhaustive_unless(op.routine_cases != 0)) for op in OPS.values() if where(op)
-    ]
+def each_op(where=lambda op: True, routine=lambda op: op.routine_cases != 0):
+    ops = [pytest.param(op, id=op.name, marks=exhaustive_unless(routine(op))) for op in OPS.values() if where(op)]
     return pytest.mark.parametrize("op", ops)
 
 

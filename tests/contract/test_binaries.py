@@ -11,7 +11,6 @@ from tests.support import (
     DTYPES,
     all_cases,
     assert_step_accurate,
-    each_case,
     each_op,
     exhaustive_unless,
     is_costly,
@@ -34,6 +33,15 @@ def large(case):
     return (2**22 // math.prod(case.shape[1:]) | 1, *case.shape[1:])
 
 
+def is_cheap(op):
+    return not is_costly(op)
+
+
+def has_own_kernels(op):
+    """An op with no routine case is a variant of another."""
+    return op.routine_cases != 0
+
+
 def assert_compiles(launch, target):
     binary = compile_launch(launch, target)
     assert binary.registers > 0
@@ -43,13 +51,13 @@ def assert_compiles(launch, target):
 def targets_and_types():
     """Every case meets every target and every type; the remaining pairs of the two are exhaustive.
 
-    A costly op has only the first kind of pair, and every type on sm_90, where spills are judged.
+    A costly op has sm_90, where spills are judged. Its routine cases meet the other targets in the exhaustive run.
     """
     for turn, (op, case, title, routine) in enumerate(all_cases()):
         for (row, target), (column, dtype) in itertools.product(enumerate(TARGETS), enumerate(DTYPES)):
             first_kind = (row + turn) % len(DTYPES) == column
-            if first_kind or target == "sm_90" or not is_costly(op):
-                marks = exhaustive_unless(first_kind and routine)
+            if not is_costly(op) or (first_kind and (routine or target == "sm_90")):
+                marks = exhaustive_unless(first_kind and routine and (target == "sm_90" or not is_costly(op)))
                 yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
@@ -60,24 +68,28 @@ def test_every_variant_compiles(op, case, target, dtype):
 
 
 @pytest.mark.parametrize(
-    "target",
-    [pytest.param(name, marks=[] if name == "sm_90" else pytest.mark.exhaustive) for name in TARGETS],
+    ("op", "case", "target"),
+    [
+        pytest.param(op, case, target, marks=exhaustive_unless(routine and target == "sm_90"), id=f"{title}-{target}")
+        for op, case, title, routine in all_cases()
+        for target in TARGETS
+        if not is_costly(op) or (routine and target == "sm_90")
+    ],
 )
-@each_case()
 def test_sizes_and_strides_of_one_compile(op, case, target):
     """Triton turns an argument of 1 into a constant, which lacks a tensor's methods."""
     for launch in launches(op, case, torch.float32, (1,) * len(case.shape)):
         assert_compiles(launch, target)
 
 
-@each_op()
+@each_op(has_own_kernels, routine=is_cheap)
 def test_sizes_past_2_to_the_31_compile(op):
     case = plainest(op)
     for launch in launches(op, case, torch.bfloat16, (3, 2**31 + 1, *case.shape[2:])):
         assert_compiles(launch, "sm_90")
 
 
-@each_op()
+@each_op(has_own_kernels, routine=is_cheap)
 def test_transposed_and_sliced_arguments_compile(op):
     case = plainest(op)
     arguments = case.make(Sampler(torch.float32, "meta"), large(case))
@@ -135,7 +147,7 @@ def test_threads_follow_memory_even_where_no_vector_is_aligned(name, case, shape
 
 
 @pytest.mark.exhaustive
-@each_op()
+@each_op(has_own_kernels)
 def test_every_configuration_of_each_search_space_is_right(kernels, op):
     seen = set()
     for case in op.cases.values():

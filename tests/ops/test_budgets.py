@@ -13,6 +13,10 @@ from tkernels.ops.catalog import OPS
         ("hinge_loss", "float labels", (50_001,), True, 12.2, 2),
         ("hinge_loss", "float labels", (4096,), False, 14.5, 2),
         ("hinge_loss", "float labels", (4096,), True, 12.2, 1),
+        ("gammaincc", "transition", (2001,), False, 40.1, 2),
+        ("gammaincc", "transition", (2001,), True, 24.1, 1),
+        ("gamma_nll_loss", "censored", (1001,), False, 37.1, 2),
+        ("gamma_nll_loss", "censored", (1001,), True, 21.1, 1),
         ("mean", "whole", (50_001,), False, 8.2, 3),
         ("mean", "whole", (50_001,), True, 8.2, 2),
         ("mean", "last axis", (13, 5001), False, 8.2, 3),
@@ -31,7 +35,7 @@ def test_bytes_and_launches(interpreted, name, case, shape, fused, bytes_per_ele
         interpreted.run(op.fused, **arguments, grad_output=upstream)
     else:
         interpreted.run(op.step, op.function, arguments, upstream)
-    assert op.floor_bytes(arguments) <= interpreted.meter.bytes <= bytes_per_element * arguments["input"].numel()
+    assert op.floor_bytes(arguments) <= interpreted.meter.bytes <= bytes_per_element * arguments[op.lead].numel()
     assert interpreted.meter.launches <= launches
 
 

@@ -92,7 +92,7 @@ class Op:
         labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
         routine_cases: For kernels that are slow to interpret and compile, how many of the cases every test run
-            covers. The others are left to the exhaustive run. None means all.
+            covers. The others are left to the exhaustive run. None means all, and 0 suits a variant of another op.
         peers: Other implementations to time, each as a function that imports and returns it.
     """
 

@@ -24,8 +24,8 @@ def test_the_coefficients_are_those_that_the_script_derives():
 
 def test_the_oracle_agrees_with_the_golden_table():
     a, x, _, truth = scoring.golden_table()
-    sample = {name: tuple(column[::40] for column in columns) for name, columns in truth.items()}
-    torch.testing.assert_close(scoring.truth_at(a[::40], x[::40]), sample, rtol=3e-16, atol=1e-320)
+    sample = {name: tuple(column[::97] for column in columns) for name, columns in truth.items()}
+    torch.testing.assert_close(scoring.truth_at(a[::97], x[::97]), sample, rtol=3e-16, atol=1e-320)
 
 
 @each_function

@@ -20,13 +20,12 @@ BRANCHES = {"small": (0.5, 0.5), "temme": (30.0, 31.0), "series": (3.0, 0.5), "f
 def operations(interpreted, monkeypatch):
     """Counts the floating-point multiplications and divisions that a call interprets."""
     counts = Counter()
+
+    def counting(name, original):
+        return lambda *operands: counts.update([name]) or original(*operands)
+
     for name in ("create_fmul", "create_fdiv"):
-
-        def counting(builder, *operands, name=name, original=getattr(InterpreterBuilder, name)):
-            counts[name] += 1
-            return original(builder, *operands)
-
-        monkeypatch.setattr(InterpreterBuilder, name, counting)
+        monkeypatch.setattr(InterpreterBuilder, name, counting(name, getattr(InterpreterBuilder, name)))
 
     def count(function, points, requires_grad=(False, False)):
         counts.clear()

@@ -112,6 +112,16 @@ def test_a_float16_gradient_is_scaled_before_it_is_rounded(backend):
     assert by_x.item() == pytest.approx(-65536 * math.exp(-19), rel=1e-3)
 
 
+def test_one_tensor_as_both_arguments_under_compile(backend):
+    torch.compiler.reset()
+    a = backend.tensor([2.0, 30.0])
+    compiled = torch.compile(lambda a: tk.gammaincc(a, a), backend="aot_eager", fullgraph=True)
+    value, by_a, by_x = evaluate(ORACLES["gammaincc"], a.cpu().double(), a.cpu().double())
+    actual = compiled(a.requires_grad_())
+    actual.sum().backward()
+    torch.testing.assert_close((actual, a.grad), (value, by_a + by_x), check_dtype=False, check_device=False)
+
+
 def test_integer_tensors_are_refused():
     with pytest.raises(TypeError, match=r"a must be float16, .*; got torch.int64"):
         tk.gammaincc(torch.tensor([1]), 2.0)

@@ -47,7 +47,7 @@ def test_the_branch_not_taken_leaks_nothing(backend, dtype):
     tiny = torch.finfo(dtype).tiny
     points = [
         (2, 1, 800),
-        (3, 1e-30, 1e-30),
+        (3, tiny**0.6, tiny**0.6),
         (2, tiny, tiny),
         (1e-30, 1, 5),
         (tiny / 2, 1, 2),

@@ -12,20 +12,20 @@ from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workloa
 
 
 def eager_gammaincc(a: Tensor, x: Tensor) -> Tensor:
-    """As in all of these, torch's backward raises if `a` requires a gradient."""
-    return torch.special.gammaincc(a, x)
+    """This is torch.special.gammaincc. As in all of these, torch's backward raises if `a` requires a gradient."""
+    return torch.igammac(a, x)
 
 
 def eager_gammainc(a: Tensor, x: Tensor) -> Tensor:
-    return torch.special.gammainc(a, x)
+    return torch.igamma(a, x)
 
 
 def eager_log_gammaincc(a: Tensor, x: Tensor) -> Tensor:
-    return torch.special.gammaincc(a, x).log()
+    return torch.igammac(a, x).log()
 
 
 def eager_log_gammainc(a: Tensor, x: Tensor) -> Tensor:
-    return torch.special.gammainc(a, x).log()
+    return torch.igamma(a, x).log()
 
 
 def eager_loss(
@@ -38,7 +38,7 @@ def eager_loss(
 ) -> Tensor:
     losses: Tensor = -torch.distributions.Gamma(concentration, rate, validate_args=False).log_prob(time)
     if event is not None:
-        losses = torch.where(event.bool(), losses, -torch.special.gammaincc(concentration, rate * time).log())
+        losses = torch.where(event.bool(), losses, -torch.igammac(concentration, rate * time).log())
     if reduction == "none":
         return losses
     divisor = normalizer if normalizer is not None else losses.numel() if reduction == "mean" else 1
@@ -110,7 +110,7 @@ def _workloads(*cases: str) -> list[Workload]:
 
 def _op(function: Callable[..., Tensor], eager: Callable[..., Tensor], **fields: Any) -> Op:
     """The defaults are for the three functions that differ from `gammaincc` only in their last few operations."""
-    defaults = {
+    defaults: dict[str, Any] = {
         "cases": {"mixed": _MIXED},
         "workloads": _workloads("mixed"),
         "differentiable": ("a", "x"),

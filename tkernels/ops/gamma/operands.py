@@ -38,6 +38,10 @@ def parse_operands(given: dict[str, Tensor | float], event: Tensor | None = None
         tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.wide(dtype))
     lead = _gather_on_one_device(tensors)
     shape = _broadcast_shape(tensors)
+    for name in list(numbers):
+        changing = arguments.if_symbolic(numbers[name], lead)
+        if changing is not None:
+            tensors[name], numbers[name] = changing, 0.0
     names = [*given] if event is None else [*given, "event"]
     return Operands(
         [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], lead, shape, dtype

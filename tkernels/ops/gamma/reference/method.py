@@ -66,7 +66,7 @@ def reciprocal_gamma_excess(a: Tensor) -> Tensor:
 
 
 def normal_peak(a: Tensor) -> Tensor:
-    return (2 * math.pi) ** -0.5 / a.sqrt()
+    return a.rsqrt() / math.sqrt(2 * math.pi)
 
 
 def prefactor(a: Tensor, x: Tensor, gap: Tensor, log_x: Tensor) -> Prefactor:

@@ -1,0 +1,46 @@
+"""Print the table of instructions per element in docs/gamma.md, from float32 code compiled for sm_90."""
+
+import torch
+from tabulate import tabulate
+
+import tkernels as tk
+from tkernels.launcher.execute import Launch, recording
+from tkernels.launcher.schedules import WARP
+from tkernels.offline.compiler import compile_launch
+from tkernels.ops.catalog import OPS
+from tkernels.ops.spec import Sampler
+from tkernels.perf.launches import launches_of
+
+CALLS = {"gammaincc": "mixed", "log_gammaincc": "mixed", "gamma_nll_loss": "censored"}
+BRANCHES = ["Temme", "Small", "Series", "Fraction"]
+
+
+def per_element(launch: Launch) -> list[float]:
+    """All the code, each branch, and the rest; then the registers and spilled bytes of a thread."""
+    binary, config = compile_launch(launch, "sm_90"), launch.plan.config
+    stretches = [0]
+    for opcode in binary.opcodes:
+        stretches[-1] += 1
+        if opcode.startswith("BRA"):
+            stretches.append(0)
+    # The loops are unrolled, so the branches are the four longest neighbouring stretches between jumps.
+    branches = max((stretches[start : start + len(BRANCHES)] for start in range(len(stretches))), key=sum)
+    counts = sum(stretches), *branches, sum(stretches) - sum(branches)
+    elements = config.kwargs["BLOCK"] / (config.num_warps * WARP)
+    return [*(round(count / elements) for count in counts), binary.registers, binary.spill_bytes]
+
+
+def main() -> None:
+    rows = []
+    for name, case in CALLS.items():
+        op = OPS[name]
+        arguments = op.cases[case].make(Sampler(torch.float32, "meta"), (2**24,))
+        with tk.configure(backend="triton"), recording() as alone:
+            op.function(**arguments)
+        (_, with_slopes), *_ = launches_of(op, arguments)
+        rows += [[f"`{name}`", *per_element(alone[0])], ["with both slopes", *per_element(with_slopes)]]
+    print(tabulate(rows, ["Call", "All", *BRANCHES, "Shared", "Registers", "Spills"], "github"))
+
+
+if __name__ == "__main__":
+    main()
