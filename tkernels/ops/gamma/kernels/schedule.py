@@ -9,8 +9,15 @@ from tkernels.launcher.schedules import WARP, block_grid, config
 
 
 def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
-    """Four elements a thread overlap their chains of dependent steps. In float64, even two would spill."""
-    return config(8, BLOCK=256 if problem.dtype == torch.float64 else 1024)
+    """Four elements a thread overlap their chains of dependent steps. Float64 has registers for fewer.
+
+    ptxas spills a few registers if that fits one more block on a multiprocessor, so these choices keep each
+    variant clear of such a threshold.
+    """
+    if problem.dtype == torch.float64:
+        return config(8, BLOCK=512 if problem.variant in ("value, slope in a", "log, slope in a") else 256)
+    # 64-bit positions take the registers of the other two elements.
+    return config(8, BLOCK=1024 if problem.shape[0] < 2**31 else 512)
 
 
 # A small block skips more branches, and a single warp votes without a barrier. A large one has fewer partial sums.
