@@ -22,7 +22,9 @@ def spread(
 
 def value(inputs: list[Tensor], formula: str) -> Tensor:
     slope = inputs[0].requires_grad and torch.is_grad_enabled()
-    result: Tensor = _WithSlopes.apply(formula, slope, *[*inputs, None, None][:4])[0]
+    # torch.compile refuses a Function that is given one tensor twice.
+    views = [tensor.view_as(tensor) for tensor in inputs]
+    result: Tensor = _WithSlopes.apply(formula, slope, *[*views, None, None][:4])[0]
     return result
 
 
