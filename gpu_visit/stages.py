@@ -121,7 +121,7 @@ def bench(rig: Rig, archive: Archive) -> bool:
     deadline = time.monotonic() + WORK_SECONDS
     if isinstance(rig, StandIn):
         largest_first = sorted(jobs, key=lambda job: -math.prod(job.shape))
-        jobs, deadline = list({job.workload: job for job in largest_first}.values()), math.inf
+        jobs, deadline = list({(job.op.name, job.workload): job for job in largest_first}.values()), math.inf
     # The winners of a sweep that ran just before are the configurations that would ship.
     swept = archive.folder.parent / "swept"
     if (sweep_archive := archive.path.with_name("sweep.zip")).exists():

@@ -102,6 +102,13 @@ def test_a_wrong_answer_misses_its_target_however_fast():
     assert [(verdict.measured, verdict.elements) for verdict in measured(op, StandIn()).verdicts] == [(0, [4096])]
 
 
+def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no_failure():
+    (job,) = benchmark.plan_jobs([OPS["gammainc"]], None, quick=False)
+    *_, report = benchmark.run([job], None)
+    assert job.shape == (1024,)
+    assert list(statuses(report).values()) == ["ok", "ok", "ok", "unsupported"]
+
+
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
     assert statuses(measured(OPS["mean"], StandIn(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
 

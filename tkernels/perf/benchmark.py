@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -44,8 +45,12 @@ class Job(NamedTuple):
 
 def plan_jobs(ops: Sequence[Op], rig: Rig | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
-    sizes = timed if rig else counted
-    return [Job(op, workload, workload.shape(size)) for size in sizes for op in ops for workload in op.workloads]
+    jobs = {}
+    for size, op in itertools.product(timed if rig else counted, ops):
+        for workload in op.workloads:
+            shape = workload.shape(size if rig else min(size, workload.most_counted or size))
+            jobs[op.name, workload, shape] = Job(op, workload, shape)
+    return list(jobs.values())
 
 
 def identity(rig: Rig | None) -> tuple[Literal["counted", "timed"], str]:
@@ -129,6 +134,9 @@ def _attempt(run: Run, prepare: Callable[[], Step], expected: Sequence[Tensor], 
         return _timed(run, step, job, rig) if rig else _counted(run, meter)
     except ImportError as error:
         return dataclasses.replace(run, status="absent", note=first_line(error))
+    except NotImplementedError as error:
+        status: Literal["failed", "unsupported"] = "failed" if run.implementation == OURS else "unsupported"
+        return dataclasses.replace(run, status=status, note=first_line(error))
     except torch.OutOfMemoryError:
         return dataclasses.replace(run, status="out of memory")
     except Exception as error:

@@ -42,7 +42,7 @@ class Run:
 
     implementation: str
     passes: str
-    status: Literal["ok", "absent", "out of memory", "differs", "failed"] = "ok"
+    status: Literal["ok", "absent", "unsupported", "out of memory", "differs", "failed"] = "ok"
     note: str = ""
     peak_bytes: int | None = None
     counts: Counts | None = None
