@@ -49,7 +49,7 @@ def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, mon
     assert (result.exit_code, "Compared 6 runs" in result.output) == (0, True)
 
     stored = json.loads(path.read_text())
-    stored["results"][0]["runs"][1]["counts"]["launches"] = 1
+    stored["results"][0]["runs"][0]["counts"]["launches"] = 1
     path.write_text(json.dumps(stored))
     result = bench("hinge_loss", "--compare", path)
     assert result.exit_code == 1

@@ -106,7 +106,7 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
     (job,) = benchmark.plan_jobs([OPS["gammainc"]], None, quick=False)
     *_, report = benchmark.run([job], None)
     assert job.shape == (1024,)
-    assert list(statuses(report).values()) == ["ok", "ok", "ok", "unsupported"]
+    assert list(statuses(report).values()) == ["ok", "ok", "unsupported", "ok"]
 
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():

@@ -16,13 +16,18 @@ def screen(target=SM_90):
 
 def test_each_key_is_one_task_however_many_jobs_reach_it():
     jobs = [Job("hinge_loss", "float labels", torch.float32, (size,)) for size in (10**6, 900_000)]
-    assert [(task.key.kernel, task.key.variant, task.fused) for task in tasks.discover(jobs, STAND_IN)] == [
-        ("hinge", "forward", False),
-        ("finish_loss", "", False),
-        ("hinge_from_slopes", "", False),
-        ("hinge", "gradient", True),
-        ("finish_loss", "", True),
+    assert [(task.key.kernel, task.key.variant, task.passes) for task in tasks.discover(jobs, STAND_IN)] == [
+        ("hinge", "forward", "forward+backward"),
+        ("finish_loss", "", "forward+backward"),
+        ("hinge_from_slopes", "", "forward+backward"),
+        ("hinge", "gradient", "fused"),
+        ("finish_loss", "", "fused"),
     ]
+
+
+def test_a_forward_that_needs_no_gradient_is_tuned_too():
+    found = tasks.discover([Job("gammaincc", "mixed", torch.float32, (10**6,))], STAND_IN)
+    assert ("value", "forward") in [(task.key.variant, task.passes) for task in found]
 
 
 def test_odd_and_even_lengths_of_a_bucket_share_their_keys():

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.launcher.execute import recording
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, planning_for
 from tkernels.offline.meter import Meter
@@ -23,9 +21,8 @@ from tkernels.perf.goals import judge
 from tkernels.perf.launches import launches_of
 from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Counts, Report, Result, Run
 from tkernels.perf.rig import Rig
+from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.perf.text import first_line
-
-Step = Callable[[], Sequence[Tensor]]
 
 # Elements. Timed sizes go from bound by the host to many times the L2, with those that the targets need first,
 # in case the run is cut short. Counts settle long before that.
@@ -33,8 +30,6 @@ QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2*
 QUICK_COUNTED, FULL_COUNTED = (2**12, 2**16), (2**12, 2**14, 2**16, 2**18, 2**20)
 # Above this the wall time is the device time.
 LARGEST_WALL_TIMED = 2**20
-# Not 1, which would let a backward skip its multiplication.
-UPSTREAM = 0.75
 
 
 class Job(NamedTuple):
@@ -90,12 +85,11 @@ def _measure(job: Job, rig: Rig | None) -> Result:
 
     arguments = make(Sampler(workload.dtype, rig.device if rig else "cpu"), shape)
     with tkernels.configure(backend="reference"):
-        expected = _step(op, lambda: op.function, BOTH if op.differentiable else FORWARD, arguments)()
+        expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
     for name, load in _implementations(op, rig).items():
-        for passes in floors:
-            if passes != FUSED or (name == OURS and op.fused):
-                prepare = functools.partial(_step, op, load, passes, arguments)
-                result.runs.append(_attempt(Run(name, passes), prepare, expected, job, rig))
+        for passes in passes_of(op):
+            if passes != FUSED or name == OURS:
+                result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, rig))
     return result
 
 
@@ -108,22 +102,17 @@ def _implementations(op: Op, rig: Rig | None) -> dict[str, Callable[[], Callable
     return loaders
 
 
-def _step(op: Op, load: Callable[[], Callable[..., Any]], passes: str, arguments: Arguments) -> Step:
-    function = load()
-    if passes == FUSED and op.fused:
-        return functools.partial(op.fused, **arguments, grad_output=UPSTREAM)
-    if passes == FORWARD:
-        return lambda: values if isinstance(values := function(**arguments), tuple) else (values,)
-    # The upstream gradient is made ahead, since in training it comes from the caller.
-    with recording():
-        upstream = torch.full_like(function(**arguments), UPSTREAM)
-    return functools.partial(op.step, function, arguments, upstream)
-
-
-def _attempt(run: Run, prepare: Callable[[], Step], expected: Sequence[Tensor], job: Job, rig: Rig | None) -> Run:
+def _attempt(
+    run: Run,
+    load: Callable[[], Callable[..., Any]],
+    arguments: Arguments,
+    expected: Sequence[Tensor],
+    job: Job,
+    rig: Rig | None,
+) -> Run:
     """Check one implementation and then measure it. Whatever stops it is its result."""
     try:
-        step = prepare()
+        step = make_step(job.op, load(), run.passes, arguments)
         meter = Meter()
         with contextlib.nullcontext() if rig else meter:
             actual = step()

@@ -1,7 +1,7 @@
 """The table keys that a job reaches, and the work on them that a sweep sends to other processes."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.launcher.execute import recording
 from tkernels.launcher.kernel import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.launcher.tables import Key
@@ -18,19 +17,18 @@ from tkernels.ops.catalog import OPS
 from tkernels.ops.registration import Call, operator_calls
 from tkernels.perf.results import Spread
 from tkernels.perf.rig import Rig
+from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.tuning import trials
 from tkernels.tuning.race import Config, line_up
 from tkernels.tuning.recipes import Job
 from tkernels.tuning.record import Candidate, Outcome
 
-Step = Callable[[], Sequence[Tensor]]
-
 
 class Task(NamedTuple):
-    """`key` is launched by operator call number `call` of the job's fused pass, or of its pass through autograd."""
+    """`key` is launched by operator call number `call` of the job's `passes`."""
 
     job: Job
-    fused: bool
+    passes: str
     call: int
     key: Key
 
@@ -40,28 +38,28 @@ def discover(jobs: Sequence[Job], gpu: Gpu) -> dict[Task, Outcome]:
     found: dict[Key, tuple[Task, Outcome]] = {}
     with _untuned(gpu):
         for job in jobs:
-            for fused in (False, True) if OPS[job.op].fused else (False,):
-                for index, call in enumerate(_sketched_calls(job, fused)):
+            for passes in passes_of(OPS[job.op]):
+                for index, call in enumerate(_sketched_calls(job, passes)):
                     for key, launch in trials.launches_by_key(call).items():
-                        found.setdefault(key, (Task(job, fused, index, key), line_up(launch)))
+                        found.setdefault(key, (Task(job, passes, index, key), line_up(launch)))
     return dict(found.values())
 
 
 def screen(task: Task, candidate: Candidate, target: Target, gpu: Gpu) -> Candidate:
     with _untuned(gpu):
-        return trials.screened(_sketched_calls(task.job, task.fused)[task.call], task.key, candidate, target)
+        return trials.screened(_sketched_calls(task.job, task.passes)[task.call], task.key, candidate, target)
 
 
 def check(task: Task, rig: Rig, config: Config) -> str:
     with rig.session(), _untuned(rig.gpu):
-        step, expected, _ = _prepared(task.job, task.fused, rig.device)
+        step, expected, _ = _prepared(task.job, task.passes, rig.device)
         return trials.fault(step, task.key, config, expected)
 
 
 def clock(task: Task, rig: Rig, config: Config, milliseconds: float) -> Spread:
     """The whole operator call is timed, since a configuration also sets the work of any launch that follows."""
     with rig.session(), _untuned(rig.gpu):
-        _, _, calls = _prepared(task.job, task.fused, rig.device)
+        _, _, calls = _prepared(task.job, task.passes, rig.device)
         with trials.trying(task.key, config):
             replay, _ = rig.capture(calls[task.call])
         return rig.device_us(replay, milliseconds)
@@ -78,27 +76,23 @@ def _untuned(gpu: Gpu) -> Iterator[None]:
         yield
 
 
-def _step(job: Job, fused: bool, device: torch.device | str) -> Step:
-    op, arguments = OPS[job.op], job.arguments(device)
-    if fused and op.fused:
-        return functools.partial(op.fused, **arguments)
-    with recording():
-        upstream = torch.ones_like(op.function(**arguments)) if op.differentiable else None
-    return functools.partial(op.step, op.function, arguments, upstream)
+def _step(job: Job, passes: str, device: torch.device | str) -> Step:
+    op = OPS[job.op]
+    return make_step(op, op.function, passes, job.arguments(device))
 
 
-def _sketched_calls(job: Job, fused: bool) -> list[Call]:
-    step = _step(job, fused, "meta")
+def _sketched_calls(job: Job, passes: str) -> list[Call]:
+    step = _step(job, passes, "meta")
     with operator_calls() as calls:
         step()
     return calls
 
 
 @functools.lru_cache(maxsize=1)
-def _prepared(job: Job, fused: bool, device: torch.device) -> tuple[Step, Sequence[Tensor], list[Call]]:
+def _prepared(job: Job, passes: str, device: torch.device) -> tuple[Step, Sequence[Tensor], list[Call]]:
     # The cache would hold the last job's tensors until this one's were all made.
     _prepared.cache_clear()
-    step = _step(job, fused, device)
+    step = _step(job, passes, device)
     with tkernels.configure(backend="reference"):
         expected = step()
     with operator_calls() as calls:
