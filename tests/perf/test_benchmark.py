@@ -63,7 +63,8 @@ def test_whatever_stops_an_implementation_is_listed_and_it_gets_no_figures():
         }.items()
     )
     assert all((run.cost is None) == (run.status != "ok") for run in report.results[0].runs)
-    assert "absent ModuleNotFoundError: No module named" in summary.for_console(report)
+    assert "absent" in summary.for_console(report)
+    assert report.results[0].find("Liger", "forward").note.startswith("ModuleNotFoundError: No module named")
 
 
 def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
@@ -107,6 +108,9 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
     *_, report = benchmark.run([job], None)
     assert job.shape == (1024,)
     assert list(statuses(report).values()) == ["ok", "ok", "unsupported", "ok"]
+    (result,) = report.results
+    assert result.floor_bytes == {"forward": 12 * 1024, "forward+backward": 24 * 1024, "fused": 20 * 1024}
+    assert result.gain(result.runs[0]) == 12 / 40
 
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():

@@ -27,7 +27,7 @@ from tkernels.perf.text import first_line
 # Elements. Timed sizes go from bound by the host to many times the L2, with those that the targets need first,
 # in case the run is cut short. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
-QUICK_COUNTED, FULL_COUNTED = (2**12, 2**16), (2**12, 2**14, 2**16, 2**18, 2**20)
+QUICK_COUNTED, FULL_COUNTED = (2**12, 2**16), (2**12, 2**14, 2**16, 2**18)
 # Above this the wall time is the device time.
 LARGEST_WALL_TIMED = 2**20
 
@@ -71,13 +71,17 @@ def _measure(job: Job, rig: Rig | None) -> Result:
     op, workload, shape = job
     make = op.cases[workload.case].make
     sketch = make(Sampler(workload.dtype, "meta"), shape)
-    whole = op.floor_bytes(sketch)
-    floors = {FORWARD: whole - sum(footprint(sketch[name]) for name in op.differentiable)}
-    floors |= {BOTH: whole, FUSED: whole} if op.differentiable else {}
     with planning_for(rig.gpu if rig else H100):
         sources: list[str] = sorted({launch.plan.source for _, launch in launches_of(op, sketch)})
     result = Result(
-        op.name, workload.case, str(workload.dtype).removeprefix("torch."), shape, floors, op.flops(sketch), sources, []
+        op.name,
+        workload.case,
+        str(workload.dtype).removeprefix("torch."),
+        shape,
+        _floors(op, sketch),
+        op.flops(sketch),
+        sources,
+        [],
     )
     if rig and bytes_to_check(shape, workload.dtype) > rig.free_bytes():
         result.runs.append(Run(OURS, FORWARD, "out of memory", "too large to check on this device"))
@@ -91,6 +95,16 @@ def _measure(job: Job, rig: Rig | None) -> Result:
             if passes != FUSED or name == OURS:
                 result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, rig))
     return result
+
+
+def _floors(op: Op, sketch: Arguments) -> dict[str, int]:
+    """A fused call here gets a number for its upstream gradient, and a forward has no gradients at all."""
+    whole = op.floor_bytes(sketch)
+    if not op.differentiable:
+        return {FORWARD: whole}
+    value = op.function(**sketch)
+    fused = whole - (footprint(value) if value.ndim else 0)
+    return {FORWARD: fused - sum(footprint(sketch[name]) for name in op.differentiable), BOTH: whole, FUSED: fused}
 
 
 def _implementations(op: Op, rig: Rig | None) -> dict[str, Callable[[], Callable[..., Any]]]:

@@ -44,7 +44,10 @@ def draw(report: Report, folder: Path) -> list[Path]:
                 ),
                 "by-size": curves("memory traffic by size", "bytes / floor", _over_floor, 1, "floor"),
                 "saving": bars(
-                    "traffic saved", "eager's bytes / bytes (higher is better)", Result.gain, "level with eager"
+                    "traffic saved",
+                    "eager's bytes / bytes (higher is better; gamma: against eager's forward alone)",
+                    Result.gain,
+                    "level with eager",
                 ),
                 "launches": bars("launches", "launches (lower is better)", _launches),
             }
@@ -55,7 +58,10 @@ def draw(report: Report, folder: Path) -> list[Path]:
                     "throughput", "useful GB/s", Result.gigabytes_per_second, ceiling, "copy bandwidth"
                 ),
                 "speed-up": bars(
-                    "speed-up", "eager's device time / device time (higher is better)", Result.gain, "level with eager"
+                    "speed-up",
+                    "eager's time / time (higher is better; gamma: against eager's forward alone)",
+                    Result.gain,
+                    "level with eager",
                 ),
                 "wall-time": bars(
                     "small calls",

@@ -107,7 +107,10 @@ class Result:
         return self.floor_bytes[run.passes] / run.device_us.median / 1e3 if run.device_us else None
 
     def gain(self, run: Run, over: str = EAGER) -> float | None:
+        """A peer that has no gradient is compared by its forward alone, which can only flatter it."""
         other = self.find(over, run.passes)
+        if other and other.status == "unsupported":
+            other = self.find(over, FORWARD)
         return other.cost / run.cost if other and other.cost and run.cost else None
 
 

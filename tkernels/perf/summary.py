@@ -25,7 +25,7 @@ def for_console(report: Report) -> str:
     shown = [
         (result, [run for run in result.runs if run.status != "ok" or run in result.whole_runs]) for result in largest
     ]
-    parts = [report.title, for_terminal(_runs(report, shown)), textwrap.fill(_method(report), 110)]
+    parts = [report.title, for_terminal(_runs(report, shown, notes=False)), textwrap.fill(_method(report), 110)]
     if report.kind == "timed":
         parts.append(for_terminal(_verdicts(report)))
     return "\n\n".join(parts)
@@ -43,7 +43,7 @@ def write_page(report: Report, folder: Path) -> list[Path]:
         "## Timed targets",
         for_markdown(_verdicts(report)),
         "## All runs",
-        for_markdown(_runs(report, everything)),
+        for_markdown(_runs(report, everything, notes=True)),
     ]
     page = folder / "README.md"
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
@@ -76,7 +76,7 @@ def _verdicts(report: Report) -> Table:
     return ["target", "wanted", "measured", "at elements", "verdict"], rows
 
 
-def _runs(report: Report, groups: list[tuple[Result, list[Run]]]) -> Table:
+def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -> Table:
     figures = (
         ["device us", "vs eager", "of copy", "wall us"]
         if report.ceilings
@@ -87,7 +87,7 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]]) -> Table:
         for index, run in enumerate(sorted(runs, key=lambda run: run.passes != "forward")):
             heading = ["", ""] if index else [result.workload, size(result.shape)]
             peak = _figure(run.peak_bytes and run.peak_bytes / result.elements, "{:.2f}")
-            note = run.note if run.status == "ok" else f"{run.status} {run.note}"
+            note = " ".join(filter(None, ["" if run.status == "ok" else run.status, run.note if notes else ""]))
             rows.append([*heading, run.implementation, run.passes, *_figures(report, result, run), peak, note])
     headers = ["workload", "shape", "implementation", "passes", *figures, "peak B/element", "note"]
     width = len(headers) if any(row[-1] for row in rows) else -1

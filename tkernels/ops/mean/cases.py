@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tkernels.launcher.layout import footprint
 from tkernels.ops.mean.api import fused_mean, mean
-from tkernels.ops.spec import LARGE, Case, Goal, Op, Shape, Workload
+from tkernels.ops.spec import LARGE, Arguments, Case, Goal, Op, Shape, Workload
 
 
 def eager(input: Tensor, dim: int | tuple[int, ...] | None = None, keepdim: bool = False) -> Tensor:
@@ -15,6 +15,12 @@ def eager(input: Tensor, dim: int | tuple[int, ...] | None = None, keepdim: bool
 def _case(shape: Shape, **options: Any) -> Case:
     # Away from 0, where a mean cancels and its relative error says nothing.
     return Case(shape, lambda draw, shape: {"input": draw.normal(shape, mean=1.0), **options})
+
+
+def _floor_bytes(arguments: Arguments) -> int:
+    """Read the input and write its gradient. Unless it is a scalar, write the result and read its gradient."""
+    result = eager(**arguments)
+    return 2 * footprint(arguments["input"]) + (2 * footprint(result) if result.ndim else 0)
 
 
 MEAN = Op(
@@ -32,8 +38,7 @@ MEAN = Op(
         Workload("last axis", torch.bfloat16, lambda elements: (max(elements // 4099, 1), 4099)),
         Workload("first axis", torch.float32, lambda elements: (elements // 256, 256)),
     ],
-    # The result is small beside these in every workload.
-    floor_bytes=lambda arguments: 2 * footprint(arguments["input"]),
+    floor_bytes=_floor_bytes,
     axes="the shape of the input",
     ranks=range(65),
     flops=lambda arguments: arguments["input"].numel(),
