@@ -5,7 +5,7 @@ import torch
 import triton
 
 from tests.cli.support import tkernels
-from tests.support import each_op, plainest
+from tests.support import each_op, plainest, upstream_for
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
@@ -34,7 +34,7 @@ def test_explain_reads_a_shape_as_people_type_it(shape):
 @each_op()
 def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpreted, op):
     arguments = plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)
-    interpreted.run(op.step, op.function, arguments, torch.ones(()))
+    interpreted.run(op.step, op.function, arguments, upstream_for(op, arguments))
     predicted = [launch.least_bytes for name, launch in launches_of(op, arguments) if name != "fused"]
     assert predicted == [event.distinct for event in interpreted.meter.events]
 

@@ -73,7 +73,9 @@ def test_nothing_is_tuned_unless_asked_or_during_capture(rig, monkeypatch):
     assert rig.timings > 0
 
 
-def test_cpu_tensors_have_no_rig():
+def test_cpu_tensors_are_not_tuned_even_behind_a_number(interpreted):
+    with tk.configure(autotune=True):
+        assert tk.gammaincc(2.0, torch.zeros(1)) == 1
     assert first_use.rig_for(torch.device("cpu")) is None
 
 

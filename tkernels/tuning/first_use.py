@@ -34,7 +34,10 @@ def rig_for(device: torch.device) -> Rig | None:
 
 def tune_missing(call: Call) -> None:
     signature = (call.func, *map(_signature, call.args))
-    if signature in _settled_signatures or (rig := rig_for(call.args[0].device)) is None:
+    if signature in _settled_signatures:
+        return
+    rig = rig_for(next(value.device for value in call.args if isinstance(value, torch.Tensor)))
+    if rig is None:
         return
     with rig.session():
         # Timing would break a capture. The bucket waits for a call outside one.
