@@ -110,9 +110,9 @@ def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind
     assert_accurate(op, arguments, torch.zeros_like(upstream) + grad_output, actual)
 
 
-@each_op(lambda op: op.fused)
-def test_fused_works_in_inference_mode(backend, op):
+@each_case(lambda op: op.fused)
+def test_fused_works_in_inference_mode(backend, op, case):
     with torch.inference_mode():
-        actual = op.fused(**backend.arguments(plainest(op)))
-    arguments = backend.arguments(plainest(op))
+        actual = op.fused(**backend.arguments(case))
+    arguments = backend.arguments(case)
     assert_accurate(op, arguments, filled_like_value(op, arguments, 1.0), actual)

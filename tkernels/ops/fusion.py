@@ -27,11 +27,12 @@ def value_and_gradient(
     def seed(value: Tensor) -> Tensor:
         return torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
 
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+    if torch.compiler.is_compiling():
         value, pull_back = torch.func.vjp(reference, input.detach())[:2]
         return value, pull_back(seed(value))[0]
-    # torch.func refuses to run under checkpointing's hooks, and this short-lived graph should not use them.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+    # torch.func refuses to run under checkpointing's hooks, and in torch 2.11 gives zeros in inference mode.
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with torch.inference_mode(False), torch.enable_grad(), plain_saving:
         leaf = (input.clone() if input.is_inference() else input).detach().requires_grad_()
         value = reference(leaf)
-    return value.detach(), torch.autograd.grad(value, leaf, seed(value))[0]
+        return value.detach(), torch.autograd.grad(value, leaf, seed(value))[0]

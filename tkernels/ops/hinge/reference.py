@@ -26,5 +26,6 @@ def hinge_loss(
     if options.squared:
         losses = losses.square()
     if weight is not None:
-        losses = losses * weight.to(dtype)
+        # Autograd cannot save a tensor that was made in inference mode, but it can save a copy.
+        losses = losses * weight.to(dtype, copy=True)
     return reduce(losses, options.reduction, input.numel(), options.divisor, divisor_tensor)
