@@ -1,0 +1,56 @@
+"""Softmax over the rows of [rows, columns] tiles of widened logits, in which an absent lane is -inf.
+
+A row is known by two numbers: its `peak`, the largest logit, and its `total`, the sum of exp(logit - peak). They
+are never folded into one logsumexp, whose rounding would cost the probabilities a digit for each digit of the peak.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def exp_below(value, peak):
+    """exp(value - peak). Subtracting first is exact near the peak, however large that is."""
+    if value.dtype == tl.float64:
+        power = tl.exp(value - peak)
+    else:
+        power = tl.exp2((value - peak) * LOG2_E)
+    return power
+
+
+@triton.jit
+def no_logits(ROWS: tl.constexpr, DTYPE: tl.constexpr):
+    """The peak and total of empty rows. The peak is finite, so that a tile of -inf adds 0 rather than NaN."""
+    LOWEST: tl.constexpr = -1.7976931348623157e308 if DTYPE == tl.float64 else -3.4028234663852886e38
+    return tl.full((ROWS,), LOWEST, DTYPE), tl.zeros((ROWS,), DTYPE)
+
+
+@triton.jit
+def absorb(peak, total, logits):
+    """The peak and total with one more tile. The maximum skips a NaN, and the total keeps it."""
+    higher = tl.maximum(peak, tl.max(logits, 1))
+    return higher, total * exp_below(peak, higher) + tl.sum(exp_below(logits, higher[:, None]), 1)
+
+
+@triton.jit
+def surprise(logit, peak, total):
+    """-log(softmax) of one logit in each row."""
+    return (peak - logit) + tl.log(total)
+
+
+@triton.jit
+def per_total(mass, total):
+    """mass / total, correctly rounded, so that a certain label has a slope of exactly 0."""
+    if total.dtype == tl.float64:
+        rate = mass / total
+    else:
+        rate = tl.div_rn(mass, total)
+    return rate
+
+
+@triton.jit
+def softmax_times(logits, peak, rate):
+    """mass * softmax, where `rate` is per_total(mass, total): one division for the row, and none for a logit."""
+    return exp_below(logits, peak[:, None]) * rate[:, None]
