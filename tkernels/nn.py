@@ -1,14 +1,18 @@
 """The losses as modules. Options go to the constructor; `normalizer` changes by the step, so goes to the call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.gamma.api import gamma_nll_loss
 from tkernels.ops.hinge.api import hinge_loss
+from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.reduction import parse_reduction
 
-__all__ = ["GammaNLLLoss", "HingeLoss", "NLLLoss"]
+__all__ = ["CrossEntropyLoss", "GammaNLLLoss", "HingeLoss", "LinearCrossEntropyLoss", "NLLLoss"]
 
 
 class _Loss(torch.nn.Module):
@@ -19,7 +23,10 @@ class _Loss(torch.nn.Module):
         self.reduction = parse_reduction(reduction)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._shown}
 
 
 class _WeightedLoss(_Loss):
@@ -28,6 +35,86 @@ class _WeightedLoss(_Loss):
     def __init__(self, weight: Tensor | None, reduction: str) -> None:
         super().__init__(reduction=reduction)
         self.register_buffer("weight", weight)
+
+
+class CrossEntropyLoss(_WeightedLoss):
+    """`tkernels.cross_entropy` as a module. `weight` is a buffer."""
+
+    _shown = ("ignore_index", "reduction", "label_smoothing", "logit_scale", "softcap", "z_loss", "dim", "inplace")
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        dim: int = 1,
+        inplace: bool = False,
+    ) -> None:
+        super().__init__(weight, reduction)
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.dim = dim
+        self.inplace = inplace
+
+    def forward(self, input: Tensor, target: Tensor, *, normalizer: float | Tensor | None = None) -> Tensor:
+        return cross_entropy(input, target, self.weight, normalizer=normalizer, **self._options())
+
+
+class LinearCrossEntropyLoss(_WeightedLoss):
+    """`tkernels.linear_cross_entropy` as a module. `weight` is a buffer. The head stays the model's, as it may be tied."""
+
+    _shown = (
+        "ignore_index",
+        "reduction",
+        "label_smoothing",
+        "logit_scale",
+        "softcap",
+        "z_loss",
+        "memory_budget",
+        "skip_ignored",
+    )
+
+    def __init__(
+        self,
+        *,
+        weight: Tensor | None = None,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        memory_budget: int | None = None,
+        skip_ignored: bool = False,
+    ) -> None:
+        super().__init__(weight, reduction)
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
+        self.memory_budget = memory_budget
+        self.skip_ignored = skip_ignored
+
+    def forward(
+        self,
+        input: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+    ) -> Tensor:
+        given = {"linear_bias": linear_bias, "weight": self.weight, "normalizer": normalizer, **self._options()}
+        return linear_cross_entropy(input, linear_weight, target, **given)
 
 
 class GammaNLLLoss(_Loss):
@@ -63,15 +150,7 @@ class HingeLoss(_WeightedLoss):
         self.squared = squared
 
     def forward(self, input: Tensor, target: Tensor, *, normalizer: float | Tensor | None = None) -> Tensor:
-        return hinge_loss(
-            input,
-            target,
-            margin=self.margin,
-            squared=self.squared,
-            weight=self.weight,
-            reduction=self.reduction,
-            normalizer=normalizer,
-        )
+        return hinge_loss(input, target, weight=self.weight, normalizer=normalizer, **self._options())
 
 
 class NLLLoss(_WeightedLoss):
@@ -94,13 +173,4 @@ class NLLLoss(_WeightedLoss):
         self.dim = dim
 
     def forward(self, input: Tensor, target: Tensor, *, normalizer: float | Tensor | None = None) -> Tensor:
-        return nll_loss(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            log_input=self.log_input,
-            dim=self.dim,
-            normalizer=normalizer,
-        )
+        return nll_loss(input, target, self.weight, normalizer=normalizer, **self._options())

@@ -62,7 +62,7 @@ def _interpreted_language() -> Iterator[None]:
         for name, method in list(vars(tl.tensor).items()):
             if isinstance(method, triton.KernelInterface):
                 patches.set_attr(tl.tensor, name, _as_method(method))
-        patches.set_attr(interpreter, "_patch_lang_tensor", _with_index(interpreter._patch_lang_tensor))
+        patches.set_attr(interpreter, "_patch_lang_tensor", _with_conversions(interpreter._patch_lang_tensor))
         patches.set_attr(interpreter, "_patch_lang_core", hints.verifying(interpreter._patch_lang_core))
         # The overflow checks triple the cost of index arithmetic, and cannot fire unless `debug` is set.
         builder = interpreter.interpreter_builder
@@ -77,11 +77,12 @@ def _as_method(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: _call_device_function(function, *args, **kwargs)
 
 
-def _with_index(patch_tensor: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses."""
-
+def _with_conversions(patch_tensor: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     def patch(tensor: Any, patches: Any) -> None:
         patch_tensor(tensor, patches)
+        # Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 refuses.
         patches.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+        # tl.load asks `if other`, which would take a tile of one 0 for no `other` at all.
+        patches.set_attr(tensor, "__bool__", lambda self: self.type.is_block() or bool(self.handle.data.item()))
 
     return patch

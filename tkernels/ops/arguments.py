@@ -34,7 +34,10 @@ def require_tensor(name: str, value: object, types: Types, beside: Tensor | None
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if type(value).__name__ == "DTensor":
-        raise TypeError(f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() or .to_local() on it")
+        raise TypeError(
+            f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() on it or, "
+            "if it is split by class, .to_local() and a loss of tkernels.distributed"
+        )
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got layout {value.layout}")
     if value.dtype not in types.members:
@@ -79,11 +82,14 @@ def finite_number(name: str, value: object, expected: str = "a number") -> float
     return real
 
 
+def is_symbolic(value: float) -> bool:
+    """Whether torch.compile has seen `value` change."""
+    return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
+
+
 def if_symbolic(value: float, input: Tensor) -> Tensor | None:
-    """`value` as a tensor, if torch.compile has seen it change. As a float, each value would need its own graph."""
-    if torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(value):
-        return input.new_ones((), dtype=torch.float64) * value
-    return None
+    """`value` as a tensor, if it is symbolic. As a float, each value would need its own graph."""
+    return input.new_ones((), dtype=torch.float64) * value if is_symbolic(value) else None
 
 
 def integer(name: str, value: object) -> int:

@@ -28,6 +28,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     torch.dtype: "ScalarType",
     bool: "bool",
     str: "str",
+    str | None: "str?",
     int: "int",
     int | None: "int?",
     float: "float",
@@ -58,19 +59,24 @@ class Operator:
         self.registered.register_fake(lambda *flat: next(steps(*self.regroup(flat))))
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
-        if _needs_dispatcher(arguments):
+        if needs_dispatcher(arguments):
             outputs: list[Tensor] = self.registered(*arguments[:-1], *arguments[-1])
             return outputs
         return self.run(*arguments)
 
     def run(self, *arguments: Any) -> list[Tensor]:
+        self.prepare(*arguments)
+        return self.compute(*arguments)
+
+    def prepare(self, *arguments: Any) -> None:
+        """Offer the call for tuning. Code that does the same work in place, and so cannot be repeated, calls this."""
         for calls in _observers:
             calls.append(functools.partial(self.compute, *arguments))
-        if autotune():
+        # Ranks that repeated a collective unequally often would hang.
+        if autotune() and getattr(arguments[-1], "group", None) is None:
             from tkernels.tuning.first_use import tune_missing
 
             tune_missing(functools.partial(self.compute, *arguments))
-        return self.compute(*arguments)
 
     def compute(self, *arguments: Any) -> list[Tensor]:
         # Unpacking asks for a second item, which runs the generator to its end.
@@ -87,6 +93,7 @@ class Differentiable:
 
     `keep(outputs, *arguments)` returns the tensors, and any other state, that the gradient needs.
     `gradients(upstream, tensors, state)` returns those of the leading arguments.
+    `with_graph` does the same under create_graph=True, or returns None if it cannot.
     """
 
     def __init__(
@@ -94,19 +101,20 @@ class Differentiable:
         forward: Operator,
         keep: Callable[..., Kept],
         gradients: Callable[[Tensor, Sequence[Any], Any], Sequence[Tensor | None]],
+        with_graph: Callable[[Tensor, Sequence[Any], Any], Sequence[Tensor | None] | None] = lambda *_: None,
     ) -> None:
         def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
             tensors, ctx.state = keep(outputs, *arguments)
             ctx.save_for_backward(*tensors)
 
         def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+            leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, ctx.saved_tensors, ctx.state)
             # once_differentiable would let a gradient penalty through with its second derivative missing.
-            if torch.is_grad_enabled():
+            if leading is None:
                 raise RuntimeError(
                     f"the kernels of {forward.name} have no double backward; for create_graph=True, "
                     "compute it under tkernels.configure(backend='reference')"
                 )
-            leading = gradients(upstream, ctx.saved_tensors, ctx.state)
             # torch takes an empty list of axes for a list of tensors, and wants a list of gradients back.
             return (*leading, *[[] if need == [] else None for need in ctx.needs_input_grad[len(leading) :]])
 
@@ -127,7 +135,7 @@ class Differentiable:
         forward.registered.register_autograd(lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        value: Tensor = self._forward(*arguments)[0] if _needs_dispatcher(arguments) else self._apply(*arguments)
+        value: Tensor = self._forward(*arguments)[0] if needs_dispatcher(arguments) else self._apply(*arguments)
         return value
 
 
@@ -141,7 +149,7 @@ def operator_calls() -> Iterator[list[Call]]:
         _observers.pop()
 
 
-def _needs_dispatcher(arguments: Sequence[Any]) -> bool:
+def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     """A kernel sees only memory. The dispatcher unwraps subclasses, and makes lazy negations and zeros real."""
     if torch.compiler.is_compiling():
         return True

@@ -1,13 +1,12 @@
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
-from tkernels.ops import arguments
+from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels.ops import arguments, labels
 from tkernels.ops.fusion import split_grad_output, value_and_gradient
 from tkernels.ops.nll import reference
 from tkernels.ops.nll.options import Options
 from tkernels.ops.reduction import parse_normalizer, parse_reduction
-from tkernels.ops.values import reject
 
 if HAS_TRITON:
     from tkernels.ops.nll import operators
@@ -97,30 +96,12 @@ def _parse(
 ) -> tuple[Tensor, Tensor | None, Options]:
     arguments.require_tensor("input", input, arguments.FLOATS)
     arguments.require_tensor("target", target, arguments.INTEGERS, input)
-    if input.ndim == 0:
-        raise ValueError("input must have a class axis; got a 0-d tensor")
-    dim = 0 if input.ndim == 1 and dim == 1 else arguments.axis("dim", dim, input.ndim)
-    shape = input.shape
-    classes, rows = shape[dim], shape[:dim] + shape[dim + 1 :]
-    if target.shape != rows:
-        raise ValueError(
-            f"target must have shape {list(rows)}, which is input's {list(shape)} without its class axis "
-            f"dim={dim}; got {list(target.shape)}"
-        )
-    if classes == 0 and target.numel() > 0:
-        raise ValueError(f"input must have at least one class on axis {dim}; got shape {list(shape)}")
-    if weight is not None:
-        arguments.require_tensor("weight", weight, arguments.FLOATS, input)
-        arguments.require_constant("weight", weight)
-        if weight.shape != (classes,):
-            raise ValueError(f"weight must have shape [{classes}], one per class; got {list(weight.shape)}")
-    if ignore_index is not None:
-        ignore_index = arguments.integer("ignore_index", ignore_index)
+    dim = labels.parse_class_axis(input, dim)
+    labels.require_label_shape(target, input, dim)
+    labels.require_classes(input, dim)
+    labels.require_class_weights(weight, input.shape[dim], input)
+    ignore_index = labels.parse_ignore_index(ignore_index)
     reduction = parse_reduction(reduction)
     divisor, divisor_tensor = parse_normalizer(normalizer, reduction, input)
     options = Options(dim, ignore_index, arguments.flag("log_input", log_input), reduction, divisor)
-    if checks_values(target):
-        _, bad = reference.classify(target, classes, ignore_index)
-        rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
-        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
-    return target, divisor_tensor, options
+    return labels.checked_labels(target, input.shape[dim], ignore_index), divisor_tensor, options

@@ -5,16 +5,9 @@ from torch import Tensor
 
 from tkernels._settings import checks_values
 from tkernels.ops.arguments import wide
+from tkernels.ops.labels import classify
 from tkernels.ops.nll.options import Options, probability_floors
 from tkernels.ops.reduction import reduce
-
-
-def classify(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor]:
-    """Which labels count, and which are bad. The rest are ignored."""
-    label = target.long()
-    wanted = torch.ones_like(label, dtype=torch.bool) if ignore_index is None else label != ignore_index
-    in_range = (label >= 0) & (label < classes)
-    return wanted & in_range, wanted & ~in_range
 
 
 def nll_loss(

@@ -1,0 +1,1 @@
+"""The formula, its tiles, the kernels that sweep them, and their schedules."""

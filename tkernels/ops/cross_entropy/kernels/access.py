@@ -1,0 +1,121 @@
+"""Bring the formula its operands. A tile is the (offset, column, mask) of `blocks.matrix`."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.labels import read_labels
+from tkernels.blocks.numerics import widen
+from tkernels.blocks.reduction import averaged, store_partial
+from tkernels.blocks.strided import offsets, times
+from tkernels.ops.cross_entropy.kernels.formula import Dials, Targets, gradient, label_alone, soft_capped
+
+
+@triton.jit
+def read_dials(numbers, pointer, DTYPE: tl.constexpr):
+    """The dials come as numbers, unless only the device knows them."""
+    values = ()
+    for index in tl.static_range(len(numbers)):
+        if pointer is not None:
+            values += (tl.load(pointer + index).to(DTYPE),)
+        else:
+            values += (numbers[index].to(DTYPE),)
+    return Dials(values[0], values[1], values[2], values[3], values[4])
+
+
+@triton.jit
+def read_targets(labels, weights, row, sizes, live, classes, ignore_index, DTYPE: tl.constexpr):
+    if labels is not None:
+        label, weight, counts, bad = read_labels(labels, weights, row, sizes, live, classes, ignore_index)
+        targets = Targets(tl.where(counts, label, -1), weight.to(DTYPE), counts | bad, bad)
+    else:
+        targets = Targets(tl.full(row.shape, -1, tl.int64), tl.zeros(row.shape, DTYPE), live, live & ~live)
+    return targets
+
+
+@triton.jit
+def read_logits(addresses, mask, dials, CAPPED: tl.constexpr, EVICT: tl.constexpr):
+    z = widen(tl.load(addresses, mask, eviction_policy=EVICT)) * dials.logit_scale
+    if CAPPED:
+        z = soft_capped(z, dials.softcap)
+    return tl.where(mask, z, float("-inf"))
+
+
+@triton.jit
+def read_label_logits(first_logits, class_stride, targets, mine, dials, CAPPED: tl.constexpr):
+    """Start the rows' summaries. One gather for a row is cheaper than a comparison for every logit."""
+    found = mine & (targets.label >= 0)
+    logit = read_logits(first_logits + targets.label * class_stride, found, dials, CAPPED, "")
+    return label_alone(logit, tl.where(found, targets.weight * dials.on_target, 0.0))
+
+
+@triton.jit
+def beside(operand, row, sizes, tile):
+    """A tile's addresses in another tensor: (pointer,) if laid out as the logits, else (pointer, class stride, ...)."""
+    offset, column, _ = tile
+    if len(operand) > 1:
+        offset = offsets(row, sizes, operand[2:])[:, None] + column.to(tl.int64) * operand[1]
+    return operand[0] + offset
+
+
+@triton.jit
+def read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED: tl.constexpr):
+    """The mass of each class apart from any label's, or a scalar 0 if there is none."""
+    _, column, mask = tile
+    if probabilities is not None or SMOOTHED:
+        masses = tl.broadcast_to(dials.spread, mask.shape)
+        if probabilities is not None:
+            masses += dials.on_target * tl.load(beside(probabilities, row, sizes, tile), mask).to(masses.dtype)
+        if weights is not None:
+            masses *= tl.load(weights[0] + column.to(tl.int64) * weights[1], mask).to(masses.dtype)
+        masses = tl.where(mask, masses, 0.0)
+    else:
+        masses = tl.zeros((), dials.spread.dtype)
+    return masses
+
+
+@triton.jit
+def read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, wanted, dials):
+    factor = averaged(scale.to(dials.logit_scale.dtype) * dials.logit_scale, divisor, divisor_pointer)
+    return tl.where(wanted, times(factor, upstream, row, sizes, wanted), 0.0)
+
+
+@triton.jit
+def write_gradient(
+    logits,
+    probabilities,
+    weights,
+    grads,
+    row,
+    sizes,
+    tile,
+    pullback,
+    dials,
+    CAPPED: tl.constexpr,
+    SMOOTHED: tl.constexpr,
+):
+    """Read a tile for the last time, and store its gradient."""
+    offset, column, mask = tile
+    wanted = mask & pullback.targets.wanted[:, None]
+    z = read_logits(logits + offset, wanted, dials, CAPPED, "evict_first")
+    masses = read_masses(probabilities, weights, row, sizes, (offset, column, wanted), dials, SMOOTHED)
+    tl.store(beside(grads, row, sizes, tile), gradient(z, masses, column, pullback, dials, CAPPED), mask)
+
+
+@triton.jit
+def store_losses(losses, partials, partial_counts, loss, weight, slot, live, divisor, divisor_pointer):
+    if losses is not None:
+        tl.store(losses + slot, loss, live)
+    elif partial_counts is not None:
+        counted = tl.sum(weight)
+        tl.store(partial_counts + tl.program_id(0), counted)
+        store_partial(partials, tl.sum(loss), counted, None)
+    else:
+        store_partial(partials, tl.sum(loss), divisor, divisor_pointer)
+
+
+@triton.jit
+def store_kept(kept, peak, rate, slot, live):
+    """The two numbers from which the backward rebuilds a row's gradient."""
+    if kept is not None:
+        tl.store(kept + 2 * slot, peak, live)
+        tl.store(kept + 2 * slot + 1, rate, live)

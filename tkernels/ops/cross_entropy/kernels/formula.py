@@ -1,0 +1,134 @@
+"""One formula for every kind of target.
+
+A target puts a mass m on each class: weight * ((1 - smoothing) * y + smoothing / classes), where y is one-hot or a
+probability. With logits z, their logsumexp s, and M the sum of m,
+
+    loss = sum(m * (s - z)) + z_loss * s^2
+    dloss/dz = (M + 2 * z_loss * s) * softmax(z) - m
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits, per_total, softmax_times
+
+
+class Dials(NamedTuple):
+    """The numbers that a schedule may change. A class has mass weight * (on_target * y + spread)."""
+
+    logit_scale: Any
+    softcap: Any
+    z_loss: Any
+    on_target: Any
+    spread: Any
+
+
+class Targets(NamedTuple):
+    """Per row. `label` is -1 unless it is one of these classes. A row is `wanted` unless it is absent or ignored."""
+
+    label: Any
+    weight: Any
+    wanted: Any
+    bad: Any
+
+
+class Summary(NamedTuple):
+    """All that the loss needs of some classes of a row. `pull` is sum(m * (peak - z)), whose terms never cancel."""
+
+    peak: Any
+    total: Any
+    mass: Any
+    pull: Any
+
+
+class Pullback(NamedTuple):
+    """All that the gradient needs of a row. `factor` is what the chain rule multiplies its slopes by."""
+
+    peak: Any
+    rate: Any
+    factor: Any
+    targets: Targets
+
+
+@triton.jit
+def soft_capped(z, cap):
+    """cap * tanh(z / cap), as a base less a correction, so that small logits keep their relative accuracy."""
+    x = z * (1 / cap)
+    square = x * x
+    # Lambert's continued fraction: tanh(x) = x / (1 + x^2 / (3 + x^2 / (5 + ...))).
+    DEPTH: tl.constexpr = 9 if z.dtype == tl.float64 else 5
+    above, below = square + (2 * DEPTH - 3) * (2 * DEPTH - 1), 2.0 * DEPTH - 1
+    for level in tl.static_range(DEPTH - 2, 0, -1):
+        rest = square * below
+        above, below = (2 * level - 1) * above + rest, above
+    growth = tl.exp(2 * tl.abs(x)) if z.dtype == tl.float64 else tl.exp2(tl.abs(x) * (2 * LOG2_E))
+    small = square < 0.5
+    base = tl.where(small, z, tl.where(z < 0, -cap, cap))
+    return base - base * (tl.where(small, rest, 2.0) / tl.where(small, above, growth + 1))
+
+
+@triton.jit
+def weigh(mass, gap):
+    """A class without mass costs nothing, even if its logit is -inf."""
+    return tl.where(mass == 0, 0.0, mass * gap)
+
+
+@triton.jit
+def label_alone(logit, mass):
+    """The summary to start from. The label's share of the total comes later, with its tile."""
+    lowest, total = no_logits(logit.shape[0], logit.dtype)
+    peak = tl.maximum(lowest, logit)
+    return Summary(peak, total, mass, weigh(mass, peak - logit))
+
+
+@triton.jit
+def with_tile(summary, z, masses):
+    """`masses` is a tile too, or a scalar 0 if all mass is on the labels."""
+    peak, total = absorb(summary.peak, summary.total, z)
+    mass, pull = summary.mass, summary.pull + weigh(summary.mass, peak - summary.peak)
+    if len(masses.shape) == 2:
+        mass += tl.sum(masses, 1)
+        pull += tl.sum(weigh(masses, peak[:, None] - z), 1)
+    return Summary(peak, total, mass, pull)
+
+
+@triton.jit
+def with_shares(summary, shares):
+    """`shares` holds a tile of summaries: one for each row, and each part of its classes."""
+    peak = tl.maximum(summary.peak, tl.max(shares.peak, 1))
+    total = tl.sum(shares.total * exp_below(shares.peak, peak[:, None]), 1)
+    pull = tl.sum(shares.pull + weigh(shares.mass, peak[:, None] - shares.peak), 1)
+    return Summary(
+        peak,
+        summary.total * exp_below(summary.peak, peak) + total,
+        summary.mass + tl.sum(shares.mass, 1),
+        summary.pull + weigh(summary.mass, peak - summary.peak) + pull,
+    )
+
+
+@triton.jit
+def loss_and_rate(summary, targets, z_loss):
+    """Each row's loss, and the factor of exp(z - peak) in its gradient. Both are 0 if ignored, and NaN if bad."""
+    log_total = tl.log(summary.total)
+    logsumexp = summary.peak + log_total
+    drift = z_loss * logsumexp
+    loss = summary.mass * log_total + summary.pull + drift * logsumexp
+    rate = per_total(summary.mass + 2 * drift, summary.total)
+    counts, otherwise = targets.wanted & ~targets.bad, tl.where(targets.bad, float("nan"), 0.0)
+    return tl.where(counts, loss, otherwise), tl.where(counts, rate, otherwise)
+
+
+@triton.jit
+def gradient(z, masses, column, pullback, dials, CAPPED: tl.constexpr):
+    """The label's p - 1 cancels here, before anything is rounded to 16 bits."""
+    peak, rate, factor, targets = pullback
+    slope = softmax_times(z, peak, rate) - masses
+    on_label = column == targets.label.to(column.dtype)[:, None]
+    slope = tl.where(on_label, slope - (targets.weight * dials.on_target)[:, None], slope)
+    if CAPPED:
+        tanh = z * (1 / dials.softcap)
+        # The floor is for rows that were not read, whose z is -inf.
+        slope *= tl.maximum(1 - tanh * tanh, 0.0)
+    return slope * factor[:, None]

@@ -1,0 +1,163 @@
+"""The passes over a batch, by the kernels. Each fills tensors that it is given; `twin.py` has the same in torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.blocks.reduction import finish, partials_for
+from tkernels.launcher.layout import Matrix, as_matrix, flatten, operand
+from tkernels.launcher.plan import Plan, Problem, gpu_for
+from tkernels.ops.arguments import wide
+from tkernels.ops.cross_entropy import sharding
+from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, ROWS, SHARES, should_split
+from tkernels.ops.cross_entropy.options import Batch
+
+
+def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor) -> None:
+    walk, (walked,) = flatten(labels, labels)
+    plan = COUNT.plan(Problem((walk.total,), counted.dtype), labels.device)
+    partials = partials_for(counted, plan)
+    COUNT.launch(
+        plan,
+        labels.device,
+        labels=walked,
+        weights=operand(weight),
+        partials=partials,
+        count=walk.total,
+        sizes=walk.sizes,
+        classes=classes,
+        ignore_index=ignore_index,
+    )
+    finish(partials, counted, 1.0, None)
+
+
+def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | None) -> None:
+    matrix, arguments = _describe(batch)
+    if _is_split(batch, matrix):
+        _merge(batch, _shares(batch, matrix, arguments), loss, kept, counted)
+    else:
+        _whole_rows(batch, matrix, {**arguments, "upstream": None, "grads": None, "scale": 1.0}, loss, kept, counted)
+
+
+def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
+    matrix, arguments = _describe(batch, grad, upstream)
+    device = grad.device
+    plan = BACKWARD.plan(Problem(matrix.shape, grad.dtype, matrix.direction), device)
+    BACKWARD.launch(plan, device, **arguments, **_divisor(batch), kept=kept, scale=scale)
+
+
+def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
+    matrix, arguments = _describe(batch, grad, upstream)
+    counted = loss.new_empty(()) if batch.must_count else None
+    divided = batch if counted is None else batch._replace(divisor_tensor=counted)
+    if _is_split(batch, matrix):
+        kept = loss.new_empty((*batch.rows, 2))
+        forward(batch, loss, kept, counted)
+        backward(divided, kept, upstream, scale, grad)
+        return
+    if counted is not None:
+        count(batch.target, batch.weight, batch.classes, batch.options.ignore_index, counted)
+    _whole_rows(divided, matrix, {**arguments, "scale": scale}, loss, None, None)
+
+
+def _is_split(batch: Batch, matrix: Matrix) -> bool:
+    return batch.options.group is not None or should_split(matrix.shape, matrix.direction, gpu_for(batch.logits.device))
+
+
+def _whole_rows(
+    batch: Batch, matrix: Matrix, arguments: dict[str, Any], loss: Tensor, kept: Tensor | None, counted: Tensor | None
+) -> None:
+    logits, variant = batch.logits, matrix.direction
+    if arguments["grads"] is not None:
+        rich = arguments["CAPPED"] or arguments["SMOOTHED"] or batch.probabilities is not None
+        variant += " gradient rich" if rich or len(arguments["grads"]) > 1 else " gradient"
+    plan = ROWS.plan(Problem(matrix.shape, logits.dtype, variant), logits.device)
+    outputs = _loss_outputs(batch, plan, loss, counted)
+    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept)
+    _finish(batch, outputs, loss, counted)
+
+
+def _shares(batch: Batch, matrix: Matrix, arguments: dict[str, Any]) -> Tensor:
+    logits, group = batch.logits, batch.options.group
+    # Ranks must send equally many shares, whatever their class counts, so each sends one.
+    variant = matrix.direction if group is None else f"{matrix.direction} unsplit"
+    plan = SHARES.plan(Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant), logits.device)
+    shares = logits.new_empty((plan.grid[1], 4, *batch.rows), dtype=wide(logits.dtype))
+    SHARES.launch(plan, logits.device, **arguments, shares=shares)
+    return shares if group is None else sharding.gather(shares, group)
+
+
+def _merge(batch: Batch, shares: Tensor, loss: Tensor, kept: Tensor | None, counted: Tensor | None) -> None:
+    options = batch.options
+    walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
+    plan = MERGE.plan(Problem((walk.total, len(shares)), shares.dtype), shares.device)
+    outputs = _loss_outputs(batch, plan, loss, counted)
+    MERGE.launch(
+        plan,
+        shares.device,
+        shares=shares,
+        labels=labels,
+        weights=None if counted is None else operand(batch.weight),
+        kept=kept,
+        count=walk.total,
+        sizes=walk.sizes,
+        parts=len(shares),
+        classes=sharding.good_labels(batch),
+        ignore_index=options.ignore_index,
+        z_loss=options.z_loss,
+        z_loss_pointer=None if options.dials is None else options.dials[2],
+        **outputs,
+        **_divisor(batch),
+    )
+    _finish(batch, outputs, loss, counted)
+
+
+def _describe(
+    batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None
+) -> tuple[Matrix, dict[str, Any]]:
+    """The arguments of every kernel that reads logits."""
+    logits, options = batch.logits, batch.options
+    matrix, (labels, factors, slots, probabilities, grads) = as_matrix(
+        logits, (options.dim,), batch.labels, upstream, _contiguous(batch.rows), batch.probabilities, grad
+    )
+
+    def beside(by_row: Any) -> Any:
+        tensor, *strides = by_row
+        if tensor.stride() == logits.stride():
+            return (tensor,)
+        return tensor, tensor.stride(options.dim), *(strides or [0])
+
+    assert slots is not None
+    arguments = {
+        "logits": logits,
+        "labels": labels,
+        "probabilities": probabilities and beside(probabilities),
+        "weights": operand(batch.weight),
+        "slots": slots[1:] or (0,),
+        "ignore_index": options.ignore_index,
+        **dict(zip(("logit_scale", "softcap", "z_loss", "on_target", "spread"), options.numbers, strict=True)),
+        "dials_pointer": options.dials,
+        "CAPPED": options.softcap is not None,
+        "SMOOTHED": options.spread is not None,
+        **matrix.arguments,
+    }
+    return matrix, arguments if grads is None else {**arguments, "grads": beside(grads), "upstream": factors}
+
+
+def _contiguous(shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, device="meta")
+
+
+def _divisor(batch: Batch) -> dict[str, Any]:
+    return {"divisor": batch.options.divisor or 0.0, "divisor_pointer": batch.divisor_tensor}
+
+
+def _loss_outputs(batch: Batch, plan: Plan, loss: Tensor, counted: Tensor | None) -> dict[str, Tensor | None]:
+    losses, total = (loss, None) if batch.options.reduction == "none" else (None, loss)
+    return {"losses": losses, "partials": partials_for(total, plan), "partial_counts": partials_for(counted, plan)}
+
+
+def _finish(batch: Batch, outputs: dict[str, Tensor | None], loss: Tensor, counted: Tensor | None) -> None:
+    divisor = batch.options.divisor or 0.0
+    finish(outputs["partials"], loss, divisor, batch.divisor_tensor, outputs["partial_counts"], counted)

@@ -1,0 +1,58 @@
+"""Class labels, class weights and ignore_index, which mean the same for every classification loss."""
+
+import torch
+from torch import Tensor
+
+from tkernels._settings import checks_values
+from tkernels.ops import arguments
+from tkernels.ops.values import reject
+
+
+def parse_class_axis(input: Tensor, dim: int) -> int:
+    if input.ndim == 0:
+        raise ValueError("input must have a class axis; got a 0-d tensor")
+    return 0 if input.ndim == 1 and dim == 1 else arguments.axis("dim", dim, input.ndim)
+
+
+def require_label_shape(target: Tensor, input: Tensor, dim: int) -> None:
+    shape = input.shape
+    rows = shape[:dim] + shape[dim + 1 :]
+    if target.shape != rows:
+        raise ValueError(
+            f"target must have shape {list(rows)}, which is input's {list(shape)} without its class axis "
+            f"dim={dim}; got {list(target.shape)}"
+        )
+
+
+def require_classes(input: Tensor, dim: int) -> None:
+    if input.shape[dim] == 0 and all(size > 0 for axis, size in enumerate(input.shape) if axis != dim):
+        raise ValueError(f"input must have at least one class on axis {dim}; got shape {list(input.shape)}")
+
+
+def require_class_weights(weight: Tensor | None, classes: int, input: Tensor) -> None:
+    if weight is not None:
+        arguments.require_tensor("weight", weight, arguments.FLOATS, input)
+        arguments.require_constant("weight", weight)
+        if weight.shape != (classes,):
+            raise ValueError(f"weight must have shape [{classes}], one per class; got {list(weight.shape)}")
+
+
+def parse_ignore_index(ignore_index: object) -> int | None:
+    return None if ignore_index is None else arguments.integer("ignore_index", ignore_index)
+
+
+def checked_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """Raise for a bad label, if checks are on."""
+    if not checks_values(target):
+        return target
+    _, bad = classify(target, classes, ignore_index)
+    rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
+    return reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
+
+
+def classify(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    """Which labels count, and which are bad. The rest are ignored."""
+    label = target.long()
+    wanted = torch.ones_like(label, dtype=torch.bool) if ignore_index is None else label != ignore_index
+    in_range = (label >= 0) & (label < classes)
+    return wanted & in_range, wanted & ~in_range

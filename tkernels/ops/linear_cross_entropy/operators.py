@@ -1,0 +1,231 @@
+"""The schedules of `planner.py`, around the passes of cross entropy on either backend."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.arguments import wide
+from tkernels.ops.cross_entropy import reference, sharding
+from tkernels.ops.cross_entropy.operators import passes
+from tkernels.ops.cross_entropy.options import Batch, Options
+from tkernels.ops.linear_cross_entropy import planner, scaling
+from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Tile, Wanted
+from tkernels.ops.linear_cross_entropy.products import Gradients, Layer
+from tkernels.ops.reduction import reduce
+from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
+
+
+@Operator
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    divisor_tensor: Tensor | None,
+    gain: Tensor | None,
+    schedule: str,
+    most_rows: int,
+    for_input: bool,
+    for_weight: bool,
+    for_bias: bool,
+    options: Options,
+) -> Outputs:
+    """The loss, then what the schedule holds for the backward."""
+    layer, tokens, classes = Layer(input, linear_weight, linear_bias), input.shape[0], linear_weight.shape[0]
+    losses = input.new_empty(tokens, dtype=wide(input.dtype))
+    loss = losses if options.reduction == "none" else losses.new_empty(())
+    held: list[Tensor] = []
+    if schedule == KEPT:
+        held = [layer.empty_logits(tokens, classes)]
+    elif schedule == RECOMPUTED:
+        held = [losses.new_empty((tokens, 2))]
+    elif schedule == EARLY:
+        sums = _empty_sums(layer, Wanted(for_input, for_weight, for_bias), gain is not None, True, options)
+        held = _present(sums)
+    yield [loss, *held]
+
+    tiles = planner.chunks(tokens, classes, most_rows)
+    workspace = held[0] if schedule == KEPT else layer.empty_logits(tiles[0].rows.stop, classes)
+    per_token = options._replace(reduction="none", divisor=options.divisor if gain is None else 1.0)
+    for tile in tiles:
+        rows, logits = tile.rows, layer.logits(tile, workspace)
+        batch = Batch(logits, target[rows], weight, divisor_tensor if gain is None else None, per_token)
+        if schedule in (LOSS_ONLY, RECOMPUTED):
+            passes(options).forward(batch, losses[rows], held[0][rows] if held else None, None)
+        else:
+            passes(options).fused(batch, losses[rows], gain, 1.0, logits)
+        if schedule == EARLY:
+            layer.pull_back(logits, tile, sums)
+    if loss is not losses:
+        loss.copy_(reduce(losses, options.reduction, 0, options.divisor, divisor_tensor))
+
+
+@Operator
+def linear_cross_entropy_from_slopes(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    slopes: Tensor,
+    factors: Tensor,
+    for_input: bool,
+    for_weight: bool,
+    for_bias: bool,
+    options: Options,
+) -> Outputs:
+    """The tokens' factors go into the input, which is small. The slopes stay as they are, for a second backward."""
+    layer, wanted = Layer(input, linear_weight, linear_bias), Wanted(for_input, for_weight, for_bias)
+    grads = _empty_like(layer, wanted, (input.dtype,) * 3)
+    yield _present(grads)
+
+    # In float16, only factors of at most 1 are safe in a product. The rest comes after it, in float32.
+    narrow = input.dtype == torch.float16
+    largest = torch.nn.functional.pad(factors.abs(), (0, 0, 0, 1), value=2.0**-100).amax(0, True) if narrow else None
+    relative = factors if largest is None else factors / largest
+    scaled = torch.mul(input, relative, out=torch.empty_like(input)) if for_weight else input
+    ones = relative.to(input.dtype).expand(len(input), 1).contiguous() if for_bias else None
+    sums = _empty_sums(layer, wanted, narrow, narrow, options, unless=grads)
+    Layer(scaled, linear_weight, None).pull_back(slopes, Tile(slice(0, None), slice(0, None)), sums, ones)
+    _settle(sums, grads, factors, largest, options)
+
+
+@Operator
+def linear_cross_entropy_from_sums(
+    input_sum: Tensor | None,
+    weight_sum: Tensor | None,
+    bias_sum: Tensor | None,
+    factors: Tensor,
+    dtype: torch.dtype,
+    options: Options,
+) -> Outputs:
+    sums = Gradients(input_sum, weight_sum, bias_sum)
+    grads = Gradients(*[None if total is None else torch.empty_like(total, dtype=dtype) for total in sums])
+    yield _present(grads)
+    # The ranks add up in place, and a second backward needs this rank's share again.
+    if options.group is not None and input_sum is not None:
+        sums = sums._replace(input=input_sum.clone())
+    _settle(sums, grads, factors, factors, options)
+
+
+@Operator
+def linear_cross_entropy_recomputed(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    kept: Tensor,
+    upstream: Tensor,
+    most_rows: int,
+    for_input: bool,
+    for_weight: bool,
+    for_bias: bool,
+    options: Options,
+) -> Outputs:
+    layer, wanted = Layer(input, linear_weight, linear_bias), Wanted(for_input, for_weight, for_bias)
+    grads = _empty_like(layer, wanted, (input.dtype,) * 3)
+    yield _present(grads)
+
+    tiles = planner.recomputed_tiles(len(input), len(linear_weight), most_rows)
+    sums = _empty_sums(layer, wanted, tiles[-1].classes.start > 0, tiles[-1].rows.start > 0, options, unless=grads)
+    workspace = layer.empty_logits(tiles[0].rows.stop, tiles[0].classes.stop)
+    labels, kept, ignored = target.long(), kept.contiguous(), options.ignore_index
+    for tile in tiles:
+        (rows, classes), logits = tile, layer.logits(tile, workspace)
+        shifted = options._replace(ignore_index=None if ignored is None else ignored - classes.start)
+        batch = Batch(logits, labels[rows] - classes.start, None if weight is None else weight[classes], None, shifted)
+        passes(options).backward(batch, kept[rows], upstream[rows], 1.0, logits)
+        layer.pull_back(logits, tile, sums)
+    _settle(sums, grads, None, None, options)
+
+
+def _present(gradients: Gradients) -> list[Tensor]:
+    return [tensor for tensor in gradients if tensor is not None]
+
+
+def _spread(tensors: Sequence[Tensor], wanted: Wanted) -> Gradients:
+    remaining = iter(tensors)
+    return Gradients(*[next(remaining) if want else None for want in wanted])
+
+
+def _empty_like(layer: Layer, wanted: Sequence[bool], dtypes: Sequence[torch.dtype]) -> Gradients:
+    parts = zip(layer, wanted, dtypes, strict=True)
+    return Gradients(
+        *[torch.empty_like(x, dtype=dtype) if want and x is not None else None for x, want, dtype in parts]
+    )
+
+
+def _empty_sums(
+    layer: Layer, wanted: Wanted, wide_input: bool, wide_head: bool, options: Options, unless: Gradients | None = None
+) -> Gradients:
+    """Where the products go: to wide accumulators, `unless` a gradient already has the type that is asked for."""
+    own, ready = layer.input.dtype, unless or Gradients(None, None, None)
+    head = wide(own) if wide_head else own
+    dtypes = wide(own) if wide_input or options.group is not None else own, head, head
+    missing = [want and (grad is None or dtype != own) for want, grad, dtype in zip(wanted, ready, dtypes, strict=True)]
+    fresh = _empty_like(layer, missing, dtypes)
+    return Gradients(*[grad if new is None else new for new, grad in zip(fresh, ready, strict=True)])
+
+
+def _settle(
+    sums: Gradients, grads: Gradients, token_factors: Tensor | None, head_factor: Tensor | None, options: Options
+) -> None:
+    """Scale each sum and round it into its gradient, in one pass."""
+    if options.group is not None and sums.input is not None:
+        sharding.add_up(sums.input, options.group)
+    bias_factor = None if head_factor is None else head_factor[:, 0]
+    for total, grad, factor in zip(sums, grads, (token_factors, head_factor, bias_factor), strict=True):
+        if total is None or grad is None:
+            continue
+        if factor is not None:
+            torch.mul(total, factor, out=grad)
+        elif total is not grad:
+            grad.copy_(total)
+
+
+class _State(NamedTuple):
+    schedule: str
+    most_rows: int
+    wanted: Wanted
+    dtype: torch.dtype
+    options: Options
+
+
+def _keep(outputs: list[Tensor], *arguments: Any) -> Kept:
+    *layer, target, weight, divisor_tensor, gain = arguments[:7]
+    schedule, most_rows, *wanted, options = arguments[7:]
+    state = _State(schedule, most_rows, Wanted(*wanted), layer[0].dtype, options)
+    if schedule == EARLY and options.kernels:
+        layer, target = [None] * 3, None
+    return (*layer, target, weight, divisor_tensor, gain, *outputs[1:]), state
+
+
+def _gradients(upstream: Tensor, saved: Sequence[Any], state: _State) -> Gradients:
+    layer, (target, weight, divisor_tensor, gain, *held) = saved[:3], saved[3:]
+    schedule, most_rows, wanted, dtype, options = state
+    if schedule == RECOMPUTED:
+        grads = linear_cross_entropy_recomputed(*layer, target, weight, *held, upstream, most_rows, *wanted, options)
+    elif schedule == KEPT:
+        factors = scaling.remaining(upstream, gain, divisor_tensor, options)
+        grads = linear_cross_entropy_from_slopes(*layer, *held, factors, *wanted, options)
+    else:
+        factors = scaling.remaining(upstream, gain, divisor_tensor, options)
+        grads = linear_cross_entropy_from_sums(*_spread(held, wanted), factors, dtype, options)
+    return _spread(grads, wanted)
+
+
+def _differentiable_gradients(upstream: Tensor, saved: Sequence[Any], state: _State) -> Gradients | None:
+    """A graph of the gradients has to hold all the logits."""
+    if state.options.kernels or state.options.group is not None:
+        return None
+    # Aliases keep the roles apart if one tensor has two of them.
+    layer = [None if tensor is None else tensor.view_as(tensor) for tensor in saved[:3]]
+    with torch.autocast(upstream.device.type, enabled=False):
+        loss = reference.cross_entropy(Batch(torch.nn.functional.linear(*layer), *saved[3:6], state.options))  # type: ignore[arg-type, call-arg]
+    leaves = [tensor for tensor, want in zip(layer, state.wanted, strict=True) if want and tensor is not None]
+    return _spread(torch.autograd.grad(loss, leaves, upstream, create_graph=True), state.wanted)
+
+
+LOSS = Differentiable(linear_cross_entropy, _keep, _gradients, _differentiable_gradients)

@@ -1,0 +1,1 @@
+"""The cross entropies, with a slice of the classes on each rank."""
