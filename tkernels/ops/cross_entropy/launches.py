@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
-from tkernels.launcher.layout import Matrix, as_matrix, flatten, operand
+from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, operand
 from tkernels.launcher.plan import Plan, Problem, gpu_for
 from tkernels.ops.arguments import wide
 from tkernels.ops.cross_entropy import sharding
-from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, ROWS, SHARES, should_split
+from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, MOST_FEW, ROWS, SHARES, should_split
 from tkernels.ops.cross_entropy.options import Batch
 
 
@@ -42,9 +42,9 @@ def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | N
 
 def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
     matrix, arguments = _describe(batch, grad, upstream)
-    device = grad.device
-    plan = BACKWARD.plan(Problem(matrix.shape, grad.dtype, matrix.direction), device)
-    BACKWARD.launch(plan, device, **arguments, **_divisor(batch), kept=kept, scale=scale)
+    variant, few = _variant(batch, matrix)
+    plan = BACKWARD.plan(Problem(matrix.shape, grad.dtype, variant), grad.device)
+    BACKWARD.launch(plan, grad.device, **arguments, **_divisor(batch), kept=kept, scale=scale, FEW=few)
 
 
 def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
@@ -65,16 +65,23 @@ def _is_split(batch: Batch, matrix: Matrix) -> bool:
     return batch.options.group is not None or should_split(matrix.shape, matrix.direction, gpu_for(batch.logits.device))
 
 
+def _variant(batch: Batch, matrix: Matrix) -> tuple[str, int | None]:
+    """A plan's variant, and FEW. A thread takes a whole row if that is short, unless it is whole vectors."""
+    vectors = matrix.direction == "across" and matrix.vector * batch.logits.itemsize == VECTOR_BYTES
+    return ("few", batch.classes) if 0 < batch.classes <= MOST_FEW and not vectors else (matrix.direction, None)
+
+
 def _whole_rows(
     batch: Batch, matrix: Matrix, arguments: dict[str, Any], loss: Tensor, kept: Tensor | None, counted: Tensor | None
 ) -> None:
-    logits, variant = batch.logits, matrix.direction
+    logits, (variant, few) = batch.logits, _variant(batch, matrix)
     if arguments["grads"] is not None:
         rich = arguments["CAPPED"] or arguments["SMOOTHED"] or batch.probabilities is not None
         variant += " gradient rich" if rich or len(arguments["grads"]) > 1 else " gradient"
     plan = ROWS.plan(Problem(matrix.shape, logits.dtype, variant), logits.device)
     outputs = _loss_outputs(batch, plan, loss, counted)
-    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept)
+    one_tile = batch.classes <= plan.config.kwargs["COLUMNS"]
+    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept, FEW=few, ONE_TILE=one_tile)
     _finish(batch, outputs, loss, counted)
 
 
@@ -103,6 +110,7 @@ def _merge(batch: Batch, shares: Tensor, loss: Tensor, kept: Tensor | None, coun
         count=walk.total,
         sizes=walk.sizes,
         parts=len(shares),
+        PARTS=plan.problem.bucket[1],
         classes=sharding.good_labels(batch),
         ignore_index=options.ignore_index,
         z_loss=options.z_loss,
@@ -133,7 +141,7 @@ def _describe(
         "logits": logits,
         "labels": labels,
         "probabilities": probabilities and beside(probabilities),
-        "weights": operand(batch.weight),
+        "weights": None if batch.weight is None else (batch.weight, batch.weight.stride(0), batch.classes),
         "slots": slots[1:] or (0,),
         "ignore_index": options.ignore_index,
         **dict(zip(("logit_scale", "softcap", "z_loss", "on_target", "spread"), options.numbers, strict=True)),
@@ -141,6 +149,8 @@ def _describe(
         "CAPPED": options.softcap is not None,
         "SMOOTHED": options.spread is not None,
         **matrix.arguments,
+        # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
+        "VECTOR": 1 if matrix.direction == "down" else matrix.vector,
     }
     return matrix, arguments if grads is None else {**arguments, "grads": beside(grads), "upstream": factors}
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.labels import read_labels
+from tkernels.blocks.matrix import body_tile
 from tkernels.blocks.numerics import widen
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import offsets, times
@@ -33,6 +34,16 @@ def read_targets(labels, weights, row, sizes, live, classes, ignore_index, DTYPE
 
 
 @triton.jit
+def tile_to_read(
+    first, wanted, columns, step, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, ACCESS: tl.constexpr, FEW: tl.constexpr
+):
+    """With FEW classes a thread reads a row of its own, so a row's label and logarithm cost one thread, not many."""
+    return body_tile(
+        first, wanted, columns, step, COLUMNS, VECTOR if FEW is None else 1, ACCESS if FEW is None else "down"
+    )
+
+
+@triton.jit
 def read_logits(addresses, mask, dials, CAPPED: tl.constexpr, EVICT: tl.constexpr):
     z = widen(tl.load(addresses, mask, eviction_policy=EVICT)) * dials.logit_scale
     if CAPPED:
@@ -59,14 +70,14 @@ def beside(operand, row, sizes, tile):
 
 @triton.jit
 def read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED: tl.constexpr):
-    """The mass of each class apart from any label's, or a scalar 0 if there is none."""
+    """The mass of each class apart from any label's, or a scalar 0 if there is none. `weights` ends in its length."""
     _, column, mask = tile
     if probabilities is not None or SMOOTHED:
         masses = tl.broadcast_to(dials.spread, mask.shape)
         if probabilities is not None:
             masses += dials.on_target * tl.load(beside(probabilities, row, sizes, tile), mask).to(masses.dtype)
         if weights is not None:
-            masses *= tl.load(weights[0] + column.to(tl.int64) * weights[1], mask).to(masses.dtype)
+            masses *= tl.load(weights[0] + column.to(tl.int64) * weights[1], column < weights[2]).to(masses.dtype)
         masses = tl.where(mask, masses, 0.0)
     else:
         masses = tl.zeros((), dials.spread.dtype)
@@ -80,25 +91,25 @@ def read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, wanted, 
 
 
 @triton.jit
-def write_gradient(
-    logits,
-    probabilities,
-    weights,
-    grads,
-    row,
-    sizes,
-    tile,
-    pullback,
-    dials,
-    CAPPED: tl.constexpr,
-    SMOOTHED: tl.constexpr,
+def is_at(column, label):
+    """Checked in 64 bits, a label can be compared in the columns' type, which is usually 32."""
+    return column == label.to(column.dtype)[:, None]
+
+
+@triton.jit
+def read_gradient(
+    logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED: tl.constexpr, SMOOTHED: tl.constexpr
 ):
-    """Read a tile for the last time, and store its gradient."""
+    """The gradient of a tile that is read for the last time."""
     offset, column, mask = tile
-    wanted = mask & pullback.targets.wanted[:, None]
-    z = read_logits(logits + offset, wanted, dials, CAPPED, "evict_first")
-    masses = read_masses(probabilities, weights, row, sizes, (offset, column, wanted), dials, SMOOTHED)
-    tl.store(beside(grads, row, sizes, tile), gradient(z, masses, column, pullback, dials, CAPPED), mask)
+    z = read_logits(logits + offset, mask, dials, CAPPED, "evict_first")
+    masses = read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED)
+    return gradient(z, masses, is_at(column, pullback.targets.label), pullback, dials, CAPPED)
+
+
+@triton.jit
+def store_tile(grads, values, row, sizes, tile):
+    tl.store(beside(grads, row, sizes, tile), values, tile[2])
 
 
 @triton.jit

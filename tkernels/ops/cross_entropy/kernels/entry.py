@@ -1,34 +1,36 @@
 """The kernels. Tensors with a number or two for each row are contiguous, and `slots` are a row's strides in them.
 
-Ignored rows are never read: they are masked out of every tile.
+Ignored rows are never read: they are masked out of every tile. FEW is the class count if that is small, and else
+None: as a constant, it removes the work of a tile's empty lanes.
 """
 
 import triton
 import triton.language as tl
 
 from tkernels.blocks.labels import read_labels
-from tkernels.blocks.matrix import body_tile, ends_tile, own_rows
+from tkernels.blocks.matrix import body_tile, ends_tile, own_rows, peel
 from tkernels.blocks.numerics import given, wide_scalar
-from tkernels.blocks.softmax import no_logits
 from tkernels.blocks.strided import count_tiles, offsets, positions
 from tkernels.ops.cross_entropy.kernels.access import (
-    beside,
+    is_at,
     read_dials,
     read_factors,
+    read_gradient,
     read_label_logits,
     read_logits,
     read_masses,
     read_targets,
     store_kept,
     store_losses,
-    write_gradient,
+    store_tile,
+    tile_to_read,
 )
 from tkernels.ops.cross_entropy.kernels.formula import (
     Pullback,
     Summary,
     gradient,
     loss_and_rate,
-    with_shares,
+    merged,
     with_tile,
 )
 
@@ -62,6 +64,8 @@ def cross_entropy_rows(
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
+    FEW: tl.constexpr,
+    ONE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -70,24 +74,25 @@ def cross_entropy_rows(
     The sweep for the loss runs down to tile 0, and that for the gradient back up from it. So tile 0 stays in
     registers, a row of one tile is read once, and the other tiles come back in the order that suits the L2 cache.
     """
+    columns = (columns[0] if FEW is None else FEW, columns[1], columns[2])
     DTYPE: tl.constexpr = wide_scalar(0, logits).dtype
     dials = read_dials((logit_scale, softcap, z_loss, on_target, spread), dials_pointer, DTYPE)
     row, live, first = own_rows(rows, ROWS)
-    sizes, tiles = rows[1], count_tiles(columns[0], COLUMNS)
+    sizes, tiles = rows[1], 1 if ONE_TILE else count_tiles(columns[0], COLUMNS)
     targets = read_targets(labels, weights, row, sizes, live, columns[0], ignore_index, DTYPE)
 
     summary = read_label_logits(logits + first, columns[2][0], targets, live, dials, CAPPED)
     for step in range(1, tiles):
-        tile = body_tile(first, targets.wanted, columns, tiles - step, COLUMNS, VECTOR, ACCESS)
+        tile = tile_to_read(first, targets.wanted, columns, tiles - step, COLUMNS, VECTOR, ACCESS, FEW)
         z = read_logits(logits + tile[0], tile[2], dials, CAPPED, "" if grads is None else "evict_last")
         summary = with_tile(summary, z, read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED))
+    held = tile_to_read(first, targets.wanted, columns, 0, COLUMNS, VECTOR, ACCESS, FEW)
+    held_z = read_logits(logits + held[0], held[2], dials, CAPPED, "")
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
         end_z = read_logits(logits + ends[0], ends[2], dials, CAPPED, "")
         end_masses = read_masses(probabilities, weights, row, sizes, ends, dials, SMOOTHED)
         summary = with_tile(summary, end_z, end_masses)
-    held = body_tile(first, targets.wanted, columns, 0, COLUMNS, VECTOR, ACCESS)
-    held_z = read_logits(logits + held[0], held[2], dials, CAPPED, "")
     held_masses = read_masses(probabilities, weights, row, sizes, held, dials, SMOOTHED)
     summary = with_tile(summary, held_z, held_masses)
 
@@ -101,16 +106,18 @@ def cross_entropy_rows(
         tl.debug_barrier()
         factor = read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, targets.wanted, dials)
         pullback = Pullback(summary.peak, rate, factor, targets)
-        held = body_tile(first, live, columns, 0, COLUMNS, VECTOR, ACCESS)
-        held_grad = gradient(held_z, held_masses, held[1], pullback, dials, CAPPED)
-        tl.store(beside(grads, row, sizes, held), held_grad, held[2])
+        # Lane numbers are constants, where column numbers would take a register for each logit.
+        head = peel(first, columns[0], VECTOR)[0] if ACCESS == "peeled" else 0
+        on_label = is_at(positions(0, columns[0], COLUMNS)[None, :], targets.label - head)
+        held_grad = gradient(held_z, held_masses, on_label, pullback, dials, CAPPED)
+        store_tile(grads, held_grad, row, sizes, body_tile(first, live, columns, 0, COLUMNS, VECTOR, ACCESS))
         if ACCESS == "peeled":
-            ends = ends_tile(first, live, columns, VECTOR)
-            end_grad = gradient(end_z, end_masses, ends[1], pullback, dials, CAPPED)
-            tl.store(beside(grads, row, sizes, ends), end_grad, ends[2])
+            end_grad = gradient(end_z, end_masses, is_at(ends[1], targets.label), pullback, dials, CAPPED)
+            store_tile(grads, end_grad, row, sizes, ends_tile(first, live, columns, VECTOR))
         for step in range(1, tiles):
-            tile = body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS)
-            write_gradient(logits, probabilities, weights, grads, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+            tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
+            grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+            store_tile(grads, grad, row, sizes, body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS))
 
 
 @triton.jit
@@ -139,10 +146,12 @@ def cross_entropy_backward(
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
+    FEW: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """The gradient from each row's peak and rate. The columns may be any slice of the classes."""
+    columns = (columns[0] if FEW is None else FEW, columns[1], columns[2])
     DTYPE: tl.constexpr = kept.dtype.element_ty
     dials = read_dials((logit_scale, softcap, z_loss, on_target, spread), dials_pointer, DTYPE)
     row, live, first = own_rows(rows, ROWS)
@@ -152,11 +161,13 @@ def cross_entropy_backward(
     pullback = Pullback(tl.load(kept + 2 * slot, live), tl.load(kept + 2 * slot + 1, live), factor, targets)
 
     for step in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
-        tile = body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS)
-        write_gradient(logits, probabilities, weights, grads, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+        tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
+        grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+        store_tile(grads, grad, row, sizes, body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS))
     if ACCESS == "peeled":
-        ends = ends_tile(first, live, columns, VECTOR)
-        write_gradient(logits, probabilities, weights, grads, row, sizes, ends, pullback, dials, CAPPED, SMOOTHED)
+        ends = ends_tile(first, targets.wanted, columns, VECTOR)
+        end_grad = read_gradient(logits, probabilities, weights, row, sizes, ends, pullback, dials, CAPPED, SMOOTHED)
+        store_tile(grads, end_grad, row, sizes, ends_tile(first, live, columns, VECTOR))
 
 
 @triton.jit
@@ -222,28 +233,22 @@ def cross_entropy_merge(
     z_loss_pointer,
     divisor: tl.float64,
     divisor_pointer,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """The loss of rows from their shares."""
+    """The loss of rows from their shares. PARTS is a power of two that is at least `parts`."""
     DTYPE: tl.constexpr = shares.dtype.element_ty
-    row = positions(tl.program_id(0), count, ROWS)
+    row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
     live = row < count
     targets = read_targets(labels, weights, row, sizes, live, classes, ignore_index, DTYPE)
 
-    lowest, zero = no_logits(ROWS, DTYPE)
-    summary = Summary(lowest, zero, zero, zero)
-    for step in range(count_tiles(parts, COLUMNS)):
-        part = positions(step, parts, COLUMNS).to(tl.int64)[None, :]
-        mask = live[:, None] & (part < parts)
-        start = shares + row[:, None]
-        tile = Summary(
-            tl.load(start + 4 * part * count, mask, other=float("-inf")),
-            tl.load(start + (4 * part + 1) * count, mask, other=0.0),
-            tl.load(start + (4 * part + 2) * count, mask, other=0.0),
-            tl.load(start + (4 * part + 3) * count, mask, other=0.0),
-        )
-        summary = with_shares(summary, tile)
+    part = tl.arange(0, PARTS).to(tl.int64)[None, :]
+    start, mask = shares + row[:, None], live[:, None] & (part < parts)
+    peaks = tl.load(start + 4 * part * count, mask, other=float("-inf"))
+    totals = tl.load(start + (4 * part + 1) * count, mask, other=0.0)
+    masses = tl.load(start + (4 * part + 2) * count, mask, other=0.0)
+    pulls = tl.load(start + (4 * part + 3) * count, mask, other=0.0)
+    summary = merged(Summary(peaks, totals, masses, pulls))
 
     loss, rate = loss_and_rate(summary, targets, given(z_loss, z_loss_pointer, DTYPE))
     slot = row.to(tl.int64)

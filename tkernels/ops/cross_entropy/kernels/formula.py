@@ -63,10 +63,15 @@ def soft_capped(z, cap):
     for level in tl.static_range(DEPTH - 2, 0, -1):
         rest = square * below
         above, below = (2 * level - 1) * above + rest, above
-    growth = tl.exp(2 * tl.abs(x)) if z.dtype == tl.float64 else tl.exp2(tl.abs(x) * (2 * LOG2_E))
     small = square < 0.5
+    if z.dtype == tl.float64:
+        inverse = 1 / tl.where(small, above, tl.exp(2 * tl.abs(x)) + 1)
+    else:
+        # A division takes nine instructions, and this two.
+        denominator = tl.where(small, above, tl.exp2(tl.abs(x) * (2 * LOG2_E)) + 1)
+        inverse = tl.rsqrt(denominator * denominator)
     base = tl.where(small, z, tl.where(z < 0, -cap, cap))
-    return base - base * (tl.where(small, rest, 2.0) / tl.where(small, above, growth + 1))
+    return base - base * (tl.where(small, rest, 2.0) * inverse)
 
 
 @triton.jit
@@ -95,17 +100,12 @@ def with_tile(summary, z, masses):
 
 
 @triton.jit
-def with_shares(summary, shares):
+def merged(shares):
     """`shares` holds a tile of summaries: one for each row, and each part of its classes."""
-    peak = tl.maximum(summary.peak, tl.max(shares.peak, 1))
+    peak = tl.max(shares.peak, 1)
     total = tl.sum(shares.total * exp_below(shares.peak, peak[:, None]), 1)
     pull = tl.sum(shares.pull + weigh(shares.mass, peak[:, None] - shares.peak), 1)
-    return Summary(
-        peak,
-        summary.total * exp_below(summary.peak, peak) + total,
-        summary.mass + tl.sum(shares.mass, 1),
-        summary.pull + weigh(summary.mass, peak - summary.peak) + pull,
-    )
+    return Summary(peak, total, tl.sum(shares.mass, 1), pull)
 
 
 @triton.jit
@@ -121,11 +121,10 @@ def loss_and_rate(summary, targets, z_loss):
 
 
 @triton.jit
-def gradient(z, masses, column, pullback, dials, CAPPED: tl.constexpr):
+def gradient(z, masses, on_label, pullback, dials, CAPPED: tl.constexpr):
     """The label's p - 1 cancels here, before anything is rounded to 16 bits."""
     peak, rate, factor, targets = pullback
     slope = softmax_times(z, peak, rate) - masses
-    on_label = column == targets.label.to(column.dtype)[:, None]
     slope = tl.where(on_label, slope - (targets.weight * dials.on_target)[:, None], slope)
     if CAPPED:
         tanh = z * (1 / dials.softcap)

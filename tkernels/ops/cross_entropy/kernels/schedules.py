@@ -11,13 +11,15 @@ from tkernels.ops.cross_entropy.kernels import entry
 LONGEST_UNSPLIT = 65536
 # Rows of a tile in which threads go down the rows.
 ROWS_DOWN = 128
+# The most classes that one thread takes as a whole row.
+MOST_FEW = 32
 
 
 def _tiles(*shapes: tuple[int, int, int]) -> list[triton.Config]:
     return [config(warps, ROWS=rows, COLUMNS=columns) for rows, columns, warps in shapes]
 
 
-_SHORT = _tiles((256, 4, 4), (128, 8, 4), (64, 16, 4), (128, 16, 4), (32, 32, 4), (128, 32, 8))
+_SHORT = _tiles((256, 4, 4), (128, 4, 4), (128, 8, 4), (128, 16, 4), (128, 32, 4), (64, 16, 4), (32, 32, 4))
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
 _LONG = _tiles((1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
 _HELD = _tiles((1, 16384, 16), (1, 32768, 16))
@@ -31,18 +33,18 @@ def should_split(shape: tuple[int, int], direction: str, gpu: Gpu) -> bool:
 
 
 def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """Sixteen logits to a thread, or eight in short rows, where each thread also holds the state of several."""
+    """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
-    width = clamp(columns, 4, 32 if problem.variant.startswith("down") else 4096)
-    if problem.variant.startswith("down") and width > 8:
-        return config(width // 4, ROWS=ROWS_DOWN, COLUMNS=width)
+    width = clamp(columns, 4, 4096)
+    if not problem.variant.startswith("across"):
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= MOST_FEW else 16)
     if width == 4096:
         return config(8, ROWS=1, COLUMNS=width)
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """For a gradient, the whole row if registers can hold it. A cap or masses double what each logit takes."""
+    """For a gradient, the whole row if registers can hold it. A cap, masses or float64 each make a logit take more."""
     _, columns = problem.bucket
     direction, *uses = problem.variant.split()
     longest = 32768 >> (2 * ("rich" in uses) + 2 * (problem.dtype.itemsize == 8))
@@ -55,16 +57,19 @@ def _row_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     return (ceil_div(problem.shape[0], config.kwargs["ROWS"]),)
 
 
-def _merge_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    return config(4, ROWS=128, COLUMNS=8) if problem.shape[1] <= 8 else config(4, ROWS=16, COLUMNS=64)
+def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
+    return (ceil_div(problem.shape[0], ceil_div(config.kwargs["BLOCK"], problem.bucket[1])),)
 
 
-# Each problem is (rows, classes). Its variant is the matrix's direction, then "gradient", "rich" or "unsplit".
+# Each problem is (rows, classes). Its variant is "few" or the matrix's direction, then "gradient", "rich" or "unsplit".
 ROWS = Kernel(entry.cross_entropy_rows, Schedule(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
 _STREAMED = Schedule(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
 BACKWARD = Kernel(entry.cross_entropy_backward, _STREAMED)
 SHARES = Kernel(entry.cross_entropy_shares, _STREAMED)
-MERGE = Kernel(entry.cross_entropy_merge, Schedule(_tiles((128, 8, 4), (16, 64, 4)), _merge_tile, _row_grid))
+MERGE = Kernel(
+    entry.cross_entropy_merge,
+    Schedule(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid),
+)
 COUNT = Kernel(
     entry.count_labels,
     Schedule(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid),
