@@ -120,7 +120,9 @@ def bench(rig: Rig, archive: Archive) -> bool:
     jobs = benchmark.plan_jobs(list(OPS.values()), rig, quick=False)
     deadline = time.monotonic() + WORK_SECONDS
     if isinstance(rig, StandIn):
-        largest_first = sorted(jobs, key=lambda job: -math.prod(job.shape))
+        largest_first = sorted(
+            benchmark.plan_jobs(list(OPS.values()), None, quick=True), key=lambda job: -math.prod(job.shape)
+        )
         jobs, deadline = list({(job.op.name, job.workload): job for job in largest_first}.values()), math.inf
     # The winners of a sweep that ran just before are the configurations that would ship.
     swept = archive.folder.parent / "swept"

@@ -69,7 +69,7 @@ class CrossEntropyLoss(_WeightedLoss):
 
 
 class LinearCrossEntropyLoss(_WeightedLoss):
-    """`tkernels.linear_cross_entropy` as a module. `weight` is a buffer. The head stays the model's, as it may be tied."""
+    """`tkernels.linear_cross_entropy` as a module. `weight` is a buffer, and the head stays the model's."""
 
     _shown = (
         "ignore_index",

@@ -33,7 +33,7 @@ def bench(
             if compare.resolve() in (out.resolve(), (out / "results.json").resolve()):
                 refuse(f"this run would overwrite {compare}, which it is compared with; choose another --out")
             if not {(r.op, r.case, r.shape) for r in old.results} & {
-                (j.op.name, j.workload.case, j.shape) for j in jobs
+                (j.op.name, j.workload.name, j.shape) for j in jobs
             }:
                 refuse(f"{compare} shares no workload and size with this run")
         spare_readme(out, "bench")

@@ -1,9 +1,10 @@
+from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from tabulate import tabulate
 
-from tkernels.cli.inputs import choose, parse_shape, refusing, require_triton
+from tkernels.cli.inputs import choose, parse_shape, refuse, refusing, require_triton
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import DTYPES, Sampler
 
@@ -19,10 +20,13 @@ def explain(
     target: Annotated[
         str | None, typer.Option(metavar="ARCH", help="Also compile for this GPU, such as sm_90.")
     ] = None,
+    memory_budget: Annotated[int | None, typer.Option(help="In bytes, for linear_cross_entropy.")] = None,
 ) -> None:
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""
     op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype, DTYPES)
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
+    if memory_budget is not None and op.schedule is None:
+        refuse(f"{op.name} takes no --memory-budget")
     require_triton()
     from tkernels.launcher.plan import H100, planning_for
     from tkernels.perf.launches import launches_of
@@ -32,8 +36,13 @@ def explain(
     with refusing(), planning_for(gpu):
         op.require_shape("--shape", sizes)
         arguments = op.cases[case].make(Sampler(kind, "meta"), sizes)
+        if memory_budget is not None:
+            arguments["memory_budget"] = memory_budget
         rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
     typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu.name}\n")
+    if op.schedule:
+        typer.echo(f"{op.schedule(arguments)}\n")
+        rows = [{**dict(row), "times": times} for row, times in Counter(tuple(row.items()) for row in rows).items()]
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo(f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move.")
 

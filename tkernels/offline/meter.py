@@ -36,6 +36,7 @@ class Meter:
         self.events: list[Event] = []
         self.races: list[str] = []
         self.syncs = 0
+        self.product_flops = 0
         self.peak_bytes = 0
         self._live: dict[int, int] = {}
         self._in_kernel = False
@@ -73,19 +74,21 @@ class Meter:
         self.events.append(Event(launch.kernel.name, True, trace.read, trace.written, trace.distinct_bytes()))
         self.races += trace.races()
 
-    def _on_torch_op(self, op: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _on_torch_op(self, op: Any, args: Any, options: dict[str, Any], outputs: list[Tensor]) -> None:
         # The interpreter keeps its own books with torch.
         if self._in_kernel:
             return
+        inputs = _tensors((args, {name: value for name, value in options.items() if name != "out"}))
+        self.product_flops += torch_model.product_flops(op, inputs)
         self.syncs += torch_model.waits_for_device(op, inputs)
-        if moved := torch_model.traffic(op, inputs, outputs):
+        if moved := torch_model.traffic(op, inputs, outputs, options):
             self.events.append(Event(torch_model.name_of(op), False, *moved, sum(moved)))
-        given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        for output in outputs:
-            storage = output.untyped_storage()
-            if storage.data_ptr() and storage.data_ptr() not in given:
-                self._live[storage.data_ptr()] = storage.nbytes()
-                weakref.finalize(storage, self._live.pop, storage.data_ptr(), None)
+        # By identity rather than address, so that meta tensors are counted too.
+        given = [tensor.untyped_storage() for tensor in _tensors((args, options))]
+        for storage in (output.untyped_storage() for output in outputs):
+            if not any(storage is other for other in given):
+                self._live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self._live.pop, id(storage), None)
         self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
 
 
@@ -95,8 +98,12 @@ class _TorchOps(TorchDispatchMode):
         self._meter = meter
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "torch_nn":
+            # Registered as one op, but written in Python as many, and those are what a GPU would launch.
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **(kwargs or {}))
         result = op(*args, **(kwargs or {}))
-        self._meter._on_torch_op(op, _tensors((args, kwargs)), _tensors(result))
+        self._meter._on_torch_op(op, args, kwargs or {}, _tensors(result))
         return result
 
 

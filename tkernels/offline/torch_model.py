@@ -1,6 +1,6 @@
 """What a torch op would cost on a GPU: one launch that reads each input once and writes each output once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,14 +37,20 @@ def waits_for_device(op: Any, inputs: Sequence[Tensor]) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def traffic(op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[int, int] | None:
+def product_flops(op: Any, inputs: Sequence[Tensor]) -> int:
+    return 2 * inputs[-2].numel() * inputs[-1].shape[1] if name_of(op) in ("mm", "addmm", "addmm_") else 0
+
+
+def traffic(
+    op: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], options: Mapping[str, Any]
+) -> tuple[int, int] | None:
     """Bytes read and written, or None if the op launches nothing."""
     name = name_of(op)
     written = sum(map(footprint, outputs))
     if op.is_view or torch.Tag.inplace_view in op.tags or name in ALLOCATIONS | _RESHAPES or not written:
         return None
     sizes = [footprint(tensor) for tensor in inputs]
-    if name in _FILLS:
+    if name in _FILLS or (name == "addmm" and options.get("beta") == 0):
         sizes[0] = 0
     elif name in _GATHERS:
         sizes[0] = written

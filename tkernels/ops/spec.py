@@ -46,13 +46,19 @@ class Case(NamedTuple):
 class Workload(NamedTuple):
     """A line of the benchmark. `shape` maps a rough element count to a shape.
 
-    `most_counted` caps the element count where the kernels are interpreted, for those that are slow there.
+    `most_counted` caps the element count where the kernels are interpreted, for those that are slow there; 0
+    leaves the workload to timed runs. `title` stands for `case` in reports and goals, if a case has several lines.
     """
 
     case: str
     dtype: torch.dtype
     shape: Callable[[int], Shape]
     most_counted: int | None = None
+    title: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.title or self.case
 
 
 class Goal(NamedTuple):
@@ -76,6 +82,8 @@ class Goal(NamedTuple):
 # In float32, 256 MB and up is several times any L2 cache. A small call is bound by the host.
 LARGE = range(64_000_000, 2**63)
 SMALL = range(8192)
+# Starts the name of a peer that is the op itself, with a budget of some share of its logits.
+BUDGETED = "budget"
 
 
 @dataclass(frozen=True)
@@ -94,6 +102,9 @@ class Op:
         routine_cases: For kernels that are slow to interpret and compile, how many of the cases every test run
             covers. The others are left to the exhaustive run. None means all, and 0 suits a variant of another op.
         peers: Other implementations to time, each as a function that imports and returns it.
+        unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
+        elements: What a report's figures are per, for a shape.
+        schedule: For an op that runs its kernels between matrix products: its plan for these arguments, in words.
     """
 
     function: Callable[..., Any]
@@ -111,6 +122,9 @@ class Op:
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
     routine_cases: int | None = None
+    unchecked: tuple[str, ...] = ()
+    elements: Callable[[Sequence[int]], int] = math.prod
+    schedule: Callable[[Arguments], str] | None = None
 
     @property
     def name(self) -> str:
@@ -126,7 +140,7 @@ class Op:
         if len(shape) not in self.ranks:
             example = list(next(iter(self.cases.values())).shape)
             raise ValueError(f"{name} for {self.name} is {self.axes}, such as {example}; got {list(shape)}")
-        if math.prod(max(size, 1) for size in shape) > MOST_ELEMENTS:
+        if self.elements([max(size, 1) for size in shape]) > MOST_ELEMENTS:
             raise ValueError(f"{name} may hold at most 2^40 elements; got {list(shape)}")
 
     def step(self, function: Callable[..., Any], arguments: Arguments, upstream: Tensor | None) -> tuple[Tensor, ...]:

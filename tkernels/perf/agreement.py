@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tkernels.ops.arguments import wide
 
-# In wide elements: the arguments, two sets of results, and the temporaries of a reference and of the comparison.
-SCRATCH_PER_ELEMENT = 16
+# The arguments, two sets of results, and the temporaries of a reference and of the comparison.
+FLOORS_TO_CHECK = 8
 
 
-def bytes_to_check(shape: Sequence[int], dtype: torch.dtype) -> int:
-    return SCRATCH_PER_ELEMENT * wide(dtype).itemsize * math.prod(shape)
+def bytes_to_check(floor_bytes: int, dtype: torch.dtype) -> int:
+    return FLOORS_TO_CHECK * floor_bytes * wide(dtype).itemsize // dtype.itemsize
 
 
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor], peer_dtype: torch.dtype | None = None) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 import tkernels
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, planning_for
+from tkernels.offline.foreign import adopting_kernels
 from tkernels.offline.meter import Meter
 from tkernels.ops.spec import Arguments, Op, Sampler, Workload
 from tkernels.perf import provenance
@@ -43,6 +43,8 @@ def plan_jobs(ops: Sequence[Op], rig: Rig | None, quick: bool) -> list[Job]:
     jobs = {}
     for size, op in itertools.product(timed if rig else counted, ops):
         for workload in op.workloads:
+            if not rig and workload.most_counted == 0:
+                continue
             shape = workload.shape(size if rig else min(size, workload.most_counted or size))
             jobs[op.name, workload, shape] = Job(op, workload, shape)
     return list(jobs.values())
@@ -75,25 +77,30 @@ def _measure(job: Job, rig: Rig | None) -> Result:
         sources: list[str] = sorted({launch.plan.source for _, launch in launches_of(op, sketch)})
     result = Result(
         op.name,
-        workload.case,
+        workload.name,
         str(workload.dtype).removeprefix("torch."),
         shape,
         _floors(op, sketch),
         op.flops(sketch),
         sources,
         [],
+        op.elements(shape),
     )
-    if rig and bytes_to_check(shape, workload.dtype) > rig.free_bytes():
+    if rig and bytes_to_check(op.floor_bytes(sketch), workload.dtype) > rig.free_bytes():
         result.runs.append(Run(OURS, FORWARD, "out of memory", "too large to check on this device"))
         return result
 
-    arguments = make(Sampler(workload.dtype, rig.device if rig else "cpu"), shape)
+    device = rig.device if rig else torch.device("cpu")
+    arguments = make(Sampler(workload.dtype, device), shape)
     with tkernels.configure(backend="reference"):
         expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
     for name, load in _implementations(op, rig).items():
         for passes in passes_of(op):
             if passes != FUSED or name == OURS:
-                result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, rig))
+                # A peer may overwrite its arguments.
+                arguments = make(Sampler(workload.dtype, device), shape)
+                with adopting_kernels() if device.type == "cpu" else contextlib.nullcontext():
+                    result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, rig))
     return result
 
 
@@ -131,7 +138,8 @@ def _attempt(
         with contextlib.nullcontext() if rig else meter:
             actual = step()
         peer_dtype = None if run.implementation == OURS else job.workload.dtype
-        if fault := disagreement(actual, expected[: len(actual)], peer_dtype):
+        checked = run.implementation not in job.op.unchecked
+        if checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
         return _timed(run, step, job, rig) if rig else _counted(run, meter)
@@ -153,7 +161,7 @@ def _counted(run: Run, meter: Meter) -> Run:
 
 def _timed(run: Run, step: Step, job: Job, rig: Rig) -> Run:
     peak_bytes = rig.peak_bytes(step)
-    wall_us = rig.wall_us(step) if math.prod(job.shape) <= LARGEST_WALL_TIMED else None
+    wall_us = rig.wall_us(step) if job.op.elements(job.shape) <= LARGEST_WALL_TIMED else None
     if rig.syncs(step):
         note, device_us = "waits for the host, so was timed without a graph", rig.device_us(step)
     else:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from tkernels.ops.spec import BUDGETED
 from tkernels.perf.results import COMPILED, EAGER, OURS, Ceilings, Report, Result, Run
 
 Measure = Callable[[Result, Run], float | None]
@@ -71,6 +72,8 @@ def draw(report: Report, folder: Path) -> list[Path]:
                 ),
             }
         figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
+        if budgeted := _with_budgets(report):
+            figures["budgets"] = _budgets(report, budgeted)
         figures["roofline"] = _roofline(report)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=100)
@@ -97,6 +100,15 @@ def _colour(run: Run) -> str:
     return COLOURS.get(run.label, OTHER_PEER)
 
 
+def _is_budgeted(run: Run) -> bool:
+    return run.implementation.startswith(BUDGETED)
+
+
+def _contenders(result: Result) -> list[Run]:
+    """Budgets have a plot of their own."""
+    return [run for run in result.whole_runs if not _is_budgeted(run)]
+
+
 def _measured(report: Report) -> dict[str, list[Result]]:
     workloads = {name: [r for r in results if r.whole_runs] for name, results in report.by_workload().items()}
     return {name: results for name, results in workloads.items() if results}
@@ -116,12 +128,12 @@ def _bars(report: Report, title: str, unit: str, measure: Measure, one: str = ""
     """A group of bars for each workload, at its size number `size`. `one` names a line at 1."""
     chosen = [results[size] for results in _measured(report).values()]
     figure = Figure(
-        figsize=(9.5, 1.8 + 0.17 * sum(len(result.whole_runs) + 1 for result in chosen)), layout="constrained"
+        figsize=(9.5, 1.8 + 0.17 * sum(len(_contenders(result)) + 1 for result in chosen)), layout="constrained"
     )
     axes = figure.add_subplot(xlabel=unit)
     top, middles = 0, []
     for result in chosen:
-        group = [(run, value) for run in result.whole_runs if (value := measure(result, run)) is not None]
+        group = [(run, value) for run in _contenders(result) if (value := measure(result, run)) is not None]
         for slot, (run, value) in enumerate(group):
             bar = axes.barh(top + slot, value, 1, color=_colour(run), label=run.label)
             axes.bar_label(bar, [f"{value:.3g}"], padding=3, fontsize=8)
@@ -142,7 +154,7 @@ def _curves(report: Report, title: str, unit: str, measure: Measure, limit: floa
     figure = Figure(figsize=(max(4.2 * columns, 9.5), 1 + 2.6 * rows), layout="constrained")
     for index, (workload, results) in enumerate(workloads.items(), start=1):
         axes = figure.add_subplot(rows, columns, index, xscale="log", xlabel="elements", ylabel=unit)
-        for label, sample in {run.label: run for result in results for run in result.whole_runs}.items():
+        for label, sample in {run.label: run for result in results for run in _contenders(result)}.items():
             points = [(r.elements, measure(r, run)) for r in results for run in r.whole_runs if run.label == label]
             axes.plot(*zip(*points, strict=True), "o-", markersize=4, color=_colour(sample), label=label)
         axes.axhline(limit, label=limit_name, **_REFERENCE_LINE)
@@ -150,6 +162,31 @@ def _curves(report: Report, title: str, unit: str, measure: Measure, limit: floa
         axes.set_title(workload, fontsize=10)
         _plain_ticks(axes.xaxis)
     return _finished(figure, report, title)
+
+
+def _with_budgets(report: Report) -> list[Result]:
+    """The largest size of each workload that was run within several budgets."""
+    found = [[r for r in results if any(map(_is_budgeted, r.whole_runs))] for results in report.by_workload().values()]
+    return [results[-1] for results in found if results]
+
+
+def _budgets(report: Report, results: list[Result]) -> Figure:
+    figure = Figure(figsize=(max(5.5 * len(results), 9.5), 5), layout="constrained")
+    unit = "device time, µs" if report.ceilings else "bytes moved (not a time)"
+    for index, result in enumerate(results, start=1):
+        axes = figure.add_subplot(1, len(results), index, xlabel="peak bytes beyond the inputs", ylabel=unit)
+        curve = [(run.peak_bytes or 0, run.cost or 0, run.label) for run in result.whole_runs if _is_budgeted(run)]
+        axes.plot(*list(zip(*curve, strict=True))[:2], ".-", color=COLOURS[OURS], label="by share of the logits held")
+        for memory, cost, label in curve:
+            axes.annotate(label.removeprefix(BUDGETED), (memory, cost), xytext=(3, 3), textcoords="offset points")
+        for run in _contenders(result):
+            axes.plot(run.peak_bytes or 0, run.cost or 0, "o", color=_colour(run), markersize=8, label=run.label)
+        axes.set_title(f"{result.workload} {list(result.shape)}", fontsize=10)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        _plain_ticks(axes.xaxis)
+        _plain_ticks(axes.yaxis)
+    return _finished(figure, report, "cost against memory")
 
 
 def _roofline(report: Report) -> Figure:
@@ -163,7 +200,7 @@ def _roofline(report: Report) -> Figure:
     for index, result in enumerate(largest):
         marker = MARKERS[index % len(MARKERS)]
         keys.append(Line2D([], [], color="black", marker=marker, fillstyle="none", linestyle="", label=result.workload))
-        for run in result.whole_runs:
+        for run in _contenders(result):
             intensity = result.flops / (run.counts.bytes if run.counts else result.floor_bytes[run.passes])
             rate = 1e6 * result.flops / run.device_us.median if run.device_us else min(bandwidth * intensity, peak)
             axes.plot(intensity, rate, marker, color=_colour(run), markersize=8, alpha=0.85)

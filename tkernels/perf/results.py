@@ -63,7 +63,8 @@ class Run:
 class Result:
     """One workload at one size. `floor_bytes` is the least traffic for each set of passes.
 
-    `sources` says where the kernels' configurations came from.
+    `sources` says where the kernels' configurations came from. `size` is the element count, unless it is None
+    and that is the product of the shape.
     """
 
     op: str
@@ -74,6 +75,7 @@ class Result:
     flops: int
     sources: list[str]
     runs: list[Run]
+    size: int | None = None
 
     def __post_init__(self) -> None:
         if self.elements <= 0:
@@ -88,7 +90,7 @@ class Result:
 
     @property
     def elements(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) if self.size is None else self.size
 
     @property
     def whole_runs(self) -> list[Run]:

@@ -14,6 +14,7 @@ from tkernels.launcher import tables
 from tkernels.launcher.kernel import plan
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.compiler import Target
+from tkernels.ops.catalog import OPS
 from tkernels.perf import provenance
 from tkernels.perf.agreement import bytes_to_check
 from tkernels.perf.rig import Rig
@@ -71,7 +72,7 @@ def run(
 def _require_room(jobs: Sequence[Job], rig: Rig) -> None:
     free = rig.free_bytes()
     for job in jobs:
-        if (needed := bytes_to_check(job.shape, job.dtype)) > free:
+        if (needed := bytes_to_check(OPS[job.op].floor_bytes(job.arguments("meta")), job.dtype)) > free:
             raise ValueError(
                 f"{job.op} at shape {list(job.shape)} needs about {needed / 2**30:.1f} GiB to be checked against "
                 f"its reference, and {rig.gpu.name} has {free / 2**30:.1f} GiB free"

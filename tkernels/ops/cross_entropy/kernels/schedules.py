@@ -44,10 +44,10 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """For a gradient, the whole row if registers can hold it. A cap, masses or float64 each make a logit take more."""
+    """For a gradient, the whole row if registers can hold it. A logit takes more with a cap or with masses."""
     _, columns = problem.bucket
     direction, *uses = problem.variant.split()
-    longest = 32768 >> (2 * ("rich" in uses) + 2 * (problem.dtype.itemsize == 8))
+    longest = 65536 // problem.dtype.itemsize // (4 if "rich" in uses else 1)
     if direction == "across" and "gradient" in uses and 4096 < columns <= longest:
         return config(16, ROWS=1, COLUMNS=columns)
     return _streamed_tile(problem, gpu)

@@ -1,0 +1,130 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.layout import footprint
+from tkernels.nn import CrossEntropyLoss
+from tkernels.ops.cross_entropy.api import cross_entropy, fused_cross_entropy
+from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+
+VOCABULARIES = (32000, 50257, 128256, 262144)
+
+
+def eager(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    dim: int = 1,
+    normalizer: float | Tensor | None = None,
+) -> Tensor:
+    z = (input if logit_scale == 1 else input * logit_scale).movedim(dim, 1)
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    target = target.movedim(dim, 1) if target.is_floating_point() else target.long()
+    ignored = -100 if ignore_index is None else ignore_index
+    whole = not z_loss and normalizer is None
+    loss = torch.nn.functional.cross_entropy(
+        z,
+        target,
+        weight,
+        ignore_index=ignored,
+        reduction=reduction if whole else "none",
+        label_smoothing=label_smoothing,
+    )
+    if whole:
+        return loss
+    counts = torch.ones_like(loss, dtype=torch.bool) if target.is_floating_point() else target != ignored
+    loss = loss + z_loss * z.logsumexp(1).square() * counts
+    if reduction != "mean":
+        return loss if reduction == "none" else loss.sum()
+    if normalizer is None:
+        normalizer = counts.sum() if weight is None or target.is_floating_point() else weight[target[counts]].sum()
+    return loss.sum() / normalizer
+
+
+def _liger() -> Callable[..., Any]:
+    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+
+    return lambda input, target: LigerCrossEntropyFunction.apply(input, target, None)[0]
+
+
+def _plain(draw: Sampler, shape: Shape) -> Arguments:
+    return {"input": 2 * draw.normal(shape), "target": draw.integers(shape[:1] + shape[2:], 0, max(shape[1], 1))}
+
+
+def with_every_option(arguments: Arguments, draw: Sampler, classes: int) -> Arguments:
+    # Some row must count, or torch's mean is NaN.
+    arguments["target"].view(-1)[:1] = 0
+    options = {"ignore_index": 1, "label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01}
+    return {**arguments, "weight": draw.uniform((classes,), 0.5, 2), **options}
+
+
+def _probabilities(draw: Sampler, shape: Shape) -> Arguments:
+    return {
+        "input": 2 * draw.normal(shape),
+        "target": draw.normal(shape).softmax(-1),
+        "weight": draw.uniform(shape[-1:], 0.5, 2),
+        "reduction": "none",
+        "dim": -1,
+    }
+
+
+def _floor_bytes(arguments: Arguments) -> int:
+    """Read the logits and the targets, and write the gradient."""
+    return 2 * footprint(arguments["input"]) + footprint(arguments["target"])
+
+
+def _vocabulary(classes: int) -> Workload:
+    """Twice the elements, which are half as wide. The interpreter counts two rows of the smaller vocabularies."""
+    return Workload(
+        "rows",
+        torch.bfloat16,
+        lambda elements: (max(2 * elements // classes, 2), classes),
+        most_counted=1 if classes < 2**16 else 0,
+        title=f"{classes} classes",
+    )
+
+
+def _goals(title: str) -> list[Goal]:
+    return [
+        Goal(title, "copy", 0.9, LARGE, "forward"),
+        Goal(title, "torch.compile", 1.0, LARGE),
+        Goal(title, "Liger", 1.5, LARGE),
+        Goal(title, "torch.compile", 1.25, LARGE, "fused"),
+        Goal(title, "Liger", 1.25, LARGE, "fused"),
+    ]
+
+
+CROSS_ENTROPY = Op(
+    cross_entropy,
+    eager,
+    fused=fused_cross_entropy,
+    module=CrossEntropyLoss,
+    cases={
+        "rows": Case((19, 101), _plain),
+        "every option": Case((3, 5, 67), lambda draw, shape: with_every_option(_plain(draw, shape), draw, shape[1])),
+        "probabilities, unreduced": Case((3, 5, 40), _probabilities),
+    },
+    workloads=[
+        *map(_vocabulary, VOCABULARIES),
+        Workload("rows", torch.float32, lambda elements: (elements // 10, 10), most_counted=1024, title="10 classes"),
+    ],
+    floor_bytes=_floor_bytes,
+    axes="rows, classes and any further axes",
+    ranks=range(2, 65),
+    labels=(("target", -(10**9)),),
+    flops=lambda arguments: 6 * arguments["input"].numel(),
+    peers={"Liger": _liger},
+    goals=[
+        *(goal for classes in VOCABULARIES for goal in _goals(f"{classes} classes")),
+        Goal("10 classes", "eager", 1 / 1.5, SMALL, clock="wall"),
+    ],
+    routine_cases=1,
+)

@@ -1,0 +1,140 @@
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.layout import footprint
+from tkernels.nn import LinearCrossEntropyLoss
+from tkernels.ops.arguments import wide
+from tkernels.ops.cross_entropy import cases as unfused
+from tkernels.ops.linear_cross_entropy import planner
+from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
+from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+
+HIDDEN, CLASSES = 4096, 128256
+BARE = "bare products"
+_FULL_SIZE = range(4096 * CLASSES, 2**63)
+
+
+def eager(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    memory_budget: int | None = None,
+    **options: Any,
+) -> Tensor:
+    logits = torch.nn.functional.linear(input, linear_weight, linear_bias).to(wide(input.dtype))
+    return unfused.eager(logits, target, None if weight is None else weight.to(logits.dtype), dim=-1, **options)
+
+
+def _liger() -> Callable[..., Any]:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Fused
+
+    return lambda input, linear_weight, target: Fused.apply(input, linear_weight, target)[0]
+
+
+def _torch_chunked() -> Callable[..., Any]:
+    from torch.nn import LinearCrossEntropyOptions
+
+    return functools.partial(torch.nn.functional.linear_cross_entropy, options=LinearCrossEntropyOptions())
+
+
+def _bare() -> Callable[..., Any]:
+    return lambda input, linear_weight, target: torch.nn.functional.linear(input, linear_weight)
+
+
+def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
+    return max(-(-input.shape[0] // parts), 1) * planner.padded(linear_weight.shape[0]) * input.itemsize
+
+
+def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
+    def function(input: Tensor, linear_weight: Tensor, target: Tensor) -> Tensor:
+        return linear_cross_entropy(input, linear_weight, target, memory_budget=_budget(input, linear_weight, parts))
+
+    return lambda: function
+
+
+def _plain(draw: Sampler, shape: Shape) -> Arguments:
+    tokens, hidden, classes = shape
+    return {
+        "input": draw.normal((tokens, hidden)),
+        "linear_weight": draw.normal((classes, hidden)) * 2 / max(hidden, 1) ** 0.5,
+        "target": draw.integers((tokens,), 0, max(classes, 1)),
+    }
+
+
+def _chunked(draw: Sampler, shape: Shape) -> Arguments:
+    arguments = _plain(draw, shape)
+    # A budget that followed the tokens would be a new argument for torch.compile with each batch.
+    return {**arguments, "memory_budget": 7 * planner.padded(max(shape[2], 1)) * draw.dtype.itemsize}
+
+
+def _every_option(draw: Sampler, shape: Shape) -> Arguments:
+    arguments = unfused.with_every_option(_chunked(draw, shape), draw, shape[2])
+    return {**arguments, "linear_bias": draw.normal(shape[2:])}
+
+
+def _schedule(arguments: Arguments) -> str:
+    (tokens, hidden), classes = arguments["input"].shape, len(arguments["linear_weight"])
+    itemsize = arguments["input"].itemsize
+    most_rows = planner.rows_within(arguments.get("memory_budget"), hidden, classes, itemsize)
+    wanted = planner.Wanted(input=True, weight=True, bias=False)
+    return planner.describe(tokens, classes, itemsize, most_rows, arguments.get("reduction", "mean"), wanted)
+
+
+def _floor_bytes(arguments: Arguments) -> int:
+    """Read the layer and the labels, and write the gradients. No logit has to reach memory."""
+    return 2 * (footprint(arguments["input"]) + footprint(arguments["linear_weight"])) + footprint(arguments["target"])
+
+
+LINEAR_CROSS_ENTROPY = Op(
+    linear_cross_entropy,
+    eager,
+    module=LinearCrossEntropyLoss,
+    cases={
+        "mean": Case((19, 24, 101), _plain),
+        "chunked, every option": Case((19, 24, 101), _every_option),
+        "chunked, unreduced": Case((19, 24, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "none"}),
+    },
+    workloads=[
+        Workload(
+            "mean",
+            torch.bfloat16,
+            lambda elements: (min(max(elements // 4096, 4096), 32768), HIDDEN, CLASSES),
+            most_counted=0,
+            title="large head",
+        ),
+        Workload(
+            "mean",
+            torch.float32,
+            lambda elements: (min(max(elements // 256, 32), 65536), 32, 256),
+            most_counted=1,
+            title="small head",
+        ),
+    ],
+    floor_bytes=_floor_bytes,
+    axes="tokens, hidden size and classes",
+    ranks=range(3, 4),
+    elements=lambda shape: shape[0] * shape[2],
+    schedule=_schedule,
+    differentiable=("linear_weight", "input"),
+    labels=(("target", -(10**9)),),
+    flops=lambda arguments: 6 * len(arguments["input"]) * arguments["linear_weight"].numel(),
+    peers={
+        "Liger": _liger,
+        "torch op": _torch_chunked,
+        BARE: _bare,
+        **{f"{BUDGETED} 1/{parts}": _in_parts(parts) for parts in (1, 2, 8, 32)},
+    },
+    unchecked=(BARE,),
+    goals=[
+        Goal("large head", BARE, 1 / 1.08, _FULL_SIZE),
+        Goal("large head", "Liger", 1.0, _FULL_SIZE),
+        Goal("large head", "torch op", 1.0, _FULL_SIZE),
+    ],
+    routine_cases=1,
+)
