@@ -11,7 +11,9 @@ from tkernels.ops import arguments
 from tkernels.ops.values import reject
 
 
-def parse_offsets(name: str, offsets: Tensor | Sequence[int], images: int, rows: int, input: Tensor) -> Tensor:
+def parse_offsets(
+    name: str, offsets: Tensor | Sequence[int], images: int, rows: int, input: Tensor, whose: str = "input"
+) -> Tensor:
     """The offsets as a tensor on `input`'s device. Rows before the first and from the last are padding."""
     if not isinstance(offsets, Tensor):
         if not isinstance(offsets, (list, tuple, range, np.ndarray)):
@@ -25,7 +27,7 @@ def parse_offsets(name: str, offsets: Tensor | Sequence[int], images: int, rows:
         bad = (starts < torch.nn.functional.pad(starts[:-1], (1, 0))) | (starts > rows)
         rule = "offsets never decrease, and lie from 0 to the row count, {}"
         offsets = reject(offsets, bad, "ValueError", name, rule, torch.full((), rows, device="cpu"))
-    return arguments.on_device_of(input, name, offsets)
+    return arguments.on_device_of(input, name, offsets, whose)
 
 
 def spans(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -94,20 +94,24 @@ class Differentiable:
     `keep(outputs, *arguments)` returns the tensors, and any other state, that the gradient needs.
     `gradients(upstream, tensors, state)` returns those of the leading arguments.
     `with_graph` does the same under create_graph=True, or returns None if it cannot.
+
+    With several `values`, that many outputs get one. `upstream` is then a tuple, with None for a value not used.
     """
 
     def __init__(
         self,
         forward: Operator,
         keep: Callable[..., Kept],
-        gradients: Callable[[Tensor, Sequence[Any], Any], Sequence[Tensor | None]],
-        with_graph: Callable[[Tensor, Sequence[Any], Any], Sequence[Tensor | None] | None] = lambda *_: None,
+        gradients: Callable[[Any, Sequence[Any], Any], Sequence[Tensor | None]],
+        with_graph: Callable[[Any, Sequence[Any], Any], Sequence[Tensor | None] | None] = lambda *_: None,
+        values: int = 1,
     ) -> None:
         def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
             tensors, ctx.state = keep(outputs, *arguments)
             ctx.save_for_backward(*tensors)
 
-        def backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+        def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Any, ...]:
+            upstream = upstreams if values > 1 else upstreams[0]
             leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, ctx.saved_tensors, ctx.state)
             # once_differentiable would let a gradient penalty through with its second derivative missing.
             if leading is None:
@@ -118,13 +122,16 @@ class Differentiable:
             # torch takes an empty list of axes for a list of tensors, and wants a list of gradients back.
             return (*leading, *[[] if need == [] else None for need in ctx.needs_input_grad[len(leading) :]])
 
-        def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
+        def eager_forward(ctx: Any, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
             outputs = forward.run(*arguments)
             remember(ctx, outputs, arguments)
-            return outputs[0]
+            if values == 1:
+                return outputs[0]
+            ctx.set_materialize_grads(False)
+            return tuple(outputs[:values])
 
         def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-            ctx.mark_non_differentiable(*output[1:])
+            ctx.mark_non_differentiable(*output[values:])
             ctx.set_materialize_grads(False)
             remember(ctx, output, forward.regroup(inputs))
 
@@ -132,11 +139,18 @@ class Differentiable:
         function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
         self._apply = function.apply
         self._forward = forward
-        forward.registered.register_autograd(lambda ctx, grads: backward(ctx, grads[0]), setup_context=traced_setup)
+        self._values = values
+        forward.registered.register_autograd(
+            lambda ctx, grads: backward(ctx, *grads[:values]), setup_context=traced_setup
+        )
 
     def __call__(self, *arguments: Any) -> Tensor:
         value: Tensor = self._forward(*arguments)[0] if needs_dispatcher(arguments) else self._apply(*arguments)
         return value
+
+    def values(self, *arguments: Any) -> Sequence[Tensor]:
+        """The call, for several values."""
+        return self._forward(*arguments)[: self._values] if needs_dispatcher(arguments) else self._apply(*arguments)
 
 
 @contextmanager
