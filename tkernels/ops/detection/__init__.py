@@ -1,0 +1,1 @@
+"""Anchor matching and the losses of SSD and RetinaNet."""

@@ -1,0 +1,189 @@
+"""The contract tests and the benchmark pass tensors by name, and go back through one value.
+
+So each op comes here with its GroundTruth spelt out, and a loss as a training step takes it: matched first unless
+matches are given, and with its two terms added.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.layout import footprint
+from tkernels.ops.arguments import wide
+from tkernels.ops.detection import api, eager, parsing, peers
+from tkernels.ops.detection.eager import BOXES_PER_IMAGE
+from tkernels.ops.detection.truth import GroundTruth
+from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Batch, anchors and classes of torchvision's COCO models. RetinaNet's anchors are those of 800 by 800 pixels.
+SSD300 = (32, 8732, 91)
+RETINANET_800 = (8, 120087, 91)
+
+
+def _standing_for(public: Callable[..., Any]) -> Callable[[F], F]:
+    def rename(function: F) -> F:
+        function.__name__, function.__doc__ = public.__name__, public.__doc__
+        return function
+
+    return rename
+
+
+@_standing_for(api.match_boxes)
+def _match_boxes(anchors: Tensor, boxes: Tensor, labels: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor]:
+    return (api.match_boxes(GroundTruth(boxes, labels, offsets), anchors, **options),)
+
+
+def _training_loss(loss: Callable[..., api.DetectionLoss], **matching: Any) -> Callable[..., Tensor]:
+    @_standing_for(loss)
+    def total(
+        class_logits: Tensor,
+        box_deltas: Tensor,
+        boxes: Tensor,
+        labels: Tensor,
+        offsets: Tensor,
+        anchors: Tensor,
+        matches: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        truth = GroundTruth(boxes, labels, offsets)
+        if matches is None:
+            parsing.require_predictions(class_logits, box_deltas, anchors)
+            matches = api.match_boxes(truth, anchors, **matching)
+        classification, regression = loss(class_logits, box_deltas, matches, truth, anchors, **options)
+        return classification + regression
+
+    return total
+
+
+def _scene(draw: Sampler, images: int, count: int, classes: int, dtype: torch.dtype) -> Arguments:
+    """Each box is near an anchor. Whole coordinates under 256 are exact in every type, so all types match alike."""
+    corners = draw.integers((count, 2), 0, 200)
+    anchors = torch.cat([corners, corners + draw.integers((count, 2), 12, 48)], 1)
+    rows = images * BOXES_PER_IMAGE
+    return {
+        "anchors": anchors.to(dtype),
+        "boxes": (anchors[draw.integers((rows,), 0, count)] + draw.integers((rows, 4), -5, 6)).to(wide(dtype)),
+        "labels": draw.integers((rows,), min(1, classes - 1), classes),
+        "offsets": torch.arange(images + 1, device=draw.device) * BOXES_PER_IMAGE,
+    }
+
+
+def _matching(shared: bool = True, **options: Any) -> Callable[[Sampler, Shape], Arguments]:
+    def make(draw: Sampler, shape: Shape) -> Arguments:
+        scene = _scene(draw, shape[0], shape[1], 2, draw.dtype)
+        if not shared:
+            scene["anchors"] = scene["anchors"] + draw.integers((shape[0], 1, 1), 0, 8)
+        return scene | options
+
+    return make
+
+
+def _unmatched(draw: Sampler, shape: Shape) -> Arguments:
+    images, count, classes = shape
+    predictions = {"class_logits": draw.normal(shape), "box_deltas": draw.normal((images, count, 4))}
+    return predictions | _scene(draw, images, count, classes, wide(draw.dtype))
+
+
+def _matched(**options: Any) -> Callable[[Sampler, Shape], Arguments]:
+    """About one anchor in eight is a positive, and one in twenty is ignored."""
+
+    def make(draw: Sampler, shape: Shape) -> Arguments:
+        lot = draw.integers(shape[:2], 0, 8 * BOXES_PER_IMAGE)
+        matches = torch.where(lot < BOXES_PER_IMAGE, lot, torch.where(lot < BOXES_PER_IMAGE + 3, -2, -1))
+        return _unmatched(draw, shape) | {"matches": matches.int()} | options
+
+    return make
+
+
+def _scaled_to(model: Shape, elements: int) -> Shape:
+    """The model's own shape wherever that is about as large, and else fewer images, and then fewer anchors."""
+    images, anchors, classes = model
+    rows = max(elements // classes, 64)
+    return model if 2 * rows >= images * anchors else (max(rows // anchors, 1), min(rows, anchors), classes)
+
+
+def _floor_bytes(arguments: Arguments) -> int:
+    """Read the logits, the boxes and any matches, and write both gradients. Few deltas need be read."""
+    sizes = {name: footprint(value) for name, value in arguments.items() if torch.is_tensor(value)}
+    return sum(sizes.values()) + sizes["class_logits"] - (sizes["anchors"] if "matches" in sizes else 0)
+
+
+def _loss_op(function: Callable[..., Tensor], eager: Callable[..., Tensor], model: Shape, **fields: Any) -> Op:
+    elements = model[0] * model[1] * model[2]
+    return Op(
+        function,
+        eager,
+        workloads=[Workload("from boxes", torch.float32, lambda size: _scaled_to(model, size), most_counted=2**16)],
+        floor_bytes=_floor_bytes,
+        axes="images, anchors and classes",
+        ranks=range(3, 4),
+        differentiable=("class_logits", "box_deltas"),
+        labels=(("matches", BOXES_PER_IMAGE), ("labels", -1)),
+        goals=[Goal("from boxes", "torchvision", 10, range(elements, elements + 1))],
+        routine_cases=1,
+        **fields,
+    )
+
+
+MATCH_BOXES = Op(
+    _match_boxes,
+    eager.match_boxes,
+    cases={
+        "low quality": Case((2, 75), _matching(rule="low_quality", background_threshold=0.4)),
+        "ssd": Case((2, 1031), _matching(rule="ssd")),
+        "per prediction": Case((2, 19), _matching(rule="per_prediction", threshold=0.3)),
+        "threshold, own anchors": Case((3, 75), _matching(shared=False)),
+    },
+    workloads=[
+        Workload("low quality", torch.float32, lambda size: _scaled_to((64, 120087, 1), size)[:2], most_counted=2**12)
+    ],
+    floor_bytes=lambda arguments: (
+        sum(footprint(arguments[name]) for name in ("anchors", "boxes", "offsets"))
+        + 4 * (len(arguments["offsets"]) - 1) * arguments["anchors"].shape[-2]
+    ),
+    axes="images and anchors",
+    ranks=range(2, 3),
+    differentiable=(),
+    flops=lambda arguments: 12 * len(arguments["boxes"]) * arguments["anchors"].shape[-2],
+    peers={"torchvision": peers.torchvision_matcher},
+    routine_cases=1,
+)
+SSD_LOSS = _loss_op(
+    _training_loss(api.ssd_loss, rule="ssd"),
+    eager.ssd_loss,
+    SSD300,
+    cases={
+        "matched": Case((1, 75, 5), _matched()),
+        "from boxes": Case((2, 133, 81), _unmatched),
+        "every option": Case(
+            (3, 37, 20),
+            _matched(
+                negative_ratio=1.5,
+                ceil_mode=True,
+                min_negatives=5,
+                box_weights=(8.0, 4.0, 2.0, 1.0),
+                reduction="none",
+            ),
+        ),
+    },
+    flops=lambda arguments: 5 * arguments["class_logits"].numel(),
+    peers={"torchvision": peers.torchvision_ssd},
+)
+RETINANET_LOSS = _loss_op(
+    _training_loss(api.retinanet_loss, rule="low_quality", background_threshold=0.4),
+    eager.retinanet_loss,
+    RETINANET_800,
+    cases={
+        "matched": Case((1, 75, 5), _matched()),
+        "from boxes": Case((2, 133, 81), _unmatched),
+        "every option": Case(
+            (3, 37, 20), _matched(alpha=0.375, gamma=1.5, box_weights=(8.0, 4.0, 2.0, 1.0), reduction="none")
+        ),
+    },
+    flops=lambda arguments: 30 * arguments["class_logits"].numel(),
+    peers={"torchvision": peers.torchvision_retinanet},
+)

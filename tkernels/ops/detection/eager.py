@@ -1,0 +1,116 @@
+"""Matching and the losses as a torch user would batch them, for images with equally many boxes.
+
+It is the baseline of the benchmark and the oracle of the contract tests, so it shares no code with the ops.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+BOXES_PER_IMAGE = 7
+
+
+def match_boxes(
+    anchors: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+    rule: str = "threshold",
+    threshold: float = 0.5,
+    background_threshold: float | None = None,
+) -> tuple[Tensor]:
+    iou = _iou(boxes.unflatten(0, (-1, BOXES_PER_IMAGE))[:, :, None], anchors.unsqueeze(-3))
+    best, best_box = iou.max(1)
+    box = torch.arange(BOXES_PER_IMAGE, device=iou.device)[:, None]
+    matches = torch.full_like(best_box, -1)
+    if rule != "bipartite":
+        matches = matches.masked_fill(best >= (background_threshold or threshold), -2)
+        matches = torch.where(best >= threshold, best_box, matches)
+    if rule == "low_quality":
+        matches = torch.where(((iou == iou.amax(2, keepdim=True)) & (iou > 0)).any(1), best_box, matches)
+    elif rule == "ssd":
+        claims = torch.zeros_like(iou, dtype=torch.bool).scatter(2, iou.argmax(2, keepdim=True), True) & (iou > 0)
+        matches = torch.where(claims.any(1), (claims * box).amax(1), matches)
+    elif rule in ("bipartite", "per_prediction"):
+        for _ in range(BOXES_PER_IMAGE):
+            by_anchor = iou.mT.flatten(1)
+            pair = torch.zeros_like(by_anchor, dtype=torch.bool).scatter(1, by_anchor.argmax(1, keepdim=True), True)
+            pair = pair.unflatten(1, (-1, BOXES_PER_IMAGE)).mT & (iou > 0)
+            matches = torch.where(pair.any(1), (pair * box).amax(1), matches)
+            iou = iou.masked_fill(pair.any(1, keepdim=True) | pair.any(2, keepdim=True), 0)
+    return (matches.int(),)
+
+
+def ssd_loss(
+    class_logits: Tensor,
+    box_deltas: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+    anchors: Tensor,
+    matches: Tensor | None = None,
+    negative_ratio: float = 3.0,
+    ceil_mode: bool = False,
+    min_negatives: int = 0,
+    background: int = 0,
+    box_weights: Sequence[float] = (10.0, 10.0, 5.0, 5.0),
+    reduction: str = "mean",
+) -> Tensor:
+    if matches is None:
+        (matches,) = match_boxes(anchors, boxes, labels, offsets, "ssd")
+    positive, row = matches >= 0, offsets[:-1, None] + matches.clamp(min=0)
+    classes = torch.where(positive, labels[row], background).long()
+    losses = functional.cross_entropy(class_logits.flatten(0, 1), classes.flatten(), reduction="none").view_as(classes)
+    quota = (torch.ceil if ceil_mode else torch.floor)(negative_ratio * positive.sum(1, keepdim=True))
+    rank = losses.masked_fill(matches != -1, -1).argsort(dim=1, descending=True, stable=True).argsort(1)
+    chosen = positive | ((matches == -1) & (rank < quota.clamp(min=min_negatives)))
+    targets = _encode(boxes[row], anchors, box_weights).to(box_deltas.dtype)
+    distances = functional.smooth_l1_loss(box_deltas, targets, reduction="none")
+    sums = (losses * chosen + distances.sum(2) * positive).sum(1)
+    return sums if reduction == "none" else sums.sum() / (positive.sum().clamp(min=1) if reduction == "mean" else 1)
+
+
+def retinanet_loss(
+    class_logits: Tensor,
+    box_deltas: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+    anchors: Tensor,
+    matches: Tensor | None = None,
+    alpha: float = 0.25,
+    gamma: float = 2.0,
+    box_weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
+    reduction: str = "mean",
+) -> Tensor:
+    if matches is None:
+        (matches,) = match_boxes(anchors, boxes, labels, offsets, "low_quality", 0.5, 0.4)
+    positive, row = matches >= 0, offsets[:-1, None] + matches.clamp(min=0)
+    one_hot = torch.zeros_like(class_logits).scatter(2, labels[row, None].long(), 1.0) * positive[..., None]
+    signed = class_logits * (2 * one_hot - 1)
+    balance = alpha * one_hot + (1 - alpha) * (1 - one_hot)
+    losses = -balance * (-signed).sigmoid() ** gamma * functional.logsigmoid(signed)
+    distances = (box_deltas - _encode(boxes[row], anchors, box_weights)).abs()
+    sums = (losses.sum(2) * (matches != -2) + distances.sum(2) * positive).sum(1)
+    if reduction == "mean":
+        return (sums / positive.sum(1).clamp(min=1)).mean()
+    return sums if reduction == "none" else sums.sum()
+
+
+def _iou(first: Tensor, second: Tensor) -> Tensor:
+    first, second = (boxes.to(torch.promote_types(boxes.dtype, torch.float32)) for boxes in (first, second))
+    sides = torch.minimum(first[..., 2:], second[..., 2:]) - torch.maximum(first[..., :2], second[..., :2])
+    overlap = sides.clamp(min=0).prod(-1)
+    return overlap / (_sizes(first).prod(-1) + _sizes(second).prod(-1) - overlap)
+
+
+def _encode(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+    shifts = (boxes[..., :2] + boxes[..., 2:] - anchors[..., :2] - anchors[..., 2:]) / 2
+    parts = torch.cat([shifts / _sizes(anchors), (_sizes(boxes) / _sizes(anchors)).log()], -1)
+    return torch.stack([weight * part for weight, part in zip(weights, parts.unbind(-1), strict=True)], -1)
+
+
+def _sizes(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]

@@ -1,0 +1,41 @@
+"""Sweep the classes of a tile of anchors, with `blocks.matrix`, so that any class count moves 128 bits at a time.
+
+for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+    for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+        offset, column, mask = class_tile(...)
+"""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.matrix import body_tile, ends_tile
+
+
+@triton.jit
+def class_tile(
+    lead,
+    image,
+    anchor,
+    live,
+    classes,
+    tile,
+    ENDS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ACCESS: tl.constexpr,
+):
+    """Offsets into `lead`, class numbers and the mask of an [anchors, classes] tile."""
+    first, columns = image * lead[1] + anchor * lead[2], (classes, (classes,), (lead[3],))
+    if ENDS:
+        offset, column, mask = ends_tile(first, live, columns, VECTOR)
+    else:
+        offset, column, mask = body_tile(first, live, columns, tile, CLASSES, VECTOR, ACCESS)
+    return offset, column, mask
+
+
+@triton.jit
+def beside(logits, offset, image, anchor, column):
+    """Where the logits of a tile of gradients are. They come without strides if they have the gradient's."""
+    if len(logits) > 1:
+        offset = (image * logits[1] + anchor * logits[2])[:, None] + column.to(tl.int64) * logits[3]
+    return logits[0] + offset

@@ -1,0 +1,98 @@
+"""SSD's class term: every anchor's cross entropy, for mining to choose from, and the gradients of the chosen."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.softmax import absorb, no_logits, per_total, softmax_times, surprise
+from tkernels.blocks.strided import count_tiles
+from tkernels.launcher.kernel import Kernel
+from tkernels.ops.detection.kernels.classes import beside, class_tile
+from tkernels.ops.detection.kernels.mining import NOT_A_NEGATIVE
+from tkernels.ops.detection.kernels.schedules import CLASSIFICATION
+from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+
+
+@triton.jit
+def anchor_entropies(
+    logits,
+    matches,
+    labels,
+    offsets,
+    peaks,
+    totals,
+    hardness,
+    partials,
+    rows,
+    count,
+    classes,
+    background,
+    VECTOR: tl.constexpr,
+    ACCESS: tl.constexpr,
+    ANCHORS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    """Sum the positives' losses, and leave each negative's as its hardness."""
+    DTYPE: tl.constexpr = partials.dtype.element_ty
+    image, anchor, live = own_anchors(count, ANCHORS)
+    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
+    peak, total = no_logits(ANCHORS, DTYPE)
+    for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+        for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+            offset, _, mask = class_tile(logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
+            peak, total = absorb(peak, total, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE))
+    at_label = logits[0] + image * logits[1] + anchor * logits[2] + label.to(tl.int64) * logits[3]
+    loss = surprise(tl.load(at_label, live).to(DTYPE), peak, total)
+
+    # A NaN is the hardest negative, and counts even in an image that mines none: it must not pass unseen.
+    diverged = negative & (loss != loss)
+    tl.store(partials + tl.program_id(0), tl.sum(tl.where(positive | diverged, loss, 0.0)))
+    at = image * count + anchor
+    tl.store(hardness + at, tl.where(diverged, float("inf"), tl.where(negative, tl.abs(loss), NOT_A_NEGATIVE)), live)
+    tl.store(peaks + at, peak, live)
+    tl.store(totals + at, total, live)
+
+
+@triton.jit
+def entropy_gradients(
+    logits,
+    matches,
+    labels,
+    offsets,
+    peaks,
+    totals,
+    mined,
+    divisors,
+    upstream,
+    grads,
+    rows,
+    count,
+    classes,
+    background,
+    VECTOR: tl.constexpr,
+    ACCESS: tl.constexpr,
+    ANCHORS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    """softmax - one-hot for the positives and the mined negatives. No other anchor's logits are read."""
+    image, anchor, live = own_anchors(count, ANCHORS)
+    label, positive, _ = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
+    factor, elsewhere = gradient_factors(upstream, divisors, image)
+    at = image * count + anchor
+    chosen = positive | (tl.load(mined + at, live, other=0) != 0)
+    peak, total = tl.load(peaks + at, chosen, other=0.0), tl.load(totals + at, chosen, other=1.0)
+    rate = per_total(tl.full((ANCHORS,), 1, total.dtype), total)
+    for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+        for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+            offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
+            logit = tl.load(beside(logits, offset, image, anchor, column), mask & chosen[:, None]).to(factor.dtype)
+            slope = softmax_times(logit, peak, rate) - (column == label[:, None]).to(factor.dtype)
+            tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * slope, elsewhere), mask)
+
+
+def _only_chosen(launch):
+    """How many there are depends on the data. Each box has about one at the least."""
+    return {"logits": launch["rows"] * launch["classes"], "peaks": launch["rows"], "totals": launch["rows"]}
+
+
+ANCHOR_ENTROPIES = Kernel(anchor_entropies, CLASSIFICATION)
+ENTROPY_GRADIENTS = Kernel(entropy_gradients, CLASSIFICATION, sparse=_only_chosen)

@@ -1,0 +1,113 @@
+"""RetinaNet's class term. A logit's target comes from comparing its column with the label, not from a one-hot."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.strided import count_tiles
+from tkernels.launcher.kernel import Kernel
+from tkernels.ops.detection.kernels.classes import beside, class_tile
+from tkernels.ops.detection.kernels.schedules import CLASSIFICATION
+from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+
+NO_CLASS = tl.constexpr(-1)
+
+
+@triton.jit
+def log1p_to_one(x):
+    """log(1 + x) for x from 0 to 1, as 2 atanh(s). With s at most 1/3, the series is shorter than a logarithm."""
+    TERMS: tl.constexpr = 17 if x.dtype == tl.float64 else 7
+    s = x / (2 + x)
+    series = tl.full(x.shape, 2 / (2 * TERMS + 1), x.dtype)
+    for n in tl.static_range(TERMS - 1, 0, -1):
+        series = series * (s * s) + 2 / (2 * n + 1)
+    # 2s is x - xs, which leaves the rounding of s only in the smaller terms.
+    return x - s * (x - series * (s * s))
+
+
+@triton.jit
+def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
+    """The loss -a (1 - p)^gamma log p, and its slope, where p is the probability of the right answer.
+
+    p, 1 - p and their logarithms all come from exp(-|logit|), so none of them overflows or cancels. In the odds of
+    a wrong answer, the slope is a (1 - p)^gamma (1 - p - gamma p log p).
+    """
+    wrong = tl.where(is_target, -logit, logit)
+    odds = tl.exp(-tl.abs(logit))
+    likelier = 1 / (1 + odds)
+    hit, miss = tl.where(wrong > 0, odds * likelier, likelier), tl.where(wrong > 0, likelier, odds * likelier)
+    tail = log1p_to_one(odds)
+    surprise = tl.maximum(wrong, 0.0) + tail
+    gamma = gamma.to(logit.dtype)
+    if SQUARE:
+        focus = miss * miss
+    else:
+        # The bound keeps 0 * inf out of gamma = 0.
+        focus = tl.exp(gamma * (tl.maximum(tl.minimum(wrong, 0.0), -1e30) - tail))
+    weight = tl.where(is_target, alpha.to(logit.dtype), (1 - alpha).to(logit.dtype)) * focus
+    slope = weight * (miss + gamma * hit * surprise)
+    return weight * surprise, tl.where(is_target, -slope, slope)
+
+
+@triton.jit
+def focal_losses(
+    logits,
+    matches,
+    labels,
+    offsets,
+    partials,
+    rows,
+    count,
+    classes,
+    alpha: tl.float64,
+    gamma: tl.float64,
+    SQUARE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ACCESS: tl.constexpr,
+    ANCHORS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    image, anchor, live = own_anchors(count, ANCHORS)
+    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, NO_CLASS)
+    total = tl.zeros((ANCHORS,), partials.dtype.element_ty)
+    for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+        for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+            offset, column, mask = class_tile(logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
+            logit = tl.load(logits[0] + offset, mask).to(total.dtype)
+            loss, _ = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
+            total += tl.sum(tl.where(mask, loss, 0.0), 1)
+    tl.store(partials + tl.program_id(0), tl.sum(tl.where(positive | negative, total, 0.0)))
+
+
+@triton.jit
+def focal_gradients(
+    logits,
+    matches,
+    labels,
+    offsets,
+    divisors,
+    upstream,
+    grads,
+    rows,
+    count,
+    classes,
+    alpha: tl.float64,
+    gamma: tl.float64,
+    SQUARE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ACCESS: tl.constexpr,
+    ANCHORS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    image, anchor, live = own_anchors(count, ANCHORS)
+    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, NO_CLASS)
+    factor, elsewhere = gradient_factors(upstream, divisors, image)
+    for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+        for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+            offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
+            logit = tl.load(beside(logits, offset, image, anchor, column), mask).to(factor.dtype)
+            _, slope = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
+            tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, elsewhere), mask)
+
+
+FOCAL_LOSSES = Kernel(focal_losses, CLASSIFICATION)
+FOCAL_GRADIENTS = Kernel(focal_gradients, CLASSIFICATION)

@@ -1,0 +1,224 @@
+"""Matching, with IoU tiles computed where they are needed and never stored.
+
+`find_best_anchors` gives each box its best anchor, `match_anchors` gives each anchor its box, and Paddle's rules
+end with `pair_greedily`. Up to SHARES programs share the anchors of an image in the first, so a box's best comes
+as a row of that many candidates, `peaks` and `favourites`. Its readers finish the reduction, which saves both a
+launch and the zeroing that atomics would need.
+"""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.ragged import image_span
+from tkernels.blocks.strided import count_tiles, positions
+from tkernels.launcher.kernel import Kernel
+from tkernels.ops.detection import options
+from tkernels.ops.detection.kernels import schedules
+from tkernels.ops.detection.kernels.geometry import load_boxes, pairwise_iou
+
+BACKGROUND = tl.constexpr(options.BACKGROUND)
+IGNORED = tl.constexpr(options.IGNORED)
+SPOILED = tl.constexpr(options.SPOILED)
+PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
+SHARES = tl.constexpr(schedules.MOST_SHARES)
+OFFSETS_AT_ONCE = tl.constexpr(512)
+
+
+@triton.jit
+def exclusive_span(offsets, image, rows):
+    """`image_span`, but unsound too if an earlier image reaches into it: two must not write for the same box."""
+    first, owned, sound = image_span(offsets, image, rows)
+    for tile in range(count_tiles(image, OFFSETS_AT_ONCE)):
+        earlier = positions(tile, image, OFFSETS_AT_ONCE)
+        start = tl.load(offsets[0] + earlier * offsets[1], earlier < image, other=0)
+        sound &= tl.max(start.to(tl.int64)) <= first
+    return first, tl.where(sound, owned, 0).to(tl.int32), sound
+
+
+@triton.jit
+def anchor_tile(anchors, image, tile, count, ANCHORS: tl.constexpr, DTYPE: tl.constexpr):
+    anchor = positions(tile, count, ANCHORS)
+    pointers = anchors[0] + image * anchors[1] + anchor.to(tl.int64) * anchors[2]
+    corners, bad = load_boxes(pointers, anchors[3], anchor < count, DTYPE)
+    return anchor, corners, bad
+
+
+@triton.jit
+def first_best(values, indices, bound, AXIS: tl.constexpr):
+    """The highest value along an axis, and the lowest index that has it. Indices are below `bound`."""
+    best = tl.max(values, AXIS)
+    return best, tl.min(tl.where(values == tl.expand_dims(best, AXIS), indices, bound), AXIS)
+
+
+@triton.jit
+def search_anchors(box, anchors, taken, image, count, share, shares, EPSILON: tl.constexpr, ANCHORS: tl.constexpr):
+    """Each box's highest IoU and its lowest anchor with that, among a share of the anchors that are not `taken`."""
+    peak = tl.zeros((box[0].shape[0], ANCHORS), box[0].dtype)
+    favourite = tl.zeros(peak.shape, tl.int32) + 0 * count
+    for tile in range(share, count_tiles(count, ANCHORS), shares):
+        anchor, corners, _ = anchor_tile(anchors, image, tile, count, ANCHORS, peak.dtype)
+        iou = pairwise_iou(box, corners, EPSILON)
+        better = iou > peak
+        if taken is not None:
+            better &= (tl.load(taken + image * count + anchor, anchor < count, other=1) == 0)[None, :]
+        peak, favourite = tl.where(better, iou, peak), tl.where(better, anchor[None, :], favourite)
+    return first_best(peak, favourite, count, 1)
+
+
+@triton.jit
+def read_favourites(peaks, favourites, row, live, shares, count):
+    share = tl.arange(0, SHARES)[None, :]
+    at, mask = row[:, None] * shares + share, live[:, None] & (share < shares)
+    return first_best(tl.load(peaks + at, mask, other=0.0), tl.load(favourites + at, mask, other=0), count, 1)
+
+
+@triton.jit
+def find_best_anchors(
+    boxes,
+    offsets,
+    anchors,
+    peaks,
+    favourites,
+    rows,
+    count,
+    EPSILON: tl.constexpr,
+    BOXES: tl.constexpr,
+    ANCHORS: tl.constexpr,
+):
+    """Grid: images, by shares of the anchors, by shares of the boxes."""
+    image, share, shares = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    first, owned, _ = exclusive_span(offsets, image, rows)
+    for tile in range(tl.program_id(2), count_tiles(owned, BOXES), tl.num_programs(2)):
+        box = positions(tile, owned, BOXES)
+        row, live = first + box, box < owned
+        corners, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], live, peaks.dtype.element_ty)
+        peak, favourite = search_anchors(corners, anchors, None, image, count, share, shares, EPSILON, ANCHORS)
+        tl.store(peaks + row * shares + share, peak, live)
+        tl.store(favourites + row * shares + share, favourite, live)
+
+
+@triton.jit
+def match_anchors(
+    boxes,
+    offsets,
+    anchors,
+    peaks,
+    favourites,
+    matches,
+    taken,
+    rows,
+    count,
+    shares,
+    threshold: tl.float64,
+    background_threshold: tl.float64,
+    CLAIMS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BOXES: tl.constexpr,
+    ANCHORS: tl.constexpr,
+):
+    """Give each anchor its best box if they overlap enough, and honour the boxes' CLAIMS: "low_quality" or "ssd"."""
+    tiles = count_tiles(count, ANCHORS)
+    image = (tl.program_id(0) // tiles).to(tl.int64)
+    anchor, anchor_corners, spoiled = anchor_tile(anchors, image, tl.program_id(0) % tiles, count, ANCHORS, DTYPE)
+    first, owned, sound = exclusive_span(offsets, image, rows)
+
+    best = tl.full((ANCHORS,), -1, DTYPE)
+    best_box = tl.zeros((ANCHORS,), tl.int32)
+    claimant = tl.full((ANCHORS,), -1, tl.int32)
+    bad_boxes = tl.zeros((BOXES,), tl.int32)
+    for tile in range(count_tiles(owned, BOXES)):
+        box = positions(tile, owned, BOXES)
+        corners, bad = load_boxes(boxes[0] + (first + box) * boxes[1], boxes[2], box < owned, DTYPE)
+        bad_boxes |= bad.to(tl.int32)
+        iou = pairwise_iou(corners, anchor_corners, EPSILON)
+        top, top_box = first_best(iou, box[:, None], owned, 0)
+        best, best_box = tl.maximum(best, top), tl.where(top > best, top_box, best_box)
+        if CLAIMS is not None:
+            peak, favourite = read_favourites(peaks, favourites, first + box, box < owned, shares, count)
+            claims = iou == peak[:, None] if CLAIMS == "low_quality" else anchor[None, :] == favourite[:, None]
+            claimant = tl.maximum(claimant, tl.max(tl.where(claims, tl.where(peak > 0, box, -1)[:, None], -1), 0))
+
+    match = tl.where(best >= tl.full((), background_threshold, DTYPE), IGNORED, BACKGROUND)
+    match = tl.where(best >= tl.full((), threshold, DTYPE), best_box, match)
+    if CLAIMS is not None:
+        match = tl.where(claimant >= 0, best_box if CLAIMS == "low_quality" else claimant, match)
+    spoiled |= ~sound | (tl.max(bad_boxes) != 0)
+    tl.store(matches + image * count + anchor, tl.where(spoiled, SPOILED, match), anchor < count)
+    if taken is not None:
+        tl.store(taken + image * count + anchor, spoiled, anchor < count)
+
+
+@triton.jit
+def best_pair(peaks, favourites, first, owned, shares, count, BOXES: tl.constexpr):
+    """The highest peak among an image's boxes, with its anchor and its box: the lowest of each, in that order."""
+    peak = tl.zeros((BOXES,), peaks.dtype.element_ty)
+    favourite = tl.zeros((BOXES,), favourites.dtype.element_ty)
+    owner = tl.zeros((BOXES,), tl.int32)
+    for tile in range(count_tiles(owned, BOXES)):
+        box = positions(tile, owned, BOXES)
+        iou = tl.load(peaks + (first + box) * shares, box < owned, other=0.0)
+        anchor = tl.load(favourites + (first + box) * shares, box < owned, other=0)
+        better = (iou > peak) | ((iou == peak) & (anchor < favourite))
+        peak, favourite = tl.where(better, iou, peak), tl.where(better, anchor, favourite)
+        owner = tl.where(better, box, owner)
+    top, top_anchor = first_best(peak, favourite, count, 0)
+    return top, top_anchor, tl.min(tl.where((peak == top) & (favourite == top_anchor), owner, owned))
+
+
+@triton.jit
+def pair_greedily(
+    boxes,
+    offsets,
+    anchors,
+    peaks,
+    favourites,
+    matches,
+    taken,
+    rows,
+    count,
+    shares,
+    EPSILON: tl.constexpr,
+    BOXES: tl.constexpr,
+    ANCHORS: tl.constexpr,
+):
+    """Pair boxes and anchors from the highest IoU down. One program has an image, as each step needs the last.
+
+    Losing its anchor can only lower a box's peak. So the box searches again only when its stale peak comes up.
+    """
+    DTYPE: tl.constexpr = peaks.dtype.element_ty
+    image = tl.program_id(0).to(tl.int64)
+    first, owned, _ = exclusive_span(offsets, image, rows)
+    for tile in range(count_tiles(owned, BOXES)):
+        each = positions(tile, owned, BOXES)
+        peak, favourite = read_favourites(peaks, favourites, first + each, each < owned, shares, count)
+        tl.store(peaks + (first + each) * shares, peak, each < owned)
+        tl.store(favourites + (first + each) * shares, favourite, each < owned)
+
+    # The threads talk through memory. Barriers keep any from reading a step ahead of the others, or behind.
+    tl.debug_barrier()
+    iou, anchor, box = best_pair(peaks, favourites, first, owned, shares, count, BOXES)
+    while iou >= tl.full((), PADDLE_LEAST_IOU, DTYPE):
+        is_free = tl.load(taken + image * count + anchor) == 0
+        tl.debug_barrier()
+        row = first + box + tl.arange(0, 1)
+        if is_free:
+            tl.store(matches + image * count + anchor, box)
+            tl.store(taken + image * count + anchor, 1)
+            tl.store(peaks + row * shares, 0.0)
+        else:
+            corners, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], row < rows, DTYPE)
+            next_peak, next_favourite = search_anchors(corners, anchors, taken, image, count, 0, 1, EPSILON, ANCHORS)
+            tl.store(peaks + row * shares, next_peak)
+            tl.store(favourites + row * shares, next_favourite)
+        tl.debug_barrier()
+        iou, anchor, box = best_pair(peaks, favourites, first, owned, shares, count, BOXES)
+
+
+BEST_ANCHORS = Kernel(find_best_anchors, schedules.BOX_SEARCH)
+MATCH_ANCHORS = Kernel(match_anchors, schedules.ANCHOR_SEARCH)
+PAIR_GREEDILY = Kernel(
+    pair_greedily,
+    schedules.GREEDY,
+    sparse=lambda launch: {"matches": launch["rows"], "taken": launch["rows"], "anchors": 0},
+)

@@ -1,0 +1,94 @@
+"""Schedules for the detection kernels. They are reasoned from the hardware, not tuned on it.
+
+Every problem's shape starts with (images, anchors).
+"""
+
+import torch
+import triton
+
+from tkernels.launcher.kernel import Schedule
+from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
+from tkernels.launcher.schedules import PROGRAMS_PER_MULTIPROCESSOR, config
+
+MOST_SHARES = 32
+
+
+def _is_hungry(problem: Problem) -> bool:
+    """Whether values or positions take two registers each."""
+    return problem.dtype == torch.float64 or problem.shape[1] >= 2**31
+
+
+def _tiles_of_each_image(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
+    """One axis for both, since only the first may pass 65535."""
+    images, anchors = problem.shape[:2]
+    return (images * ceil_div(anchors, config.kwargs["ANCHORS"]),)
+
+
+def _each_image(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
+    return (problem.shape[0],)
+
+
+def _iou_tile(problem: Problem, gpu: Gpu) -> triton.Config:
+    """Few boxes to a tile: most images have under ten, and the rest of a tile is wasted."""
+    return config(8, BOXES=4, ANCHORS=512 if _is_hungry(problem) else 1024)
+
+
+def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
+    """Share out the anchors and then the boxes, until the GPU is full."""
+    images, anchors, boxes = problem.shape
+    wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, max(images, 1))
+    shares = clamp(ceil_div(anchors, config.kwargs["ANCHORS"]), 1, min(wanted, MOST_SHARES))
+    return images, shares, clamp(ceil_div(boxes, config.kwargs["BOXES"]), 1, ceil_div(wanted, shares))
+
+
+def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
+    """Narrow tiles, several to a row, so that 80, 81 or 91 classes leave few lanes idle."""
+    classes = problem.shape[2]
+    width = 64 if classes > 256 else clamp(next_power_of_2(classes), 4, 16)
+    return config(8 if _is_hungry(problem) else 4, ANCHORS=min(2048 // width, 256), CLASSES=width)
+
+
+_IOU_TILES = [
+    config(warps, BOXES=boxes, ANCHORS=anchors)
+    for warps, boxes, anchors in ((4, 4, 256), (4, 8, 256), (8, 4, 512), (8, 4, 1024), (16, 8, 2048))
+]
+
+# The third size is the boxes of an average image.
+BOX_SEARCH = Schedule(_IOU_TILES, _iou_tile, _box_search_grid)
+ANCHOR_SEARCH = Schedule(_IOU_TILES, _iou_tile, _tiles_of_each_image)
+GREEDY = Schedule(
+    [config(4, BOXES=32, ANCHORS=512), config(8, BOXES=64, ANCHORS=1024)],
+    lambda problem, gpu: config(8, BOXES=64, ANCHORS=1024),
+    _each_image,
+)
+
+REGRESSION = Schedule(
+    [config(4, ANCHORS=128), config(4, ANCHORS=256), config(8, ANCHORS=256), config(8, ANCHORS=512)],
+    lambda problem, gpu: config(8, ANCHORS=256),
+    _tiles_of_each_image,
+)
+
+# The third size is the classes.
+CLASSIFICATION = Schedule(
+    [
+        config(warps, ANCHORS=min(2048 // width, 256), CLASSES=width)
+        for width in (4, 8, 16, 32, 64, 128)
+        for warps in (4, 8)
+    ],
+    _class_tile,
+    _tiles_of_each_image,
+)
+
+# A lone program waits on each load, so it takes all the threads that it may.
+MINING = Schedule(
+    [config(8, ANCHORS=512), config(16, ANCHORS=512), config(16, ANCHORS=1024)],
+    lambda problem, gpu: config(16, ANCHORS=512 if _is_hungry(problem) else 1024),
+    _each_image,
+)
+
+# The second size is the partial sums of an image.
+TOTALS = Schedule(
+    [config(8, IMAGES=2048 // parts, PARTS=parts) for parts in (64, 256)],
+    lambda problem, gpu: config(8, IMAGES=32, PARTS=64) if problem.shape[1] <= 128 else config(8, IMAGES=8, PARTS=256),
+    lambda problem, config, gpu: (1,),
+)

@@ -1,0 +1,45 @@
+"""What every loss kernel starts with: its tile of one image's anchors, and the boxes that they are matched with."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.ragged import image_span
+from tkernels.blocks.strided import count_tiles, positions
+from tkernels.ops.detection import options
+from tkernels.ops.detection.kernels.geometry import quotient
+
+BACKGROUND = tl.constexpr(options.BACKGROUND)
+IGNORED = tl.constexpr(options.IGNORED)
+
+
+@triton.jit
+def own_anchors(count, ANCHORS: tl.constexpr):
+    """This program's image, its anchors, and which of them exist."""
+    tiles = count_tiles(count, ANCHORS)
+    anchor = positions(tl.program_id(0) % tiles, count, ANCHORS)
+    return (tl.program_id(0) // tiles).to(tl.int64), anchor.to(tl.int64), anchor < count
+
+
+@triton.jit
+def read_matches(matches, offsets, rows, image, anchor, live):
+    """Each anchor's row of the truth, and whether it is a positive, a negative or bad. Only a positive has a row."""
+    first, owned, sound = image_span(offsets, image, rows)
+    match = tl.load(matches[0] + image * matches[1] + anchor * matches[2], live).to(tl.int64)
+    bad = live & (~sound | (match < IGNORED) | (match >= owned))
+    return first + match, live & (match >= 0) & ~bad, live & (match == BACKGROUND), bad
+
+
+@triton.jit
+def read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background):
+    """Each anchor's class, and whether it is a positive or a negative. With a bad label it is neither."""
+    row, positive, negative, _ = read_matches(matches, offsets, rows, image, anchor, live)
+    label = tl.load(labels[0] + row * labels[1], positive, other=0).to(tl.int64)
+    positive &= (label >= 0) & (label < classes)
+    return tl.where(positive, label, background).to((tl.program_id(0) + classes).dtype), positive, negative
+
+
+@triton.jit
+def gradient_factors(upstream, divisors, image):
+    """What scales an image's slopes, and the gradient of whatever takes no part: 0, or NaN after bad input."""
+    divisor = tl.load(divisors + image)
+    return quotient(tl.load(upstream[0] + image * upstream[1]).to(divisor.dtype), divisor), 0 * divisor

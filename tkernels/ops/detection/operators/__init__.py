@@ -1,0 +1,1 @@
+"""Allocation, launches, and the wiring of the gradients."""

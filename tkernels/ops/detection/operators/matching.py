@@ -1,0 +1,65 @@
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from tkernels.launcher.layout import operand
+from tkernels.launcher.plan import Problem, ceil_div
+from tkernels.ops.arguments import wide
+from tkernels.ops.detection.kernels.matching import BEST_ANCHORS, MATCH_ANCHORS, PAIR_GREEDILY
+from tkernels.ops.detection.options import PADDLE_EPSILON, PADDLE_LEAST_IOU, PADDLE_RULES, MatchOptions
+from tkernels.ops.registration import Operator, Outputs
+
+
+@Operator
+def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchOptions) -> Outputs:
+    images, count, _ = anchors.shape
+    matches = anchors.new_empty((images, count), dtype=torch.int32)
+    yield [matches]
+
+    if matches.numel() == 0:
+        return
+    device, rows, paddle = anchors.device, boxes.shape[0], options.rule in PADDLE_RULES
+    dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
+    problem = Problem((images, count, ceil_div(rows, images)), dtype)
+    common = {
+        "boxes": operand(boxes),
+        "offsets": operand(offsets),
+        "anchors": operand(anchors),
+        "rows": rows,
+        "count": count,
+        "EPSILON": PADDLE_EPSILON if paddle else 0,
+        "enable_fp_fusion": False,
+    }
+
+    peaks = favourites = shares = None
+    if options.rule != "threshold":
+        plan = BEST_ANCHORS.plan(problem, device)
+        shares = plan.grid[1]
+        peaks = boxes.new_empty((rows, shares), dtype=dtype)
+        favourites = torch.empty_like(peaks, dtype=torch.int32 if count < 2**31 else torch.int64)
+        BEST_ANCHORS.launch(plan, device, peaks=peaks, favourites=favourites, **common)
+
+    taken = torch.empty_like(matches, dtype=torch.int8) if paddle else None
+    common |= {"peaks": peaks, "favourites": favourites, "shares": shares, "matches": matches, "taken": taken}
+    threshold, background_threshold = _thresholds(options)
+    claims = None if paddle or options.rule == "threshold" else options.rule
+    MATCH_ANCHORS.launch(
+        MATCH_ANCHORS.plan(problem._replace(variant=claims or ""), device),
+        device,
+        threshold=threshold,
+        background_threshold=background_threshold,
+        CLAIMS=claims,
+        DTYPE=tl.float64 if dtype == torch.float64 else tl.float32,
+        **common,
+    )
+    if paddle:
+        PAIR_GREEDILY.launch(PAIR_GREEDILY.plan(problem, device), device, **common)
+
+
+def _thresholds(options: MatchOptions) -> tuple[float, float]:
+    if options.rule == "bipartite":
+        return math.inf, math.inf
+    least = PADDLE_LEAST_IOU if options.rule == "per_prediction" else 0.0
+    return max(options.threshold, least), options.background_threshold

@@ -1,0 +1,111 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.layout import operand
+from tkernels.launcher.plan import Problem
+from tkernels.ops.detection.kernels.cross_entropy import ANCHOR_ENTROPIES, ENTROPY_GRADIENTS
+from tkernels.ops.detection.kernels.mining import MINE_NEGATIVES
+from tkernels.ops.detection.operators import stages
+from tkernels.ops.detection.options import SSDOptions
+from tkernels.ops.registration import Differentiable, Operator, Outputs
+
+
+@Operator
+def ssd_loss(
+    logits: Tensor,
+    deltas: Tensor,
+    matches: Tensor,
+    boxes: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+    anchors: Tensor,
+    options: SSDOptions,
+) -> Outputs:
+    """The losses and divisors, then each anchor's softmax peak and total, and whether it is a mined negative."""
+    batch = stages.Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
+    results = stages.empty_totals(batch, options.reduction)
+    peaks, totals = (results.divisors.new_empty(matches.shape) for _ in range(2))
+    mined = torch.empty_like(peaks, dtype=torch.int8)
+    yield [*results, peaks, totals, mined]
+
+    (images, count), device = matches.shape, logits.device
+    box_partials, positives = stages.sum_box_losses(batch, results, options, smooth=True)
+    plan, common = stages.sweep_classes(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
+    partials, hardness = stages.partials_for(plan, results), torch.empty_like(peaks)
+    ANCHOR_ENTROPIES.launch(
+        plan,
+        device,
+        logits=operand(logits),
+        peaks=peaks,
+        totals=totals,
+        hardness=hardness,
+        partials=partials,
+        background=options.background,
+        **common,
+    )
+    mined_totals = torch.empty_like(results.divisors)
+    MINE_NEGATIVES.launch(
+        MINE_NEGATIVES.plan(Problem((images, count), hardness.dtype), device),
+        device,
+        hardness=hardness,
+        positives=positives,
+        mined=mined,
+        totals=mined_totals,
+        count=count,
+        parts=positives.shape[1],
+        ratio=options.negative_ratio,
+        least=options.min_negatives,
+        CEIL=options.ceil_mode,
+    )
+    reduction = "batch" if options.reduction == "mean" else options.reduction
+    stages.finish(results, partials, mined_totals, box_partials, positives, reduction)
+
+
+@Operator
+def mined_entropy_backward(
+    logits: Tensor,
+    matches: Tensor,
+    labels: Tensor,
+    offsets: Tensor,
+    peaks: Tensor,
+    totals: Tensor,
+    mined: Tensor,
+    divisors: Tensor,
+    upstream: Tensor,
+    options: SSDOptions,
+) -> Outputs:
+    grad = torch.empty_like(logits)
+    yield [grad]
+
+    plan, common = stages.sweep_classes(ENTROPY_GRADIENTS, grad, matches, labels, offsets)
+    ENTROPY_GRADIENTS.launch(
+        plan,
+        logits.device,
+        logits=stages.beside(logits, grad),
+        peaks=peaks,
+        totals=totals,
+        mined=mined,
+        divisors=divisors,
+        upstream=stages.per_image(upstream),
+        grads=operand(grad),
+        background=options.background,
+        **common,
+    )
+
+
+def _gradients(upstreams: Sequence[Tensor | None], kept: Sequence[Any], state: Any) -> list[Tensor | None]:
+    (*tensors, divisors, peaks, totals, mined), (options, for_logits, for_deltas) = kept, state
+    batch, (of_classes, of_boxes) = stages.Batch(*tensors), upstreams
+    grads: list[Tensor | None] = [None, None]
+    if for_logits and of_classes is not None:
+        inputs = batch.logits, batch.matches, batch.labels, batch.offsets
+        (grads[0],) = mined_entropy_backward(*inputs, peaks, totals, mined, divisors, of_classes, options)
+    if for_deltas and of_boxes is not None:
+        grads[1] = stages.box_gradient(batch, divisors, of_boxes, options, smooth=True)
+    return grads
+
+
+LOSS = Differentiable(ssd_loss, stages.keep, _gradients, values=2)

@@ -1,0 +1,182 @@
+"""The launches, and the parts of launches, that both losses share."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tkernels.launcher.kernel import Kernel
+from tkernels.launcher.layout import Operand, as_matrix, operand
+from tkernels.launcher.plan import Plan, Problem
+from tkernels.ops.arguments import wide
+from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES
+from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
+from tkernels.ops.detection.options import LossOptions, box_weights
+from tkernels.ops.registration import Kept, Operator, Outputs
+
+
+class Batch(NamedTuple):
+    """The tensors that a loss takes, in its order."""
+
+    logits: Tensor
+    deltas: Tensor
+    matches: Tensor
+    boxes: Tensor
+    labels: Tensor
+    offsets: Tensor
+    anchors: Tensor
+
+
+class Totals(NamedTuple):
+    """An image's divisor is NaN if its input is bad."""
+
+    classification: Tensor
+    regression: Tensor
+    divisors: Tensor
+
+
+class BoxOptions(NamedTuple):
+    smooth: bool
+    x_weight: float
+    y_weight: float
+    width_weight: float
+    height_weight: float
+
+
+def empty_totals(batch: Batch, reduction: str) -> Totals:
+    dtype, images = wide(torch.promote_types(batch.logits.dtype, batch.deltas.dtype)), batch.logits.shape[:1]
+    shape = images if reduction == "none" else ()
+    return Totals(*(batch.logits.new_empty(size, dtype=dtype) for size in (shape, shape, images)))
+
+
+def partials_for(plan: Plan, totals: Totals) -> Tensor:
+    """One value for each program, as [images, tiles]."""
+    images = totals.divisors.shape[0]
+    return totals.divisors.new_empty((images, plan.grid[0] // max(images, 1)))
+
+
+def sweep_classes(
+    kernel: Kernel, lead: Tensor, matches: Tensor, labels: Tensor, offsets: Tensor
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan and the common arguments of a kernel that follows the memory of `lead`: logits, or their gradient."""
+    matrix, _ = as_matrix(lead, (2,))
+    _, count, classes = lead.shape
+    return kernel.plan(Problem(tuple(lead.shape), lead.dtype, matrix.direction), lead.device), {
+        "matches": operand(matches),
+        "labels": operand(labels),
+        "offsets": operand(offsets),
+        "rows": labels.shape[0],
+        "count": count,
+        "classes": classes,
+        # Down the anchors, a vector could run from one image into the next, which is another program's.
+        "VECTOR": 1 if matrix.access == "down" else matrix.vector,
+        "ACCESS": matrix.access,
+    }
+
+
+def beside(logits: Tensor, grad: Tensor) -> Operand | None:
+    return (logits,) if logits.stride() == grad.stride() else operand(logits)
+
+
+def per_image(upstream: Tensor) -> Operand:
+    return upstream, upstream.stride(0) if upstream.ndim else 0
+
+
+def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions, *, smooth: bool) -> tuple[Tensor, Tensor]:
+    """Partial sums of the box loss, and of the positives."""
+    images, count, classes = batch.logits.shape
+    device = batch.logits.device
+    plan = BOX_LOSSES.plan(Problem((images, count), batch.deltas.dtype), device)
+    partials, positives = partials_for(plan, totals), partials_for(plan, totals)
+    BOX_LOSSES.launch(
+        plan,
+        device,
+        deltas=operand(batch.deltas),
+        matches=operand(batch.matches),
+        boxes=operand(batch.boxes),
+        labels=operand(batch.labels),
+        offsets=operand(batch.offsets),
+        anchors=operand(batch.anchors),
+        partials=partials,
+        positives=positives,
+        rows=batch.boxes.shape[0],
+        count=count,
+        classes=classes,
+        SMOOTH=smooth,
+        **box_weights(options),
+    )
+    return partials, positives
+
+
+def finish(
+    totals: Totals,
+    class_partials: Tensor,
+    mined_totals: Tensor | None,
+    box_partials: Tensor,
+    positives: Tensor,
+    reduction: str,
+) -> None:
+    (images, class_parts), device = class_partials.shape, class_partials.device
+    if images == 0:
+        totals.classification.zero_()
+        totals.regression.zero_()
+        return
+    TOTAL_LOSSES.launch(
+        TOTAL_LOSSES.plan(Problem((images, class_parts), class_partials.dtype), device),
+        device,
+        class_partials=class_partials,
+        mined_totals=mined_totals,
+        box_partials=box_partials,
+        positives=positives,
+        images=images,
+        class_parts=class_parts,
+        box_parts=box_partials.shape[1],
+        REDUCTION=reduction,
+        **totals._asdict(),
+    )
+
+
+@Operator
+def box_loss_backward(
+    deltas: Tensor,
+    matches: Tensor,
+    boxes: Tensor,
+    offsets: Tensor,
+    anchors: Tensor,
+    divisors: Tensor,
+    upstream: Tensor,
+    options: BoxOptions,
+) -> Outputs:
+    grad = torch.empty_like(deltas)
+    yield [grad]
+
+    images, count, _ = deltas.shape
+    weights = options._asdict()
+    BOX_GRADIENTS.launch(
+        BOX_GRADIENTS.plan(Problem((images, count), deltas.dtype), deltas.device),
+        deltas.device,
+        deltas=operand(deltas),
+        matches=operand(matches),
+        boxes=operand(boxes),
+        offsets=operand(offsets),
+        anchors=operand(anchors),
+        divisors=divisors,
+        upstream=per_image(upstream),
+        grads=operand(grad),
+        rows=boxes.shape[0],
+        count=count,
+        SMOOTH=weights.pop("smooth"),
+        **weights,
+    )
+
+
+def box_gradient(batch: Batch, divisors: Tensor, upstream: Tensor, options: LossOptions, *, smooth: bool) -> Tensor:
+    tensors = batch.deltas, batch.matches, batch.boxes, batch.offsets, batch.anchors, divisors, upstream
+    return box_loss_backward(*tensors, BoxOptions(smooth, **box_weights(options)))[0]
+
+
+def keep(outputs: Sequence[Tensor], *arguments: Any) -> Kept:
+    """The batch, then every output but the two losses; and the options, with which predictions need a gradient."""
+    *batch, options = arguments
+    return (*batch, *outputs[2:]), (options, batch[0].requires_grad, batch[1].requires_grad)

@@ -1,0 +1,48 @@
+from typing import NamedTuple
+
+BACKGROUND = -1
+IGNORED = -2
+# What an anchor is matched with when its input is bad and checks are off. No image has such a box, so whatever
+# gathers by this index gives NaN.
+SPOILED = 2**31 - 1
+
+RULES = ("threshold", "low_quality", "ssd", "bipartite", "per_prediction")
+PADDLE_RULES = ("bipartite", "per_prediction")
+# Paddle adds the first to every union, and pairs nothing whose IoU is under the second.
+PADDLE_EPSILON = 1e-10
+PADDLE_LEAST_IOU = 1e-6
+
+
+class MatchOptions(NamedTuple):
+    rule: str
+    threshold: float
+    background_threshold: float
+
+
+class SSDOptions(NamedTuple):
+    negative_ratio: float
+    ceil_mode: bool
+    min_negatives: int
+    background: int
+    x_weight: float
+    y_weight: float
+    width_weight: float
+    height_weight: float
+    reduction: str
+
+
+class RetinaNetOptions(NamedTuple):
+    alpha: float
+    gamma: float
+    x_weight: float
+    y_weight: float
+    width_weight: float
+    height_weight: float
+    reduction: str
+
+
+LossOptions = SSDOptions | RetinaNetOptions
+
+
+def box_weights(options: LossOptions) -> dict[str, float]:
+    return {name: getattr(options, name) for name in ("x_weight", "y_weight", "width_weight", "height_weight")}

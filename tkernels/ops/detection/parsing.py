@@ -1,0 +1,168 @@
+"""Validate the arguments of matching and of the losses. Values are looked at only when checks are on."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tkernels._settings import checks_values
+from tkernels.ops import arguments
+from tkernels.ops.detection.options import IGNORED, RULES, MatchOptions, RetinaNetOptions, SSDOptions
+from tkernels.ops.detection.reference.geometry import is_box
+from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
+from tkernels.ops.ragged import parse_offsets
+from tkernels.ops.reduction import parse_reduction
+from tkernels.ops.values import reject
+
+
+def match_options(rule: str, threshold: float, background_threshold: float | None) -> MatchOptions:
+    if rule not in RULES:
+        raise ValueError(f"rule must be one of {', '.join(map(repr, RULES))}; got {rule!r}")
+    high = arguments.number("threshold", threshold)
+    if not 0 < high <= 1:
+        raise ValueError(f"threshold must be above 0 and at most 1; got {threshold}")
+    if background_threshold is None:
+        return MatchOptions(rule, high, high)
+    if rule == "bipartite":
+        raise ValueError(f"background_threshold must be None for rule='bipartite'; got {background_threshold}")
+    low = arguments.number("background_threshold", background_threshold, "a number or None")
+    if not 0 <= low <= high:
+        raise ValueError(f"background_threshold must be from 0 to threshold, {threshold}; got {background_threshold}")
+    return MatchOptions(rule, high, low)
+
+
+def ssd_options(
+    negative_ratio: float,
+    ceil_mode: bool,
+    min_negatives: int,
+    background: int,
+    box_weights: Sequence[float],
+    reduction: str,
+) -> SSDOptions:
+    ratio = arguments.finite_number("negative_ratio", negative_ratio)
+    least, background = arguments.integer("min_negatives", min_negatives), arguments.integer("background", background)
+    _require_not_negative(negative_ratio=ratio, min_negatives=least, background=background)
+    ceil_mode = arguments.flag("ceil_mode", ceil_mode)
+    return SSDOptions(ratio, ceil_mode, least, background, *_box_weights(box_weights), parse_reduction(reduction))
+
+
+def retinanet_options(alpha: float, gamma: float, box_weights: Sequence[float], reduction: str) -> RetinaNetOptions:
+    alpha, gamma = arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must be from 0 to 1; got {alpha}")
+    _require_not_negative(gamma=gamma)
+    return RetinaNetOptions(alpha, gamma, *_box_weights(box_weights), parse_reduction(reduction))
+
+
+def match_inputs(truth: GroundTruth, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Boxes, offsets and anchors. The anchors are [N, M, 4], expanded if the images share them."""
+    arguments.require_tensor("anchors", anchors, arguments.FLOATS)
+    boxes, _, offsets = _truth(truth, None, anchors, "anchors")
+    if boxes.shape[0] >= 2**31:
+        raise ValueError(f"truth.boxes must have under 2^31 rows, as matches are int32; got {boxes.shape[0]}")
+    return boxes, offsets, _anchors(anchors, offsets.shape[0] - 1)
+
+
+def loss_inputs(
+    class_logits: Tensor, box_deltas: Tensor, matches: Tensor, truth: GroundTruth, anchors: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Matches, boxes, labels, offsets and anchors, which are as for `match_inputs`."""
+    images, count, classes = require_predictions(class_logits, box_deltas, anchors)
+    boxes, labels, offsets = _truth(truth, images, class_logits, "class_logits")
+    arguments.require_constant("truth.boxes", truth.boxes)
+    arguments.require_constant("anchors", anchors)
+    arguments.require_tensor("matches", matches, arguments.INTEGERS, class_logits, "class_logits")
+    if matches.shape != (images, count):
+        raise ValueError(f"matches must have shape {[images, count]}, as class_logits has; got {list(matches.shape)}")
+    if checks_values(matches):
+        bad = _owned_rows(offsets, labels) & ((labels.long() < 0) | (labels.long() >= classes))
+        rule = "a label is from 0 to below the class count, {}"
+        labels = reject(labels, bad, "IndexError", "truth.labels", rule, torch.full((), classes, device="cpu"))
+        owned = offsets.long().diff()[:, None]
+        bad = (matches.long() < IGNORED) | (matches.long() >= owned)
+        rule = "a match is from -2 to below its image's box count, {}"
+        matches = reject(matches, bad, "IndexError", "matches", rule, owned)
+    return matches, boxes, labels, offsets, _anchors(anchors, images)
+
+
+def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tensor) -> tuple[int, int, int]:
+    """The counts of images, anchors and classes."""
+    arguments.require_tensor("class_logits", class_logits, arguments.FLOATS)
+    arguments.require_tensor("box_deltas", box_deltas, arguments.FLOATS, class_logits, "class_logits")
+    arguments.require_tensor("anchors", anchors, arguments.FLOATS, class_logits, "class_logits")
+    if class_logits.ndim != 3 or class_logits.shape[2] == 0:
+        raise ValueError(
+            f"class_logits must have shape [images, anchors, classes], with a class; got {list(class_logits.shape)}"
+        )
+    images, count, classes = class_logits.shape
+    if box_deltas.shape != (images, count, 4):
+        raise ValueError(
+            f"box_deltas must have shape {[images, count, 4]}, to go with class_logits; got {list(box_deltas.shape)}"
+        )
+    if anchors.ndim in (2, 3) and anchors.shape[-2] != count:
+        raise ValueError(
+            f"anchors must be as many as the {count} that class_logits predicts for; "
+            f"got {anchors.shape[-2]}, in shape {list(anchors.shape)}"
+        )
+    return images, count, classes
+
+
+def _truth(truth: GroundTruth, images: int | None, beside: Tensor, whose: str) -> GroundTruth:
+    if not isinstance(truth, GroundTruth):
+        raise TypeError(f"truth must be a tkernels.GroundTruth; got {type(truth).__name__}")
+    boxes, labels, offsets = truth
+    require_boxes_and_labels("truth.boxes", boxes, "truth.labels", labels, beside, whose)
+    arguments.require_tensor("truth.offsets", offsets, arguments.INTEGERS)
+    if images is None:
+        if offsets.ndim != 1 or offsets.shape[0] == 0:
+            raise ValueError(f"truth.offsets must have shape [images + 1]; got {list(offsets.shape)}")
+        images = offsets.shape[0] - 1
+    offsets = parse_offsets("truth.offsets", offsets, images, boxes.shape[0], beside, whose)
+    boxes = boxes.detach()
+    if checks_values(boxes):
+        boxes = _checked_boxes("truth.boxes", boxes, _owned_rows(offsets, labels))
+    return GroundTruth(boxes, labels, offsets)
+
+
+def _anchors(anchors: Tensor, images: int) -> Tensor:
+    if anchors.ndim not in (2, 3) or anchors.shape[-1] != 4 or (anchors.ndim == 3 and anchors.shape[0] != images):
+        raise ValueError(
+            f"anchors must have shape [anchors, 4], or [{images}, anchors, 4] for {images} images; "
+            f"got {list(anchors.shape)}"
+        )
+    anchors = anchors.detach()
+    if checks_values(anchors):
+        anchors = _checked_boxes("anchors", anchors, None)
+    return anchors.expand(images, -1, -1)
+
+
+def _checked_boxes(name: str, boxes: Tensor, wanted: Tensor | None) -> Tensor:
+    """Blame a coordinate that is not finite, or else the far corner."""
+    corners = boxes.to(arguments.wide(boxes.dtype))
+    bad = ~is_box(corners) if wanted is None else ~is_box(corners) & wanted
+    inverted = torch.nn.functional.pad(corners[..., 2:] < corners[..., :2], (2, 0))
+    blamed = ~corners.isfinite() | inverted
+    # Finite corners in order can still span an area that overflows.
+    blamed = blamed | ~blamed.any(-1, keepdim=True)
+    rule = "a box is (x1, y1, x2, y2) with x1 <= x2, y1 <= y2 and a finite area"
+    return reject(boxes, bad[..., None] & blamed, "ValueError", name, rule)
+
+
+def _owned_rows(offsets: Tensor, labels: Tensor) -> Tensor:
+    row = torch.arange(labels.shape[0], device=labels.device)
+    return (offsets[0].long() <= row) & (row < offsets[-1].long())
+
+
+def _box_weights(weights: Sequence[float]) -> tuple[float, float, float, float]:
+    if not isinstance(weights, (tuple, list)):
+        raise TypeError(f"box_weights must be a tuple of four numbers; got {type(weights).__name__}")
+    if len(weights) != 4:
+        raise ValueError(f"box_weights must be four numbers, for x, y, width and height; got {len(weights)}")
+    x, y, width, height = [arguments.finite_number("box_weights", weight, "four numbers") for weight in weights]
+    return x, y, width, height
+
+
+def _require_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if value < 0:
+            raise ValueError(f"{name} must not be negative; got {value}")

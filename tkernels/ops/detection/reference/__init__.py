@@ -1,0 +1,1 @@
+"""The same matching and losses in plain torch."""
