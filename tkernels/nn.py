@@ -6,13 +6,22 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.cross_entropy.api import cross_entropy
+from tkernels.ops.detection.modules import RetinaNetLoss, SSDLoss
 from tkernels.ops.gamma.api import gamma_nll_loss
 from tkernels.ops.hinge.api import hinge_loss
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.reduction import parse_reduction
 
-__all__ = ["CrossEntropyLoss", "GammaNLLLoss", "HingeLoss", "LinearCrossEntropyLoss", "NLLLoss"]
+__all__ = [
+    "CrossEntropyLoss",
+    "GammaNLLLoss",
+    "HingeLoss",
+    "LinearCrossEntropyLoss",
+    "NLLLoss",
+    "RetinaNetLoss",
+    "SSDLoss",
+]
 
 
 class _Loss(torch.nn.Module):

@@ -1,5 +1,6 @@
 """The list of ops. Being here puts an op in the contract tests, the benchmark and `tkernels explain`."""
 
+from tkernels.ops.detection.cases import MATCH_BOXES, RETINANET_LOSS, SSD_LOSS
 from tkernels.ops.gamma.cases import GAMMA_NLL_LOSS, GAMMAINC, GAMMAINCC, LOG_GAMMAINC, LOG_GAMMAINCC
 from tkernels.ops.hinge.cases import HINGE_LOSS
 from tkernels.ops.mean.cases import MEAN
@@ -7,4 +8,6 @@ from tkernels.ops.nll.cases import NLL_LOSS
 from tkernels.ops.target_assign.cases import TARGET_ASSIGN
 
 _GAMMA = (GAMMAINCC, GAMMAINC, LOG_GAMMAINCC, LOG_GAMMAINC, GAMMA_NLL_LOSS)
-OPS = {op.name: op for op in (HINGE_LOSS, MEAN, NLL_LOSS, TARGET_ASSIGN, *_GAMMA)}
+OPS = {
+    op.name: op for op in (HINGE_LOSS, MEAN, NLL_LOSS, TARGET_ASSIGN, *_GAMMA, MATCH_BOXES, SSD_LOSS, RETINANET_LOSS)
+}
