@@ -1,0 +1,193 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import detection
+from torchvision.models.detection._utils import BoxCoder, Matcher
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.ssd import SSD
+
+import tkernels as tk
+from tkernels.integrations.torchvision import patch, unpatch
+from tkernels.launcher.execute import recording
+
+
+def backbone():
+    layers = nn.Sequential(nn.Conv2d(3, 8, 8, stride=8), nn.Tanh())
+    layers.out_channels = 8
+    return layers
+
+
+def ssd(kind=SSD, **options):
+    torch.manual_seed(0)
+    layers = backbone()
+    layers.out_channels = [8]
+    return kind(layers, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (40, 40), 4, **options)
+
+
+def retinanet(**options):
+    torch.manual_seed(0)
+    anchors = AnchorGenerator(((16,),), ((0.5, 1.0, 2.0),))
+    return detection.RetinaNet(backbone(), 4, min_size=40, max_size=64, anchor_generator=anchors, **options)
+
+
+def stock(builder, **options):
+    torch.manual_seed(0)
+    return builder(weights=None, weights_backbone=None, num_classes=4, **options)
+
+
+each_model = pytest.mark.parametrize("make", [ssd, retinanet])
+
+
+def batch(device="cpu"):
+    """Images of two sizes, so that the boxes are rescaled. The second has none."""
+    generator = torch.Generator().manual_seed(0)
+    images = [torch.rand(3, *size, generator=generator).to(device) for size in ((50, 60), (48, 48))]
+    boxes = torch.tensor([[5.0, 4, 27, 25], [20, 18, 50, 44], [30, 5, 42, 20]], device=device)
+    labels = torch.tensor([1, 3, 2], device=device)
+    return images, [{"boxes": boxes, "labels": labels}, {"boxes": boxes[:0], "labels": labels[:0]}]
+
+
+def training_step(model, device="cpu"):
+    losses = model.to(device)(*batch(device))
+    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return losses, torch.autograd.grad(losses["classification"] + 2 * losses["bbox_regression"], leaves)
+
+
+def assert_trains_alike(actual, expected):
+    torch.testing.assert_close(actual[0], expected[0], rtol=2e-5, atol=0)
+    ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for _, grads in (actual, expected))
+    assert 0 <= (ours - theirs).norm() < 2e-5 * theirs.norm()
+
+
+def kernels_of(model):
+    """The names of the kernels that a training forward launches."""
+    images, targets = batch()
+    with tk.configure(backend="triton", check=False), recording() as launches:
+        model(images, targets=targets)
+    return [launch.kernel.name for launch in launches]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ssd,
+        retinanet,
+        pytest.param(lambda: ssd(iou_thresh=0.4, positive_fraction=0.3), id="ssd options"),
+        pytest.param(lambda: retinanet(proposal_matcher=Matcher(0.4, 0.2)), id="retinanet options"),
+    ],
+)
+def test_losses_and_parameter_gradients_equal_the_stock_models(backend, make):
+    model = patch(make())
+    assert "total_losses" in kernels_of(model)
+    assert_trains_alike(training_step(model, backend.device), training_step(make(), backend.device))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("builder", "options"),
+    [(detection.ssdlite320_mobilenet_v3_large, {}), (detection.retinanet_resnet50_fpn, {"min_size": 64})],
+    ids=["ssdlite", "retinanet"],
+)
+def test_torchvisions_own_models(kernels, builder, options):
+    model = stock(builder, **options)
+    expected = training_step(copy.deepcopy(model), kernels.device)
+    assert "total_losses" in kernels_of(patch(copy.deepcopy(model)))
+    assert_trains_alike(training_step(patch(model), kernels.device), expected)
+
+
+@each_model
+def test_a_patch_is_for_one_instance_and_unpatch_leaves_no_trace(make):
+    model, other = make(), make()
+    assert patch(patch(model)) is model
+    assert (kernels_of(model).count("total_losses"), kernels_of(other)) == (1, [])
+    assert unpatch(unpatch(model)) is model
+    assert kernels_of(model) == []
+    assert vars(model).keys() == vars(other).keys()
+    torch.testing.assert_close(training_step(model), training_step(other), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@each_model
+def test_a_copy_has_a_patch_of_its_own(make, duplicate):
+    model = patch(make())
+    twin = duplicate(model)
+    model.proposal_matcher = None
+    assert_trains_alike(training_step(twin), training_step(make()))
+    assert kernels_of(twin)
+    assert kernels_of(unpatch(twin)) == []
+    torch.testing.assert_close(training_step(twin), training_step(make()), rtol=0, atol=0)
+
+
+@each_model
+def test_state_dict_inference_and_the_transform_are_unchanged(make):
+    model, other = patch(make(score_thresh=0.0)), make(score_thresh=0.0)
+    images, targets = batch()
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.transform(images, targets)[1], other.transform(images, targets)[1])
+    expected = other.eval()(images)
+    assert len(expected[0]["boxes"]) > 0
+    torch.testing.assert_close(model.eval()(images, targets), expected, rtol=0, atol=0)
+
+
+def test_ssds_own_matching_loop_is_skipped(monkeypatch):
+    model = patch(ssd())
+    monkeypatch.delattr("torchvision.ops.boxes.box_iou")
+    assert model(*batch())["classification"] > 0
+    assert "match_anchors" in kernels_of(model)
+
+
+def test_matches_that_a_caller_brings_are_used():
+    model = patch(ssd())
+    torch.testing.assert_close(model.forward(*batch()), ssd()(*batch()))
+    outputs = {"cls_logits": torch.zeros(1, 2, 4), "bbox_regression": torch.zeros(1, 2, 4)}
+    targets = batch()[1][:1]
+    arguments = targets, outputs, [targets[0]["boxes"][:2]], [torch.tensor([2, -1])]
+    torch.testing.assert_close(*(m.compute_loss(*arguments)["bbox_regression"] for m in (model, ssd())))
+
+
+def test_settings_changed_after_the_patch_are_followed_or_refused():
+    model, other = patch(ssd()), ssd()
+    for each in (model, other):
+        each.box_coder, each.neg_to_pos_ratio = BoxCoder((1.0, 2.0, 3.0, 4.0)), 1.5
+    assert_trains_alike(training_step(model), training_step(other))
+    model.proposal_matcher = Matcher(0.5, 0.3)
+    with pytest.raises(ValueError, match=r"low_threshold must equal high_threshold, 0\.5, in an SSD; got 0\.3"):
+        training_step(model)
+
+
+@each_model
+def test_autocast(make):
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = patch(make())(*batch()), make()(*batch())
+    # The stock model encodes its boxes, and RetinaNet sums its losses, in bfloat16.
+    torch.testing.assert_close(actual, expected, rtol=2e-2, atol=0, check_dtype=False)
+    assert {loss.dtype for loss in actual.values()} == {torch.float32}
+
+
+def test_other_models_are_refused_by_name():
+    model = detection.FCOS(backbone(), 4, anchor_generator=AnchorGenerator(((8,),), ((1.0,),)), head=nn.Identity())
+    with pytest.raises(TypeError, match="SSD, SSDLite or RetinaNet; got FCOS"):
+        patch(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "path", "value", "message"),
+    [
+        (retinanet, "head.regression_head._loss_type", "giou", "_loss_type must be 'l1'; got 'giou'"),
+        (retinanet, "head.classification_head.compute_loss", print, "classification_head.compute_loss must be"),
+        (retinanet, "proposal_matcher", type("Atss", (Matcher,), {})(0.5, 0.4), "proposal_matcher .*; got Atss"),
+        (ssd, "box_coder", type("Corners", (BoxCoder,), {})((1,) * 4), "box_coder .*; got Corners"),
+        (ssd, "compute_loss", print, "model.compute_loss must be SSD's own"),
+        (ssd, "forward", print, "model.forward must be SSD's own"),
+    ],
+)
+def test_what_tkernels_lacks_is_refused_by_name(make, path, value, message):
+    model = make()
+    owner, _, name = path.rpartition(".")
+    setattr(model.get_submodule(owner), name, value)
+    with pytest.raises(ValueError, match=message):
+        patch(model)
+    assert vars(model).get("compute_loss") in (None, print)

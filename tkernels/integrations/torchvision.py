@@ -1,0 +1,161 @@
+"""Train torchvision's SSD, SSDLite and RetinaNet with tkernels' matching and losses.
+
+A patch is an attribute of one model and, for SSD, two hooks. All are made of module-level names and hold no tensor,
+so the model can still be pickled and copied, and its state_dict stays as it was.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from torchvision.models.detection._utils import BoxCoder, Matcher, SSDMatcher
+from torchvision.models.detection.retinanet import (
+    RetinaNet,
+    RetinaNetClassificationHead,
+    RetinaNetHead,
+    RetinaNetRegressionHead,
+)
+from torchvision.models.detection.ssd import SSD
+
+import tkernels as tk
+
+__all__ = ["patch", "unpatch"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Target = dict[str, Tensor]
+
+
+def patch(model: _Model) -> _Model:
+    """Make this SSD, SSDLite or RetinaNet match and compute its losses with tkernels, and return it.
+
+    Thresholds, box weights and SSD's ratio of negatives are read from the model at every step. Inference is
+    untouched. Patching twice is the same as once. docs/detection.md lists the inputs on which the losses differ.
+
+    Raises:
+        TypeError: For any other model.
+        ValueError: For a matcher, a box coder, a box loss or an overridden method that tkernels cannot reproduce.
+    """
+    if not isinstance(model, (SSD, RetinaNet)):
+        raise TypeError(f"model must be a torchvision SSD, SSDLite or RetinaNet; got {type(model).__name__}")
+    if _patch_of(model) is None:
+        _require_stock("model", model, SSD if isinstance(model, SSD) else RetinaNet, "compute_loss")
+        _matching(model)
+        _loss_for(model)
+        vars(model)["compute_loss"] = _Patch(model)
+    return model
+
+
+def unpatch(model: _Model) -> _Model:
+    """Give the model its own losses back, and return it. A model without a patch is left as it is."""
+    if (found := _patch_of(model)) is not None:
+        for hook in found.hooks:
+            hook.remove()
+        del vars(model)["compute_loss"]
+    return model
+
+
+class _Patch:
+    """Stands in for a model's `compute_loss`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.hooks: list[RemovableHandle] = []
+        if isinstance(model, SSD):
+            self.hooks.append(model.register_forward_pre_hook(_mark_targets, with_kwargs=True))
+            self.hooks.append(model.transform.register_forward_hook(_hide_marked_targets))
+
+    def __call__(
+        self,
+        targets: Sequence[_Target],
+        head_outputs: dict[str, Tensor],
+        anchors: list[Tensor],
+        matched_idxs: list[Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        if isinstance(targets, _Hidden):
+            targets = targets.targets
+        truth = tk.GroundTruth.from_lists(*([target[key] for target in targets] for key in ("boxes", "labels")))
+        stacked, matching = torch.stack(anchors), _matching(self.model)
+        # Whoever calls SSD's compute_loss may bring matches. Its forward brings none for hidden targets.
+        matches = torch.stack(matched_idxs) if matched_idxs else tk.match_boxes(truth, stacked, **matching)
+        predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
+        classification, regression = _loss_for(self.model)(*predictions, matches, truth, stacked)
+        return {"classification": classification, "bbox_regression": regression}
+
+
+class _Marked(list[_Target]):
+    """Targets on their way through an SSD's forward. Anyone else who calls its transform gets the usual result."""
+
+
+class _Hidden(list[_Target]):
+    """SSD matches inside its forward, image by image. This list is empty, so that loop has nothing to do."""
+
+    targets: list[_Target]
+
+
+def _mark_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if model.training and len(args) > 1 and args[1] is not None:
+        args = (args[0], _Marked(args[1]), *args[2:])
+    elif model.training and kwargs.get("targets") is not None:
+        kwargs = {**kwargs, "targets": _Marked(kwargs["targets"])}
+    return args, kwargs
+
+
+def _hide_marked_targets(transform: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    if not isinstance(args[-1] if args else None, _Marked):
+        return output
+    hidden = _Hidden()
+    images, hidden.targets = output
+    return images, hidden
+
+
+def _patch_of(model: nn.Module) -> _Patch | None:
+    found = vars(model).get("compute_loss")
+    return found if isinstance(found, _Patch) else None
+
+
+def _loss_for(model: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The loss with the model's present settings."""
+    if isinstance(model, SSD):
+        _require_stock("model", model, SSD, "forward")
+        weights = _box_weights("model.box_coder", model.box_coder)
+        return partial(tk.ssd_loss, negative_ratio=model.neg_to_pos_ratio, ceil_mode=True, box_weights=weights)
+
+    _require_stock("model.head", model.head, RetinaNetHead, "compute_loss")
+    classes, boxes = model.head.classification_head, model.head.regression_head
+    _require_stock("model.head.classification_head", classes, RetinaNetClassificationHead, "compute_loss")
+    _require_stock("model.head.regression_head", boxes, RetinaNetRegressionHead, "compute_loss")
+    if boxes._loss_type != "l1":
+        raise ValueError(f"model.head.regression_head._loss_type must be 'l1'; got {boxes._loss_type!r}")
+    weights = _box_weights("model.head.regression_head.box_coder", boxes.box_coder)
+    return partial(tk.retinanet_loss, box_weights=weights)
+
+
+def _matching(model: Any) -> dict[str, Any]:
+    matcher = model.proposal_matcher
+    if type(matcher) is Matcher:
+        rule = "low_quality" if matcher.allow_low_quality_matches else "threshold"
+    elif type(matcher) is SSDMatcher and not matcher.allow_low_quality_matches:
+        rule = "ssd"
+    else:
+        raise ValueError(f"model.proposal_matcher must be a stock Matcher or SSDMatcher; got {type(matcher).__name__}")
+    if isinstance(model, SSD) and matcher.low_threshold != matcher.high_threshold:
+        # The stock loss would mine the ignored anchors as negatives.
+        raise ValueError(
+            f"model.proposal_matcher.low_threshold must equal high_threshold, {matcher.high_threshold}, in an SSD; "
+            f"got {matcher.low_threshold}"
+        )
+    return {"rule": rule, "threshold": matcher.high_threshold, "background_threshold": matcher.low_threshold}
+
+
+def _box_weights(name: str, coder: Any) -> tuple[float, ...]:
+    if type(coder) is not BoxCoder:
+        raise ValueError(f"{name} must be a stock BoxCoder; got {type(coder).__name__}")
+    return tuple(coder.weights)
+
+
+def _require_stock(name: str, owner: object, stock: type, method: str) -> None:
+    if getattr(getattr(owner, method, None), "__func__", None) is not getattr(stock, method):
+        raise ValueError(f"{name}.{method} must be {stock.__name__}'s own; this {type(owner).__name__} has another")
