@@ -1,0 +1,78 @@
+"""Counted budgets, from matching to gradients, with checks off."""
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests.ops.detection.scenes import RULES, generate, step
+from tkernels.launcher.execute import executing_with
+from tkernels.offline.compiler import compile_launch
+from tkernels.offline.meter import Meter
+from tkernels.ops.catalog import OPS
+from tkernels.ops.detection.reference import matching as reference
+from tkernels.ops.spec import Sampler
+from tkernels.perf.launches import launches_of
+
+
+def planned(function, *arguments):
+    """The meter of a call whose kernels are planned and not run. No launch or allocation depends on a value."""
+    with tk.configure(backend="triton", check=False), executing_with(lambda launch: None), Meter() as meter:
+        function(*arguments)
+    assert meter.syncs == 0
+    return meter
+
+
+def truth_with(images, boxes):
+    rows = images * boxes
+    return tk.GroundTruth(torch.ones(rows, 4), torch.ones(rows, dtype=torch.long), torch.arange(images + 1) * boxes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("images", "boxes"), [(1, 100), (32, 7)])
+@pytest.mark.parametrize(
+    ("criterion", "launches"),
+    [(tk.nn.SSDLoss(), 8), (tk.nn.SSDLoss(rule="per_prediction"), 9), (tk.nn.RetinaNetLoss(), 7)],
+    ids=["ssd", "paddle", "retinanet"],
+)
+def test_launches_and_peak_memory_at_80_classes(criterion, launches, images, boxes, dtype):
+    leaves = [torch.empty(images, 2000, size, dtype=dtype, requires_grad=True) for size in (80, 4)]
+    truth, anchors, seed = truth_with(images, boxes), torch.ones(2000, 4), torch.ones(())
+    meter = planned(lambda: torch.autograd.grad(criterion(*leaves, truth, anchors), leaves, (seed, seed)))
+    assert meter.launches == meter.kernel_launches == launches
+    assert leaves[0].nbytes < meter.peak_bytes <= 1.2 * leaves[0].nbytes
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_matching_takes_memory_linear_in_anchors_plus_boxes(rule):
+    truth, anchors = truth_with(1, 2000), torch.ones(10**6, 4)
+    meter = planned(lambda: tk.match_boxes(truth, anchors, rule=rule))
+    assert 4 * 10**6 <= meter.peak_bytes <= 5 * 10**6 + 256 * 2000
+
+
+def test_the_reference_holds_a_bounded_number_of_ious(monkeypatch):
+    scene, held, whole = generate([40], cells=21), [], reference.pairwise_iou
+    monkeypatch.setattr(reference, "MOST_PAIRS", 4000)
+    monkeypatch.setattr(reference, "pairwise_iou", lambda *given: held.append(whole(*given)) or held[-1])
+    assert torch.equal(tk.match_boxes(scene.truth, scene.anchors, rule="ssd"), scene.matches)
+    assert 0 < max(iou.numel() for iou in held) <= 4000
+
+
+@pytest.mark.parametrize(("loss", "passes"), [(tk.ssd_loss, 2.6), (tk.retinanet_loss, 3.2)])
+def test_the_logits_are_read_twice_and_ssds_backward_reads_only_the_chosen(interpreted, loss, passes):
+    scene = generate([2], classes=80)
+    interpreted.run(step, loss, scene)
+    assert 2 * scene.class_logits.nbytes < interpreted.meter.bytes <= passes * scene.class_logits.nbytes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("classes", "dtype"), [(80, torch.bfloat16), (81, torch.float32), (91, torch.bfloat16)])
+@pytest.mark.parametrize("name", ["ssd_loss", "retinanet_loss"])
+def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype):
+    op = OPS[name]
+    arguments = op.cases["from boxes"].make(Sampler(dtype, "meta"), (33, 8733, classes))
+    launches = [launch for _, launch in launches_of(op, arguments) if "logits" in launch.arguments]
+    forward, backward = (compile_launch(launch, "sm_90") for launch in launches)
+    # A tile has 2048 logits, in 128 threads. Only the ragged ends of rows are narrow.
+    vectors = 16 * dtype.itemsize // 16
+    assert (forward.loads[128], backward.loads[128], backward.stores[128]) == (vectors,) * 3
+    assert forward.spill_bytes == backward.spill_bytes == 0
