@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,6 +22,15 @@ def name_of(dtype):
 
 def is_costly(op):
     return op.routine_cases is not None
+
+
+def is_detection(op):
+    """These have no normalizer, and their element is an image. tests/ops/detection holds them to the rest."""
+    return "boxes" in inspect.signature(op.function).parameters
+
+
+def has_normalizer(op):
+    return op.name.endswith("_loss") and not is_detection(op)
 
 
 def exhaustive_unless(routine):

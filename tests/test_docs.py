@@ -16,6 +16,7 @@ PAGES = [
 ]
 FUNCTIONS = [
     tk.configure,
+    tk.GroundTruth.from_lists,
     *(op.function for op in OPS.values()),
     *(op.fused for op in OPS.values() if op.fused),
 ]
@@ -31,9 +32,11 @@ def test_docstring_examples(function, interpreted):
 
 
 def test_every_public_op_is_in_the_catalog():
-    assert set(OPS) == set(tk.__all__) - {"configure", "fused", "nn"}
+    assert set(OPS) == set(tk.__all__) - {"GroundTruth", "configure", "fused", "nn"}
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
-    assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__)
+    # These two match before they compute their op's loss, and are tested with the detection ops.
+    matching = {"RetinaNetLoss", "SSDLoss"}
+    assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - matching
 
 
 def test_the_readme_example_runs():

@@ -24,7 +24,15 @@ def script(code, **variables):
 
 def test_import_loads_only_the_ops():
     loaded = script("import sys, tkernels; print(*sys.modules)").split()
-    unwanted = ("matplotlib", "typer", "transformers", "tkernels.cli", "tkernels.offline", "tkernels.perf")
+    unwanted = (
+        "matplotlib",
+        "typer",
+        "torchvision",
+        "transformers",
+        "tkernels.cli",
+        "tkernels.offline",
+        "tkernels.perf",
+    )
     assert "tkernels.nn" in loaded
     assert [name for name in loaded if name.startswith(unwanted)] == []
 

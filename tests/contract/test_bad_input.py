@@ -6,7 +6,17 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.support import all_cases, each_case, each_op, exhaustive_unless, filled_like_value, plainest, upstream_for
+from tests.support import (
+    all_cases,
+    each_case,
+    each_op,
+    exhaustive_unless,
+    filled_like_value,
+    has_normalizer,
+    is_detection,
+    plainest,
+    upstream_for,
+)
 from tkernels.ops.spec import Sampler
 
 BAD_LABELS = [
@@ -41,7 +51,11 @@ def test_unchecked_bad_label_shows_as_nan_in_its_own_place(backend, op, case, na
     # Cut to 32 bits, 2^32 would be 0, which is a good label.
     arguments, _ = spoil(clean, name, 2**32 if in_64_bits else bad)
     *values, last = backend.run(op.step, op.function, arguments, upstream_for(op, clean))
-    if op.differentiable:
+    if is_detection(op):
+        total, *grads = *values, last
+        assert total.isnan().sum() == 1
+        assert all(grad[-1].isnan().all() and grad[:-1].isfinite().all() for grad in grads)
+    elif op.differentiable:
         assert values[0].isnan().sum() == 1
         assert last.isnan().sum() == last.numel() // arguments[name].numel()
         assert last.flatten()[-1].isnan()
@@ -55,14 +69,15 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
     for name, value in arguments.items():
         if not torch.is_tensor(value):
             continue
-        with pytest.raises(TypeError, match=f"^{name} must be .*; got torch.complex64"):
+        shown = f"truth.{name}" if is_detection(op) and name in tk.GroundTruth._fields else name
+        with pytest.raises(TypeError, match=f"^{shown} must be .*; got torch.complex64"):
             op.function(**{**arguments, name: value.to(torch.complex64)})
-        with pytest.raises(TypeError, match=f"^{name} must be .*; got str"):
+        with pytest.raises(TypeError, match=f"^{shown} must be .*; got str"):
             op.function(**{**arguments, name: "text"})
         if name != op.lead:
-            with pytest.raises(ValueError, match=f"^{name} must be on {op.lead}'s device.*; got meta"):
+            with pytest.raises(ValueError, match=f"^{shown} must be on {op.lead}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})
-            with pytest.raises(ValueError, match=rf"^{name} must .*; got.* \[2, 2, 2, 2\]"):
+            with pytest.raises(ValueError, match=rf"^{shown} must .*; got.* \[2, 2, 2, 2\]"):
                 op.function(**{**arguments, name: value.new_zeros((2, 2, 2, 2))})
 
 
@@ -77,7 +92,7 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
         ({"normalizer": torch.ones((), requires_grad=True)}, r"pass normalizer.detach\(\)"),
     ],
 )
-@each_op(lambda op: op.name.endswith("_loss"))
+@each_op(has_normalizer)
 def test_bad_reduction_options(interpreted, op, options, message):
     with pytest.raises(ValueError, match=message):
         op.function(**interpreted.arguments(plainest(op)), **options)

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, filled_like_value, is_costly, plainest, upstream_for
+from tests.support import (
+    assert_accurate,
+    each_case,
+    each_op,
+    filled_like_value,
+    is_costly,
+    is_detection,
+    plainest,
+    upstream_for,
+)
 
 
 def differentiable(op):
@@ -90,6 +99,9 @@ def test_value_may_be_changed_in_place(backend, op):
 def test_no_gradient_is_paid_for_unless_required(kernels, op):
     arguments = kernels.arguments(plainest(op))
     allowed = op.eager(**arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
+    if is_detection(op):
+        # Mining needs three floats and a flag for each anchor, which is less than the smaller gradient.
+        allowed = arguments["box_deltas"].nbytes
     assert not kernels.run(op.function, **arguments).requires_grad
     assert kernels.meter.peak_bytes < allowed
     with_leaves(op, arguments)

@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, filled_like_value, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, filled_like_value, has_normalizer, plainest, upstream_for
 from tkernels.ops.registration import Operator
 
 
@@ -72,7 +72,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
 
 
 @pytest.mark.parametrize("kind", [int, float])
-@each_op(lambda op: op.name.endswith("_loss"))
+@each_op(has_normalizer)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     counter = CompileCounterWithBackend("aot_eager")

@@ -15,6 +15,7 @@ from tests.support import (
     each_op,
     filled_like_value,
     is_costly,
+    is_detection,
     map_tensors,
     oracle,
     plainest,
@@ -41,8 +42,11 @@ LAYOUTS = {
 }
 
 
-def assert_read_in_place(backend):
-    assert backend.name == "reference" or backend.meter.launches == backend.meter.kernel_launches
+def assert_read_in_place(backend, op):
+    # The case of a detection loss adds its two terms.
+    allowed = ["add"] if is_detection(op) and op.differentiable else []
+    torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
+    assert backend.name == "reference" or torch_ops == allowed
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -50,7 +54,7 @@ def assert_read_in_place(backend):
 def test_strided_arguments(backend, op, case, layout):
     arguments = map_tensors(LAYOUTS[layout], backend.arguments(case))
     assert_step_accurate(backend, op, arguments)
-    assert_read_in_place(backend)
+    assert_read_in_place(backend, op)
 
 
 @each_case()
@@ -58,7 +62,7 @@ def test_expanded_input(backend, op, case):
     arguments = backend.arguments(case)
     arguments[op.lead] = arguments[op.lead][:1].expand_as(arguments[op.lead])
     assert_step_accurate(backend, op, arguments)
-    assert_read_in_place(backend)
+    assert_read_in_place(backend, op)
 
 
 @each_op(lambda op: op.differentiable)

@@ -5,7 +5,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import each_op, plainest
+from tests.support import each_op, has_normalizer, plainest
 
 
 def first_name(arguments):
@@ -39,7 +39,7 @@ def test_an_upstream_of_lazy_zeros(backend, op):
     assert not grad.any()
 
 
-@each_op(lambda op: op.name.endswith("_loss"))
+@each_op(has_normalizer)
 def test_a_normalizer_that_wraps_other_tensors(backend, op):
     """As the result of a functional all_reduce does."""
     arguments = backend.arguments(plainest(op))

@@ -12,6 +12,7 @@ from tests.support import (
     each_case,
     each_dtype,
     each_op,
+    has_normalizer,
     map_tensors,
     oracle,
     plainest,
@@ -32,7 +33,8 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
     value, *rest = assert_step_accurate(backend, op, arguments)
 
     wide = torch.promote_types(dtype, torch.float32)
-    assert value.dtype == (wide if is_loss(op) else arguments[op.lead].dtype)
+    own = torch.int32 if op.name == "match_boxes" else arguments[op.lead].dtype
+    assert value.dtype == (wide if is_loss(op) else own)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
 
@@ -67,7 +69,7 @@ def test_nan_input_gives_nan_value(backend, op, case):
     assert backend.run(op.function, **arguments).isnan().all()
 
 
-@each_op(is_loss)
+@each_op(has_normalizer)
 def test_reductions_agree_in_any_letter_case(backend, op):
     arguments = backend.arguments(plainest(op), torch.float64)
     losses = backend.run(op.function, **arguments, reduction="None")
@@ -76,7 +78,7 @@ def test_reductions_agree_in_any_letter_case(backend, op):
 
 
 @pytest.mark.parametrize("normalizer", [7, 0.1, torch.tensor(7), torch.tensor(0.5), 0, torch.tensor(0)], ids=repr)
-@each_op(is_loss)
+@each_op(has_normalizer)
 def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     arguments = backend.arguments(plainest(op), torch.float64)
     actual = backend.run(op.step, op.function, {**arguments, "normalizer": normalizer}, None)
