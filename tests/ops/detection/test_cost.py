@@ -76,3 +76,15 @@ def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype)
     vectors = 16 * dtype.itemsize // 16
     assert (forward.loads[128], backward.loads[128], backward.stores[128]) == (vectors,) * 3
     assert forward.spill_bytes == backward.spill_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["match_boxes", "ssd_loss", "retinanet_loss"])
+def test_the_bytes_that_explain_prints_are_near_those_that_the_meter_counts(interpreted, name):
+    """They cannot be equal: the count of positives, which it guesses, depends on the data."""
+    op = OPS[name]
+    case = op.cases[op.workloads[0].case]
+    arguments = interpreted.arguments(case, shape=(1, 128, 80)[: len(case.shape)])
+    interpreted.run(op.step, op.function, arguments, torch.ones(()))
+    counted = sum(event.distinct for event in interpreted.meter.events if event.is_kernel)
+    assert sum(launch.least_bytes for _, launch in launches_of(op, arguments)) == pytest.approx(counted, rel=0.15)
+    assert op.floor_bytes(arguments) <= counted

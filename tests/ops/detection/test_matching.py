@@ -147,9 +147,9 @@ def test_unchecked_offsets_never_give_one_box_to_two_images(backend):
     boxes, labels, _ = truth_of([[[0, 0, 4, 4]] * 3], backend.device)
     truth = tk.GroundTruth(boxes, labels, backend.tensor([0, 2, 1, 3, 2**32 + 3]))
     matches = backend.run(tk.match_boxes, truth, boxes[:1], rule="bipartite")
-    assert matches.tolist() == [[0], [SPOILED], [SPOILED], [SPOILED]]
-    _, weights = tk.target_assign(boxes[:, None], matches, [0, 2, 2, 3, 3])
-    assert weights.isnan().flatten().tolist() == [False, True, True, True]
+    assert matches.tolist() == [[SPOILED], [SPOILED], [0], [SPOILED]]
+    _, weights = tk.target_assign(boxes[:, None], matches, [0, 1, 1, 3, 3])
+    assert weights.isnan().flatten().tolist() == [True, True, False, True]
 
 
 def launches(rule, dtype=torch.float32):

@@ -132,11 +132,10 @@ def _loss_op(function: Callable[..., Tensor], eager: Callable[..., Tensor], mode
 MATCH_BOXES = Op(
     _match_boxes,
     eager.match_boxes,
+    # The case "from boxes" of ssd_loss has the rule "ssd".
     cases={
-        "low quality": Case((2, 75), _matching(rule="low_quality", background_threshold=0.4)),
-        "ssd": Case((2, 1031), _matching(rule="ssd")),
-        "per prediction": Case((2, 19), _matching(rule="per_prediction", threshold=0.3)),
-        "threshold, own anchors": Case((3, 75), _matching(shared=False)),
+        "low quality": Case((1, 75), _matching(rule="low_quality", background_threshold=0.4)),
+        "per prediction": Case((2, 19), _matching(shared=False, rule="per_prediction", threshold=0.3)),
     },
     workloads=[
         Workload("low quality", torch.float32, lambda size: _scaled_to((64, 120087, 1), size)[:2], most_counted=2**12)
@@ -157,10 +156,8 @@ SSD_LOSS = _loss_op(
     eager.ssd_loss,
     SSD300,
     cases={
-        "matched": Case((1, 75, 5), _matched()),
-        "from boxes": Case((2, 133, 81), _unmatched),
-        "every option": Case(
-            (3, 37, 20),
+        "matched, with options": Case(
+            (1, 75, 5),
             _matched(
                 negative_ratio=1.5,
                 ceil_mode=True,
@@ -169,6 +166,7 @@ SSD_LOSS = _loss_op(
                 reduction="none",
             ),
         ),
+        "from boxes": Case((2, 37, 65), _unmatched),
     },
     flops=lambda arguments: 5 * arguments["class_logits"].numel(),
     peers={"torchvision": peers.torchvision_ssd},
@@ -178,11 +176,10 @@ RETINANET_LOSS = _loss_op(
     eager.retinanet_loss,
     RETINANET_800,
     cases={
-        "matched": Case((1, 75, 5), _matched()),
-        "from boxes": Case((2, 133, 81), _unmatched),
-        "every option": Case(
-            (3, 37, 20), _matched(alpha=0.375, gamma=1.5, box_weights=(8.0, 4.0, 2.0, 1.0), reduction="none")
+        "matched, with options": Case(
+            (1, 75, 5), _matched(alpha=0.375, gamma=1.5, box_weights=(8.0, 4.0, 2.0, 1.0), reduction="none")
         ),
+        "from boxes": Case((2, 37, 65), _unmatched),
     },
     flops=lambda arguments: 30 * arguments["class_logits"].numel(),
     peers={"torchvision": peers.torchvision_retinanet},

@@ -21,17 +21,21 @@ IGNORED = tl.constexpr(options.IGNORED)
 SPOILED = tl.constexpr(options.SPOILED)
 PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
 SHARES = tl.constexpr(schedules.MOST_SHARES)
-OFFSETS_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def exclusive_span(offsets, image, rows):
-    """`image_span`, but unsound too if an earlier image reaches into it: two must not write for the same box."""
+def exclusive_span(offsets, image, images, rows):
+    """`image_span`, such that no two images get the same box, even from offsets that decrease somewhere else.
+
+    The span must lie within that of each aligned group of 2, 4, 8, ... images around it. Any two images fall into
+    the two halves of some group, and are then on either side of the offset between those halves.
+    """
     first, owned, sound = image_span(offsets, image, rows)
-    for tile in range(count_tiles(image, OFFSETS_AT_ONCE)):
-        earlier = positions(tile, image, OFFSETS_AT_ONCE)
-        start = tl.load(offsets[0] + earlier * offsets[1], earlier < image, other=0)
-        sound &= tl.max(start.to(tl.int64)) <= first
+    size = 1 << tl.arange(0, 32).to(tl.int64)
+    start = image & -size
+    low = tl.load(offsets[0] + start * offsets[1]).to(tl.int64)
+    high = tl.load(offsets[0] + tl.minimum(start + size, images) * offsets[1]).to(tl.int64)
+    sound &= (tl.max(low) <= first) & (first + owned <= tl.min(high))
     return first, tl.where(sound, owned, 0).to(tl.int32), sound
 
 
@@ -79,6 +83,7 @@ def find_best_anchors(
     anchors,
     peaks,
     favourites,
+    images,
     rows,
     count,
     EPSILON: tl.constexpr,
@@ -87,7 +92,7 @@ def find_best_anchors(
 ):
     """Grid: images, by shares of the anchors, by shares of the boxes."""
     image, share, shares = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    first, owned, _ = exclusive_span(offsets, image, rows)
+    first, owned, _ = exclusive_span(offsets, image, images, rows)
     for tile in range(tl.program_id(2), count_tiles(owned, BOXES), tl.num_programs(2)):
         box = positions(tile, owned, BOXES)
         row, live = first + box, box < owned
@@ -106,6 +111,7 @@ def match_anchors(
     favourites,
     matches,
     taken,
+    images,
     rows,
     count,
     shares,
@@ -121,7 +127,7 @@ def match_anchors(
     tiles = count_tiles(count, ANCHORS)
     image = (tl.program_id(0) // tiles).to(tl.int64)
     anchor, anchor_corners, spoiled = anchor_tile(anchors, image, tl.program_id(0) % tiles, count, ANCHORS, DTYPE)
-    first, owned, sound = exclusive_span(offsets, image, rows)
+    first, owned, sound = exclusive_span(offsets, image, images, rows)
 
     best = tl.full((ANCHORS,), -1, DTYPE)
     best_box = tl.zeros((ANCHORS,), tl.int32)
@@ -175,6 +181,7 @@ def pair_greedily(
     favourites,
     matches,
     taken,
+    images,
     rows,
     count,
     shares,
@@ -188,7 +195,7 @@ def pair_greedily(
     """
     DTYPE: tl.constexpr = peaks.dtype.element_ty
     image = tl.program_id(0).to(tl.int64)
-    first, owned, _ = exclusive_span(offsets, image, rows)
+    first, owned, _ = exclusive_span(offsets, image, images, rows)
     for tile in range(count_tiles(owned, BOXES)):
         each = positions(tile, owned, BOXES)
         peak, favourite = read_favourites(peaks, favourites, first + each, each < owned, shares, count)

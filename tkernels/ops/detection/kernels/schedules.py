@@ -7,7 +7,7 @@ import torch
 import triton
 
 from tkernels.launcher.kernel import Schedule
-from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
+from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.schedules import PROGRAMS_PER_MULTIPROCESSOR, config
 
 MOST_SHARES = 32
@@ -44,13 +44,12 @@ def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Narrow tiles, several to a row, so that 80, 81 or 91 classes leave few lanes idle."""
     classes = problem.shape[2]
-    width = 64 if classes > 256 else clamp(next_power_of_2(classes), 4, 16)
+    width = 64 if classes > 256 else 16 if classes > 8 else 4
     return config(8 if _is_hungry(problem) else 4, ANCHORS=min(2048 // width, 256), CLASSES=width)
 
 
 _IOU_TILES = [
-    config(warps, BOXES=boxes, ANCHORS=anchors)
-    for warps, boxes, anchors in ((4, 4, 256), (4, 8, 256), (8, 4, 512), (8, 4, 1024), (16, 8, 2048))
+    config(warps, BOXES=boxes, ANCHORS=anchors) for warps, boxes, anchors in ((4, 8, 256), (8, 4, 512), (8, 4, 1024))
 ]
 
 # The third size is the boxes of an average image.
@@ -63,25 +62,21 @@ GREEDY = Schedule(
 )
 
 REGRESSION = Schedule(
-    [config(4, ANCHORS=128), config(4, ANCHORS=256), config(8, ANCHORS=256), config(8, ANCHORS=512)],
+    [config(4, ANCHORS=256), config(8, ANCHORS=256)],
     lambda problem, gpu: config(8, ANCHORS=256),
     _tiles_of_each_image,
 )
 
 # The third size is the classes.
 CLASSIFICATION = Schedule(
-    [
-        config(warps, ANCHORS=min(2048 // width, 256), CLASSES=width)
-        for width in (4, 8, 16, 32, 64, 128)
-        for warps in (4, 8)
-    ],
+    [config(warps, ANCHORS=min(2048 // width, 256), CLASSES=width) for width in (4, 16, 32, 64) for warps in (4, 8)],
     _class_tile,
     _tiles_of_each_image,
 )
 
 # A lone program waits on each load, so it takes all the threads that it may.
 MINING = Schedule(
-    [config(8, ANCHORS=512), config(16, ANCHORS=512), config(16, ANCHORS=1024)],
+    [config(16, ANCHORS=512), config(16, ANCHORS=1024)],
     lambda problem, gpu: config(16, ANCHORS=512 if _is_hungry(problem) else 1024),
     _each_image,
 )

@@ -27,6 +27,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
         "boxes": operand(boxes),
         "offsets": operand(offsets),
         "anchors": operand(anchors),
+        "images": images,
         "rows": rows,
         "count": count,
         "EPSILON": PADDLE_EPSILON if paddle else 0,

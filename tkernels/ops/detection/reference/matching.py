@@ -34,11 +34,10 @@ def _as_one_node(
     dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
     options = MatchOptions(rule, threshold, background_threshold)
     matches = anchors.new_full(anchors.shape[:2], SPOILED, dtype=torch.int32)
-    starts, taken_until = offsets.long().tolist(), 0
+    starts = offsets.long().tolist()
     for image, own_anchors in enumerate(anchors if matches.numel() else ()):
         first, end = starts[image : image + 2]
-        taken_until = max(taken_until, first)
-        if taken_until == first <= end <= len(boxes):
+        if 0 <= first <= end <= len(boxes) and _is_exclusive(starts, image):
             matches[image] = _match_image(boxes[first:end].to(dtype), own_anchors.to(dtype), options)
     return matches
 
@@ -46,6 +45,14 @@ def _as_one_node(
 _as_one_node.register_fake(
     lambda boxes, offsets, anchors, *options: anchors.new_empty(anchors.shape[:2], dtype=torch.int32)
 )
+
+
+def _is_exclusive(starts: list[int], image: int) -> bool:
+    """The twin of the kernels' `exclusive_span`."""
+    images = len(starts) - 1
+    groups = [(image & -(1 << bit), 1 << bit) for bit in range(images.bit_length() + 1)]
+    first, end = starts[image : image + 2]
+    return all(starts[start] <= first and end <= starts[min(start + size, images)] for start, size in groups)
 
 
 def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tensor:
