@@ -29,6 +29,11 @@ def is_detection(op):
     return "boxes" in inspect.signature(op.function).parameters
 
 
+def is_quick(op):
+    """For the slowest tests. A detection op takes ten seconds to trace with dynamic shapes."""
+    return op.routine_cases != 0 and not is_detection(op)
+
+
 def has_normalizer(op):
     return op.name.endswith("_loss") and not is_detection(op)
 
@@ -49,10 +54,10 @@ def each_op(where=lambda op: True, routine=lambda op: op.routine_cases != 0):
     return pytest.mark.parametrize("op", ops)
 
 
-def each_case(where=lambda op: True):
+def each_case(where=lambda op: True, routine=lambda op: True):
     cases = [
-        pytest.param(op, case, id=title, marks=exhaustive_unless(routine))
-        for op, case, title, routine in all_cases(where)
+        pytest.param(op, case, id=title, marks=exhaustive_unless(covered and routine(op)))
+        for op, case, title, covered in all_cases(where)
     ]
     return pytest.mark.parametrize(("op", "case"), cases)
 

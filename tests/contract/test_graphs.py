@@ -5,7 +5,16 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, filled_like_value, has_normalizer, plainest, upstream_for
+from tests.support import (
+    assert_accurate,
+    each_case,
+    each_op,
+    filled_like_value,
+    has_normalizer,
+    is_quick,
+    plainest,
+    upstream_for,
+)
 from tkernels.ops.registration import Operator
 
 
@@ -19,7 +28,7 @@ def small(case, growth=0):
     return tuple(9 + 2 * axis + growth * (axis == 0) for axis in range(len(case.shape)))
 
 
-@each_case()
+@each_case(routine=is_quick)
 def test_fullgraph_with_dynamic_shapes(backend, op, case):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
@@ -57,7 +66,7 @@ def test_inductor_with_a_transposed_input(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.labels)
+@each_op(lambda op: op.labels, routine=is_quick)
 def test_checks_stay_in_a_compiled_graph(backend, op):
     name, bad = op.labels[0]
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
@@ -82,7 +91,7 @@ def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     assert counter.frame_count <= 2
 
 
-@each_case()
+@each_case(routine=is_quick)
 def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
     calls = {}
     run = Operator.run

@@ -16,6 +16,7 @@ from tests.support import (
     filled_like_value,
     is_costly,
     is_detection,
+    is_quick,
     map_tensors,
     oracle,
     plainest,
@@ -98,7 +99,7 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
     assert backend.meter.kernel_launches == 0
 
 
-@each_op()
+@each_op(routine=is_quick)
 def test_random_shapes_and_layouts(kernels, op):
     examples, most_elements = (8, 1500) if is_costly(op) else (settings().max_examples, 20000)
 
@@ -114,6 +115,9 @@ def assert_random_layout_accurate(kernels, op, data, most_elements):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
     sizes = st.tuples(*[st.sampled_from([1, 2, 3, 8, 17, 64, 67, 260])] * len(case.shape))
     shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < most_elements))
+    if is_detection(op):
+        # Every image has programs of its own.
+        shape = (min(shape[0], 2), *shape[1:])
 
     def any_layout(tensor):
         order = data.draw(st.permutations(range(tensor.ndim)))

@@ -8,7 +8,8 @@ import torch
 
 import tkernels as tk
 from gpu_visit.stand_in import StandIn
-from tests.support import assert_accurate, each_case, each_op, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, is_detection, plainest, upstream_for
+from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
 from tkernels.perf.rig import local_rig
@@ -37,13 +38,33 @@ def test_small_cases_never_make_the_host_wait(rig, op, case):
 
 
 @pytest.mark.gpu
-@each_op()
+@each_op(lambda op: not is_detection(op))
 def test_a_captured_step_follows_its_inputs(rig, op):
     arguments, upstream, step = prepared(rig, op, plainest(op))
     replay, results = rig.capture(step)
     next(iter(arguments.values())).mul_(0.5)
     replay()
     assert_accurate(op, arguments, upstream, results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", [tk.nn.SSDLoss, tk.nn.RetinaNetLoss])
+def test_a_captured_detection_step_follows_its_boxes_and_their_number(rig, module):
+    scene = OPS["ssd_loss"].cases["from boxes"].make(Sampler(torch.float32, rig.device), (2, 75, 5))
+    truth = tk.GroundTruth(*(scene[name] for name in tk.GroundTruth._fields))
+    seed = torch.ones((), device=rig.device)
+
+    def step():
+        leaves = [scene[name].detach().requires_grad_() for name in ("class_logits", "box_deltas")]
+        losses = module()(*leaves, truth, scene["anchors"])
+        return *(loss.detach() for loss in losses), *torch.autograd.grad(losses, leaves, (seed, seed))
+
+    replay, results = rig.capture(step)
+    truth.boxes.add_(1)
+    truth.offsets.copy_(torch.tensor([0, 3, 11]))
+    replay()
+    with tk.configure(backend="reference"):
+        assert disagreement(results, step()) == ""
 
 
 @pytest.mark.huge
