@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,20 @@ def is_costly(op):
     return op.routine_cases is not None
 
 
+def is_detection(op):
+    """These have no normalizer, and their element is an image. tests/ops/detection holds them to the rest."""
+    return "boxes" in inspect.signature(op.function).parameters
+
+
+def is_quick(op):
+    """For the slowest tests. A detection op takes ten seconds to trace with dynamic shapes."""
+    return op.routine_cases != 0 and not is_detection(op)
+
+
+def has_normalizer(op):
+    return op.name.endswith("_loss") and not is_detection(op)
+
+
 def exhaustive_unless(routine):
     return [] if routine else [pytest.mark.exhaustive]
 
@@ -39,10 +54,10 @@ def each_op(where=lambda op: True, routine=lambda op: op.routine_cases != 0):
     return pytest.mark.parametrize("op", ops)
 
 
-def each_case(where=lambda op: True):
+def each_case(where=lambda op: True, routine=lambda op: True):
     cases = [
-        pytest.param(op, case, id=title, marks=exhaustive_unless(routine))
-        for op, case, title, routine in all_cases(where)
+        pytest.param(op, case, id=title, marks=exhaustive_unless(covered and routine(op)))
+        for op, case, title, covered in all_cases(where)
     ]
     return pytest.mark.parametrize(("op", "case"), cases)
 

@@ -15,6 +15,8 @@ from tests.support import (
     each_op,
     filled_like_value,
     is_costly,
+    is_detection,
+    is_quick,
     map_tensors,
     oracle,
     plainest,
@@ -41,8 +43,11 @@ LAYOUTS = {
 }
 
 
-def assert_read_in_place(backend):
-    assert backend.name == "reference" or backend.meter.launches == backend.meter.kernel_launches
+def assert_read_in_place(backend, op):
+    # The case of a detection loss adds its two terms.
+    allowed = ["add"] if is_detection(op) and op.differentiable else []
+    torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
+    assert backend.name == "reference" or torch_ops == allowed
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -50,7 +55,7 @@ def assert_read_in_place(backend):
 def test_strided_arguments(backend, op, case, layout):
     arguments = map_tensors(LAYOUTS[layout], backend.arguments(case))
     assert_step_accurate(backend, op, arguments)
-    assert_read_in_place(backend)
+    assert_read_in_place(backend, op)
 
 
 @each_case()
@@ -58,7 +63,7 @@ def test_expanded_input(backend, op, case):
     arguments = backend.arguments(case)
     arguments[op.lead] = arguments[op.lead][:1].expand_as(arguments[op.lead])
     assert_step_accurate(backend, op, arguments)
-    assert_read_in_place(backend)
+    assert_read_in_place(backend, op)
 
 
 @each_op(lambda op: op.differentiable)
@@ -94,7 +99,7 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
     assert backend.meter.kernel_launches == 0
 
 
-@each_op()
+@each_op(routine=is_quick)
 def test_random_shapes_and_layouts(kernels, op):
     examples, most_elements = (8, 1500) if is_costly(op) else (settings().max_examples, 20000)
 
@@ -110,6 +115,9 @@ def assert_random_layout_accurate(kernels, op, data, most_elements):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
     sizes = st.tuples(*[st.sampled_from([1, 2, 3, 8, 17, 64, 67, 260])] * len(case.shape))
     shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < most_elements))
+    if is_detection(op):
+        # Every image has programs of its own.
+        shape = (min(shape[0], 2), *shape[1:])
 
     def any_layout(tensor):
         order = data.draw(st.permutations(range(tensor.ndim)))
