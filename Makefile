@@ -5,7 +5,7 @@ PINS ?=
 BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
 .PHONY: demo test test-exhaustive test-oldest rehearse lint
 

@@ -34,8 +34,12 @@ def is_quick(op):
     return op.routine_cases != 0 and not is_detection(op)
 
 
+def is_loss(op):
+    return op.name.endswith(("_loss", "cross_entropy"))
+
+
 def has_normalizer(op):
-    return op.name.endswith("_loss") and not is_detection(op)
+    return is_loss(op) and not is_detection(op)
 
 
 def exhaustive_unless(routine):
@@ -164,7 +168,9 @@ def assert_accurate(op, arguments, upstream, actual):
         # Where the truth is 0, as off a label, no tolerance applies.
         assert not got[wanted == 0].any()
         floor = floor_ulps(op, got.dtype) * torch.finfo(got.dtype).eps * wanted.double().norm()
-        allowed = max(2 * torch_error(op, arguments, upstream, got.dtype, index, wanted), floor)
+        # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
+        dtype = arguments[op.lead].dtype if op.schedule else got.dtype
+        allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
         # A gradient that is subnormal in its type can be no closer than half a step of that type.
         allowed += torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps * got.numel() ** 0.5 / 2
         assert (got.double() - wanted).norm() <= allowed

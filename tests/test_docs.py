@@ -32,7 +32,7 @@ def test_docstring_examples(function, interpreted):
 
 
 def test_every_public_op_is_in_the_catalog():
-    assert set(OPS) == set(tk.__all__) - {"GroundTruth", "configure", "fused", "nn"}
+    assert set(OPS) == set(tk.__all__) - {"GroundTruth", "configure", "distributed", "fused", "nn"}
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
     # These two match before they compute their op's loss, and are tested with the detection ops.
     matching = {"RetinaNetLoss", "SSDLoss"}

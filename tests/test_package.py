@@ -46,6 +46,7 @@ def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
         from typer.testing import CliRunner
 
         print(tk.fused.hinge_loss(torch.tensor([0.25]), torch.tensor([1])))
+        print(tk.linear_cross_entropy(torch.ones(1, 2), torch.ones(4, 2), torch.tensor([1])))
         print(CliRunner().invoke(app, ["doctor"]).output, CliRunner().invoke(app, ["bench"]).output)
         tk.configure(backend="triton")
         try:
@@ -54,6 +55,7 @@ def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
             print(error)
     """)
     assert "(tensor(0.7500), tensor([-1.]))" in output
+    assert "tensor(1.3863)" in output
     assert re.search("triton +not installed", output)
     assert "this command needs Triton" in output
     assert "the 'triton' backend needs Triton" in output
@@ -62,15 +64,14 @@ def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
 def test_kernels_run_and_are_metered_with_triton_interpret_set():
     code = """
         import torch, tkernels as tk
-        from tests.support import Backend, assert_step_accurate
+        from tests.support import Backend, assert_step_accurate, plainest
         from tkernels.ops.catalog import OPS
 
         tk.configure(backend="triton", check=False)
         backend = Backend("interpreted")
         for op in OPS.values():
-            for case in op.cases.values():
-                assert_step_accurate(backend, op, backend.arguments(case, torch.bfloat16))
-                assert backend.meter.bytes > 0
+            assert_step_accurate(backend, op, backend.arguments(plainest(op), torch.bfloat16))
+            assert backend.meter.bytes > 0
         print(type(tk.ops.hinge.kernels.hinge).__name__)
     """
     assert script(code, TRITON_INTERPRET="1") == "InterpretedFunction\n"

@@ -31,7 +31,7 @@ def test_explain_reads_a_shape_as_people_type_it(shape):
     )
 
 
-@each_op(lambda op: not is_detection(op))
+@each_op(lambda op: not is_detection(op) and not op.schedule)
 def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpreted, op):
     arguments = plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)
     interpreted.run(op.step, op.function, arguments, upstream_for(op, arguments))
@@ -82,3 +82,10 @@ def test_doctor(monkeypatch, tmp_path):
 def test_doctor_names_a_bad_variable(monkeypatch):
     monkeypatch.setenv("TKERNELS_CHECK", "maybe")
     assert "TKERNELS_CHECK must be one of" in tkernels("doctor").output
+
+
+def test_explain_shows_the_schedule_that_a_budget_leads_to():
+    command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
+    assert "Schedule: early, with the FLOPs of 3 matrix products" in tkernels(*command)
+    assert "in 8 of [2048, 128256], and holds 525,336,576 bytes" in tkernels(*command, "--memory-budget", "530000000")
+    assert "at least 256512 bytes" in tkernels(*command, "--memory-budget", "1000", status=2)

@@ -38,8 +38,8 @@ def is_cheap(op):
 
 
 def has_own_kernels(op):
-    """An op with no routine case is a variant of another."""
-    return op.routine_cases != 0
+    """An op with no routine case is a variant of another, and one with a schedule borrows another's kernels."""
+    return op.routine_cases != 0 and not op.schedule
 
 
 def assert_compiles(launch, target):
@@ -114,6 +114,10 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("nll_loss", "rows", torch.float32, (65537, 1000), "nll_backward", ["stores"]),
         ("nll_loss", "rows", torch.bfloat16, (4097, 50257), "nll_backward", ["stores"]),
         ("nll_loss", "weighted", torch.float32, (33, 21, 14, 14), "nll_backward", ["stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_rows", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_backward", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 30522), "cross_entropy_rows", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (9, 262144), "cross_entropy_shares", ["loads"]),
         ("target_assign", "shared rows", torch.float32, (33, 8733, 4), "assign_matches", ["loads", "stores"]),
         ("target_assign", "labels", torch.float32, (33, 8733, 1), "assign_matches", ["stores"]),
     ],

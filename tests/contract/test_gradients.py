@@ -95,7 +95,7 @@ def test_value_may_be_changed_in_place(backend, op):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@each_op(differentiable)
+@each_op(lambda op: op.differentiable and not op.schedule)
 def test_no_gradient_is_paid_for_unless_required(kernels, op):
     arguments = kernels.arguments(plainest(op))
     allowed = op.eager(**arguments).nbytes + arguments[op.differentiable[0]].numel() / 10

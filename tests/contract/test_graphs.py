@@ -15,6 +15,7 @@ from tests.support import (
     plainest,
     upstream_for,
 )
+from tkernels.launcher.execute import recording
 from tkernels.ops.registration import Operator
 
 
@@ -37,9 +38,9 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
         upstream = upstream_for(op, arguments)
         with torch.compiler.set_stance(stance):
             assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
-    targets = [str(node.target) for node in counter.graphs[-1].graph.nodes]
-    used = any("tkernels" in target and "_reference" not in target for target in targets)
-    assert used == (backend.name != "reference")
+    with recording() as launches:
+        op.step(compiled, arguments, upstream)
+    assert bool(launches) == (backend.name != "reference")
 
 
 @each_op(lambda op: 0 in op.ranks)

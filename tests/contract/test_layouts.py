@@ -16,6 +16,7 @@ from tests.support import (
     filled_like_value,
     is_costly,
     is_detection,
+    is_loss,
     is_quick,
     map_tensors,
     oracle,
@@ -47,7 +48,8 @@ def assert_read_in_place(backend, op):
     # The case of a detection loss adds its two terms.
     allowed = ["add"] if is_detection(op) and op.differentiable else []
     torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
-    assert backend.name == "reference" or torch_ops == allowed
+    # cuBLAS has its own rules for the operands of a product.
+    assert backend.name == "reference" or op.schedule or torch_ops == allowed
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -92,7 +94,7 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
     expected = tuple(
         tensor.to(backend.device, torch.float32 if tensor.is_floating_point() else None) for tensor in exact
     )
-    if op.name.endswith("_loss"):
+    if is_loss(op):
         expected = tuple(tensor.nan_to_num(0) for tensor in expected)
     torch.testing.assert_close(actual, expected, equal_nan=True)
     backend.run(op.step, op.function, arguments, upstream)

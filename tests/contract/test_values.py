@@ -13,16 +13,13 @@ from tests.support import (
     each_dtype,
     each_op,
     has_normalizer,
+    is_loss,
     map_tensors,
     oracle,
     plainest,
     upstream_for,
 )
 from tkernels.ops.arguments import INTEGERS
-
-
-def is_loss(op):
-    return op.name.endswith("_loss")
 
 
 @each_dtype
@@ -57,7 +54,8 @@ def test_same_bits_on_every_run_and_under_autocast(backend, op):
     arguments = backend.arguments(plainest(op), torch.bfloat16)
     upstream = upstream_for(op, arguments)
     first = backend.run(op.step, op.function, arguments, upstream)
-    with torch.autocast(backend.device, torch.float16):
+    # Autocast chooses the type of a matrix product, and of nothing else.
+    with torch.autocast(backend.device, torch.bfloat16 if op.schedule else torch.float16):
         second = op.step(op.function, arguments, upstream)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 

@@ -8,7 +8,7 @@ import torch
 
 import tkernels as tk
 from gpu_visit.stand_in import StandIn
-from tests.support import assert_accurate, each_case, each_op, is_detection, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, is_detection, is_loss, plainest, upstream_for
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
@@ -38,7 +38,7 @@ def test_small_cases_never_make_the_host_wait(rig, op, case):
 
 
 @pytest.mark.gpu
-@each_op(lambda op: not is_detection(op))
+@each_op(lambda op: not is_detection(op) and not op.schedule)
 def test_a_captured_step_follows_its_inputs(rig, op):
     arguments, upstream, step = prepared(rig, op, plainest(op))
     replay, results = rig.capture(step)
@@ -67,15 +67,30 @@ def test_a_captured_detection_step_follows_its_boxes_and_their_number(rig, modul
         assert disagreement(results, step()) == ""
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", OPS["linear_cross_entropy"].cases)
+def test_a_step_with_matrix_products_can_be_captured(rig, case):
+    op = OPS["linear_cross_entropy"]
+    arguments, upstream, step = prepared(rig, op, op.cases[case], torch.bfloat16)
+    replay, results = rig.capture(step)
+    # The stand-in's graph holds kernels, but not the products between them.
+    if rig.device.type == "cuda":
+        arguments["input"].mul_(0.5)
+        replay()
+    else:
+        results = step()
+    assert_accurate(op, arguments, upstream, results)
+
+
 @pytest.mark.huge
-@each_op()
+@each_op(lambda op: not op.schedule)
 def test_real_tensors_past_2_to_the_31_elements(rig, op):
     """Rows are independent, so the reference needs only the last few, whose offsets are the ones that could wrap."""
     case = plainest(op)
     elements = 2**31 if rig.device.type == "cuda" else 2**13
     shape = (elements // math.prod(case.shape[1:]) + 4, *case.shape[1:])
     small = case.make(Sampler(torch.bfloat16, rig.device), (4, *shape[1:]))
-    small |= {"reduction": "none"} if op.name.endswith("_loss") else {"dim": -1} if op.name == "mean" else {}
+    small |= {"reduction": "none"} if is_loss(op) else {"dim": -1} if op.name == "mean" else {}
     sketch = case.make(Sampler(torch.bfloat16, "meta"), shape)
 
     def grown(name, value):

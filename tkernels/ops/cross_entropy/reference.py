@@ -31,7 +31,7 @@ def cross_entropy(batch: Batch) -> Tensor:
         z = adjusted(logits, options)
         log_softmax = z.log_softmax(-1)
         label = torch.where(counts, target.long(), 0)
-        row_weight = torch.where(counts, weights[label], 0.0)
+        row_weight = torch.where(counts, weights.take(label), 0.0)
         losses = -weigh(on_target * row_weight, log_softmax.gather(-1, label[..., None])[..., 0])
         if options.spread is not None:
             losses = losses - weigh(spread * weights * counts[..., None], log_softmax).sum(-1)

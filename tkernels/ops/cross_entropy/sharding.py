@@ -35,7 +35,7 @@ def take_census(
     local = torch.where(owned, label - class_offset, classes)
     weights = label.new_ones(classes) if weight is None else weight
     weights = torch.nn.functional.pad(weights.double(), (0, 1))
-    mine = torch.stack([weights[local].sum(), weights.new_full((), classes), weights.abs().amax()])
+    mine = torch.stack([weights.take(local).sum(), weights.new_full((), classes), weights.abs().amax()])
     owners, by_rank = _tally(owned.double(), mine, group)
     labels = torch.where(wanted, torch.where(owners == 1, local, BAD), IGNORED)
     return Census(labels, by_rank[:, 0].sum(), by_rank[:, 1], by_rank[:, 2])

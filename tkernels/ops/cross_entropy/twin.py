@@ -23,7 +23,7 @@ CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
 
 def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor) -> None:
     counts, _ = classify(labels, classes, ignore_index)
-    weights = counts if weight is None else torch.where(counts, weight[torch.where(counts, labels.long(), 0)], 0)
+    weights = counts if weight is None else torch.where(counts, weight.take(torch.where(counts, labels.long(), 0)), 0)
     counted.copy_(weights.sum(dtype=counted.dtype))
 
 

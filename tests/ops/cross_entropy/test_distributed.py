@@ -1,0 +1,179 @@
+"""Two real ranks with uneven slices. They run every scenario in one go, since starting them is the slow part."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from tests.ranks import on_two_ranks
+
+import tkernels as tk
+from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, exact, labels, normal, step
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+TOKENS, HIDDEN, CLASSES = 10, 8, 101
+BACKENDS = ["triton", "reference"]
+SLICED = {"input": 1, "linear_weight": 0, "linear_bias": 0, "weight": 0}
+
+
+def scenario(linear, cut=70, dtype=torch.float32, **options):
+    target = labels((TOKENS,), CLASSES)
+    target[:4] = torch.tensor([cut - 1, min(cut, CLASSES - 1), options.get("ignore_index", -100), CLASSES - 1])
+    leaves = {"input": 2 * normal(TOKENS, HIDDEN if linear else CLASSES, dtype=dtype)}
+    if linear:
+        leaves |= {
+            "linear_weight": normal(CLASSES, HIDDEN, seed=2, dtype=dtype) / 3,
+            "linear_bias": normal(CLASSES, dtype=dtype),
+        }
+    upstream = normal(TOKENS, seed=3).exp() if options.get("reduction") == "none" else 2.0
+    return cut, leaves, {"target": target, "upstream": upstream, **options}
+
+
+RICH = {"weight": normal(CLASSES).exp(), "ignore_index": 5, **EVERY_OPTION}
+# Four rows of the wider slice, and nine of the narrower.
+BUDGET = {"memory_budget": 4 * 72 * 4}
+SCENARIOS = {
+    **{f"logits, {name}": scenario(False, reduction=name, **RICH) for name in ("mean", "sum", "none")},
+    "logits, plain": scenario(False),
+    "logits, normalized": scenario(False, normalizer=3.5),
+    "logits, a rank without classes": scenario(False, cut=CLASSES, **RICH),
+    "linear, kept": scenario(True, **RICH),
+    "linear, kept, unreduced": scenario(True, reduction="none"),
+    "linear, early": scenario(True, **BUDGET, **RICH),
+    "linear, recomputed": scenario(True, reduction="none", **BUDGET, **RICH),
+    "linear, skipping": scenario(True, reduction="sum", skip_ignored=True),
+    "linear, float16": scenario(True, dtype=torch.float16, **BUDGET, **RICH),
+    "linear, a rank without classes": scenario(True, cut=CLASSES, label_smoothing=0.1),
+}
+
+
+def is_sliced(name, linear):
+    return name in SLICED and not (linear and name == "input")
+
+
+def sharded_step(rank, device, cut, leaves, options, compiled=False):
+    """The results, and each collective with the elements that this rank put into it."""
+    linear, (start, stop) = "linear_weight" in leaves, [(0, cut), (cut, CLASSES)][rank]
+
+    def local(given):
+        moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in given.items()}
+        return {
+            name: x.narrow(SLICED[name], start, stop - start) if is_sliced(name, linear) else x
+            for name, x in moved.items()
+        }
+
+    function = tk.distributed.linear_cross_entropy if linear else tk.distributed.cross_entropy
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
+        mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gathers,
+    ):
+        results = step(function, local(leaves), class_offset=start, **local(options))
+    return (
+        results,
+        [call.args[0].numel() for call in sums.mock_calls],
+        [call.args[1].numel() for call in gathers.mock_calls],
+    )
+
+
+def with_a_label_that_no_rank_owns(name):
+    cut, leaves, options = SCENARIOS[name]
+    return cut, leaves, {**options, "target": options["target"].index_fill(0, torch.tensor(9), CLASSES)}
+
+
+def run_all(rank, device):
+    found = {}
+    for backend in BACKENDS:
+        with tk.configure(backend=backend, check=False):
+            for name, given in SCENARIOS.items():
+                found[backend, name] = sharded_step(rank, device, *given)
+            for name in ("logits, none", "linear, recomputed"):
+                found[backend, name, "unchecked"] = sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
+                with tk.configure(check=True), pytest.raises(IndexError) as refusal:
+                    sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
+                found[backend, name, "checked"] = str(refusal.value)
+    cut, leaves, options = SCENARIOS["linear, early"]
+    with pytest.raises(ValueError, match="memory_budget") as refusal:
+        sharded_step(rank, device, cut, leaves, {**options, "memory_budget": 200})
+    found["too small"] = str(refusal.value)
+    # Both ranks claim the classes from 0.
+    with tk.configure(check=False):
+        logits, target = normal(2, 3 + rank, device=device), torch.tensor([0, 3], device=device)
+        found["overlap"] = tk.distributed.cross_entropy(logits, target, class_offset=0, reduction="none")
+    alone = [dist.new_group([member]) for member in range(2)][rank]
+    found["alone"] = tk.distributed.cross_entropy(logits, target * 0, class_offset=0, group=alone)
+    return found
+
+
+def run_compiled(rank, device):
+    with tk.configure(backend="triton"):
+        return {name: sharded_step(rank, device, *SCENARIOS[name], True) for name in ("logits, mean", "linear, kept")}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return on_two_ranks(run_all)
+
+
+def assert_unsharded(name, by_rank):
+    _, leaves, options = SCENARIOS[name]
+    joined = []
+    for leaf, first, second in zip(["loss", *leaves], *(results for results, *_ in by_rank), strict=True):
+        if is_sliced(leaf, "linear_weight" in leaves):
+            joined.append(torch.cat([first, second], SLICED[leaf]))
+        else:
+            assert torch.equal(first, second)
+            joined.append(first)
+    # Half-precision logits are rounded before the loss sees them.
+    assert_close([joined[0].to(joined[1].dtype), *joined[1:]], exact(leaves, **options))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("way", BACKENDS)
+def test_the_sharded_loss_and_gradients_equal_the_unsharded_ones(ranks, way, name):
+    assert_unsharded(name, [found[way, name] for found in ranks])
+
+
+@pytest.mark.parametrize("way", BACKENDS)
+def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
+    census = TOKENS + 2 * 3
+    for found in ranks:
+        assert found[way, "logits, mean"][1:] == ([census], [4 * TOKENS])
+        assert found[way, "linear, kept"][1:] == ([census, TOKENS * HIDDEN], [4 * TOKENS])
+        for name in ("linear, early", "linear, recomputed"):
+            assert found[way, name][1:] == ([census, TOKENS * HIDDEN], [4 * 4, 4 * 4, 4 * 2])
+
+
+@pytest.mark.parametrize("name", ["logits, none", "linear, recomputed"])
+@pytest.mark.parametrize("way", BACKENDS)
+def test_a_label_that_no_rank_owns_is_bad_on_every_rank(ranks, way, name):
+    for found in ranks:
+        assert found[way, name, "checked"].startswith(f"target[9] is {CLASSES}, but")
+        (losses, grad, *_), *_ = found[way, name, "unchecked"]
+        assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [False] * 9 + [True]
+
+
+def test_a_label_that_two_ranks_own_is_bad(ranks):
+    assert [found["overlap"].isnan().tolist() for found in ranks] == [[True, False]] * 2
+
+
+def test_a_budget_too_small_for_one_rank_is_refused_by_all(ranks):
+    assert all("at least 288 bytes" in found["too small"] for found in ranks)
+
+
+def test_a_group_keeps_its_ranks_apart_from_the_others(ranks):
+    for rank, found in enumerate(ranks):
+        assert_close([found["alone"]], exact({"input": normal(2, 3 + rank)}, target=torch.tensor([0, 0]))[:1])
+
+
+@pytest.mark.exhaustive
+def test_both_losses_compile_to_one_graph():
+    first, second = on_two_ranks(run_compiled)
+    for name in first:
+        assert_unsharded(name, [first[name], second[name]])
+
+
+def test_without_a_process_group_it_says_what_to_call():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        tk.distributed.cross_entropy(torch.zeros(1, 2), torch.tensor([0]), class_offset=0)

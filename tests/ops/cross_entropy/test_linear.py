@@ -1,0 +1,234 @@
+import itertools
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tkernels as tk
+from tests.ops.cross_entropy.oracle import (
+    EVERY_OPTION,
+    assert_close,
+    error,
+    exact,
+    labels,
+    normal,
+    step,
+    unfused_linear,
+)
+from tkernels.offline.meter import Meter
+
+SCHEDULES = {
+    "kept": {},
+    "kept, unreduced": {"reduction": "none"},
+    "early": {"rows": 4},
+    "recomputed": {"rows": 4, "reduction": "none"},
+}
+each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+
+
+def layer(backend, tokens=10, hidden=16, classes=40, dtype=torch.float32):
+    where = {"dtype": dtype, "device": backend.device}
+    return {
+        "input": normal(tokens, hidden, **where),
+        "linear_weight": normal(classes, hidden, seed=2, **where) / hidden**0.5,
+        "linear_bias": normal(classes, seed=3, **where),
+    }
+
+
+def options_of(schedule, leaves):
+    """The arguments that choose a schedule, labels, and an upstream gradient that differs for each token."""
+    input, head, options = leaves["input"], leaves["linear_weight"], dict(SCHEDULES[schedule])
+    if "rows" in options:
+        options["memory_budget"] = options.pop("rows") * (len(head) + 7) * head.itemsize
+    upstream = normal(*input.shape[:-1], seed=4).exp() if "reduction" in options else 2.0
+    return {**options, "target": labels(input.shape[:-1], len(head), input.device), "upstream": upstream}
+
+
+@pytest.mark.parametrize(("tokens", "classes"), [(10, 41), (30, 9)], ids=["many classes", "many tokens"])
+@each_schedule
+def test_every_option_in_each_schedule(backend, schedule, tokens, classes):
+    leaves = layer(backend, tokens, classes=classes)
+    leaves["input"] = leaves["input"].view(2, -1, 16)
+    options = {**options_of(schedule, leaves), "weight": normal(classes, device=backend.device).exp(), **EVERY_OPTION}
+    options["ignore_index"] = int(options["target"][0, 1])
+    assert_close(backend.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options))
+
+
+@pytest.mark.parametrize("trained", ["input", "linear_weight", "linear_bias"])
+@each_schedule
+def test_any_one_of_the_three_may_be_trained_alone(backend, schedule, trained):
+    frozen = layer(backend)
+    options = options_of(schedule, frozen)
+    leaves = {trained: frozen.pop(trained)}
+    assert_close(
+        backend.run(step, tk.linear_cross_entropy, leaves, **frozen, **options), exact(leaves, **frozen, **options)
+    )
+
+
+@each_schedule
+def test_a_tied_weight_gets_both_of_its_gradients(backend, schedule):
+    given = layer(backend)
+    options, tokens = options_of(schedule, given), backend.tensor(range(10))
+
+    def through(loss):
+        return lambda table, **rest: loss(table[tokens.to(table.device)], table, **rest)
+
+    actual = step(through(tk.linear_cross_entropy), {"table": given["linear_weight"]}, **options)
+    options["target"] = options["target"].cpu()
+    assert_close(actual, step(through(unfused_linear), {"table": given["linear_weight"].cpu().double()}, **options))
+
+
+@each_schedule
+def test_a_second_backward_adds_the_same_gradient(backend, schedule):
+    leaves = {name: leaf.requires_grad_() for name, leaf in layer(backend).items()}
+    options = options_of(schedule, leaves)
+    _, *once = exact(leaves, **options)
+    upstream = backend.tensor(options.pop("upstream"))
+    loss = tk.linear_cross_entropy(**leaves, **options)
+    for _ in range(2):
+        loss.backward(upstream, retain_graph=True)
+    assert_close([leaf.grad / 2 for leaf in leaves.values()], once)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_schedule
+def test_float32_weights_under_autocast(backend, schedule, dtype):
+    leaves = layer(backend)
+    options = options_of(schedule, {**leaves, "linear_weight": leaves["linear_weight"].to(dtype)})
+    with torch.autocast(backend.device, dtype):
+        actual = backend.run(step, tk.linear_cross_entropy, leaves, **options)
+        theirs = step(unfused_linear, leaves, **options)
+    assert {result.dtype for result in actual} == {torch.float32}
+    for got, torchs, wanted in zip(actual, theirs, exact(leaves, **options), strict=True):
+        assert torch.finfo(torch.float32).eps < error(got, wanted) <= 2 * error(torchs, wanted)
+
+
+@pytest.mark.parametrize("heavy", [False, True], ids=["plain", "heavy weights and z-loss"])
+@each_schedule
+def test_under_a_float16_loss_scale_classes_that_are_no_label_keep_their_gradient(backend, schedule, heavy):
+    """Probabilities near 1 / 3000, over the tokens of a large batch, are 0 in float16 without the scale."""
+    leaves = layer(backend, tokens=6, classes=3000, dtype=torch.float16)
+    options = options_of(schedule, leaves)
+    options |= (
+        {"weight": normal(3000, device=backend.device).exp() * 20, "z_loss": 0.01, "logit_scale": 2.0} if heavy else {}
+    )
+    options["upstream"] *= 65536 / 32768 if "reduction" in options else 32768
+    options |= {} if "reduction" in options else {"normalizer": 32768}
+    actual, theirs = (step(loss, leaves, **options) for loss in (tk.linear_cross_entropy, unfused_linear))
+    unused = torch.ones(3000, dtype=torch.bool).index_fill(0, options["target"].cpu(), False)
+    for got, torchs, wanted in list(zip(actual, theirs, exact(leaves, **options), strict=True))[1:]:
+        part = unused if len(wanted) == 3000 else slice(None)
+        assert error(got.cpu()[part], wanted[part]) <= 2 * error(torchs.cpu()[part], wanted[part]) < 0.01
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_bfloat16_weight_gradient_over_64_chunks_is_as_accurate_as_over_one(backend, reduction):
+    leaves = layer(backend, tokens=256, classes=16, dtype=torch.bfloat16)
+    options = {"target": labels((256,), 16, backend.device), "reduction": reduction}
+    wanted = exact(leaves, **options)[2]
+    whole, chunked = (step(tk.linear_cross_entropy, leaves, memory_budget=rows * 32, **options)[2] for rows in (256, 4))
+    assert error(chunked, wanted) <= 1.1 * error(whole, wanted)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("kept", [0, 4])
+def test_skipping_ignored_tokens_takes_them_out_of_the_products_for_one_sync(backend, reduction, kept):
+    leaves = layer(backend)
+    options = {
+        "target": labels((10,), 40, backend.device),
+        "reduction": reduction,
+        "linear_bias": leaves.pop("linear_bias"),
+    }
+    options["target"][: 10 - kept] = -100
+    with Meter() as meter:
+        actual = step(tk.linear_cross_entropy, leaves, skip_ignored=True, **options)
+    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options))
+    assert (meter.syncs, meter.product_flops) == (1, 3 * 2 * kept * 16 * 40)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_budget_that_is_too_small_is_refused_with_the_least_that_works(backend, reduction):
+    leaves = layer(backend, tokens=3, classes=41)
+    options = {"target": labels((3,), 41, backend.device), "reduction": reduction}
+    with pytest.raises(ValueError, match=r"memory_budget must be at least \d+ bytes.*; got 100") as refusal:
+        tk.linear_cross_entropy(**leaves, **options, memory_budget=100)
+    least = int(re.search(r"\d+", str(refusal.value))[0])
+    assert_close(step(tk.linear_cross_entropy, leaves, **options, memory_budget=least), exact(leaves, **options))
+    with pytest.raises(ValueError, match=f"at least {least} bytes"):
+        tk.linear_cross_entropy(**leaves, **options, memory_budget=least - 1)
+
+
+def test_types_that_differ_need_autocast():
+    with pytest.raises(TypeError, match=r"linear_weight must have input's type, torch.bfloat16, or run under autocast"):
+        tk.linear_cross_entropy(torch.ones(2, 3).bfloat16(), torch.ones(4, 3), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("schedule", ["early", "recomputed"])
+def test_offsets_past_2_to_the_31_in_the_weight(kernels, schedule):
+    leaves = layer(kernels, classes=17, dtype=torch.bfloat16)
+    near, options = leaves["linear_weight"], options_of(schedule, leaves)
+    far = near.new_empty_strided(near.shape, (2**27 + 16, 1)).copy_(near)
+    actual = step(tk.linear_cross_entropy, {**leaves, "linear_weight": far}, **options)
+    assert_close(actual[1:], exact(leaves, **options)[1:], ulps=1)
+
+
+def test_a_vocabulary_of_102400(kernels):
+    leaves = layer(kernels, tokens=2, hidden=4, classes=102400)
+    options = {"target": kernels.tensor([102399, 65536])}
+    assert_close(kernels.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options), ulps=16)
+
+
+class TestCounted:
+    """On meta tensors, which take the GPU's own code path, at the size of a real head."""
+
+    HIDDEN, CLASSES = 4096, 128256
+
+    def count(self, interpreted, tokens, trained=("input", "linear_weight"), dtype=torch.bfloat16, **options):
+        given = {
+            "input": torch.empty(tokens, self.HIDDEN, dtype=dtype, device="meta"),
+            "linear_weight": torch.empty(self.CLASSES, self.HIDDEN, dtype=dtype, device="meta"),
+            "target": torch.empty(tokens, dtype=torch.long, device="meta"),
+        }
+        leaves = {name: given.pop(name) for name in trained}
+        if leaves:
+            interpreted.run(step, tk.linear_cross_entropy, leaves, **given, **options)
+        else:
+            interpreted.run(tk.linear_cross_entropy, **given, **options)
+        return interpreted.meter.product_flops / (2 * tokens * self.HIDDEN * self.CLASSES)
+
+    @pytest.mark.parametrize(
+        ("tokens", "reduction", "trained", "products"),
+        [
+            *[(tokens, "mean", ("input", "linear_weight"), 3) for tokens in (4096, 32768)],
+            *[(32768, reduction, ("input",), 2) for reduction in ("mean", "none")],
+            (32768, "sum", ("linear_weight",), 2),
+            (32768, "mean", (), 1),
+            (8192, "none", ("input", "linear_weight"), 3),
+            (8193, "none", ("input", "linear_weight"), 4),
+        ],
+    )
+    def test_products(self, interpreted, tokens, reduction, trained, products):
+        assert self.count(interpreted, tokens, trained, reduction=reduction) == products
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+    @pytest.mark.parametrize(("tokens", "reduction"), list(itertools.product([20_000, 200_000], ["mean", "none"])))
+    def test_memory_stays_within_the_budget(self, interpreted, tokens, reduction, dtype):
+        budget = 2**31
+        self.count(interpreted, tokens, dtype=dtype, reduction=reduction, memory_budget=budget)
+        gradients_and_accumulators = (tokens + self.CLASSES) * self.HIDDEN * (dtype.itemsize + 4)
+        assert budget < interpreted.meter.peak_bytes <= budget + gradients_and_accumulators + 64 * tokens
+        self.count(interpreted, tokens, (), dtype, reduction=reduction, memory_budget=budget)
+        assert budget / 2 < interpreted.meter.peak_bytes <= budget + 64 * tokens
+
+    def test_logits_that_fit_need_no_accumulator(self, interpreted):
+        self.count(interpreted, 4096)
+        logits, gradients = 4096 * self.CLASSES * 2, (4096 + self.CLASSES) * self.HIDDEN * 2
+        assert interpreted.meter.peak_bytes <= logits + gradients + 4096 * (2 * self.HIDDEN + 64)
+
+
+def test_a_single_token_needs_no_batch_axis(backend):
+    input, head = normal(16, device=backend.device), normal(5, 16, device=backend.device)
+    loss = backend.run(tk.linear_cross_entropy, input, head, backend.tensor(2), reduction="none")
+    assert math.isclose(float(loss), float(F.cross_entropy(head @ input, backend.tensor(2))), rel_tol=1e-5)
