@@ -1,0 +1,1 @@
+"""Patches that make other libraries' models train with these losses."""
