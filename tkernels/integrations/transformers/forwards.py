@@ -1,0 +1,69 @@
+"""The two forwards of a patched model: the model's takes the labels, and the head's uses them."""
+
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tkernels.integrations.transformers.errors import NotFusableError, warn_idle
+from tkernels.integrations.transformers.head import plain_head
+from tkernels.integrations.transformers.override import Override, override_of
+from tkernels.integrations.transformers.recipe import Recipe
+from tkernels.integrations.transformers.stand_in import StandIn
+from tkernels.integrations.transformers.step import Step
+
+# DataParallel runs its replicas in threads. A ContextVar would break torch.compile's graph.
+_running = threading.local()
+
+
+class ModelForward(Override):
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        super().__init__(model)
+        self._recipe = recipe
+        self._positional_names = tuple(inspect.signature(type(model).forward).parameters)[1:]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self.active and self.module.training):
+            return self.run_stock(*args, **kwargs)
+        arguments = {**dict(zip(self._positional_names, args, strict=False)), **kwargs}
+        if arguments.get("labels") is None:
+            if torch.is_grad_enabled():
+                warn_idle()
+            return self.run_stock(*args, **kwargs)
+
+        head = plain_head(self.module)
+        if override_of(head) is None:
+            _adopt_new_head(head)
+        step = Step(self._recipe, head, arguments)
+        outer_step = getattr(_running, "step", None)
+        _running.step = step
+        try:
+            output = self.run_stock(*args, **kwargs)
+        finally:
+            _running.step = outer_step
+        if not step.reached_head:
+            raise NotFusableError("its forward went around its head's forward, or another library replaced one of them")
+        return _without_logits(output)
+
+
+class HeadForward(Override):
+    def __call__(self, input: Tensor) -> Any:
+        step: Step | None = getattr(_running, "step", None)
+        if step is not None and step.head is self.module:
+            return step.run_head(input)
+        if self.active and self.module.training and torch.is_grad_enabled():
+            warn_idle()
+        return self.run_stock(input)
+
+
+@torch.compiler.disable(reason="the head was replaced: patch the model again before compiling")  # type: ignore[untyped-decorator]
+def _adopt_new_head(head: nn.Linear) -> None:
+    HeadForward(head).install()
+
+
+def _without_logits(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple(None if isinstance(value, StandIn) else value for value in output)
+    return type(output)(**{name: value for name, value in output.items() if not isinstance(value, StandIn)})

@@ -1,0 +1,106 @@
+"""Learn a model's recipe by running its forward on a hollow copy.
+
+The copy computes nothing with the weights. So the model may be huge, sharded, on the meta device or in need of a GPU
+that it is not on yet, and none of its state changes.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tkernels.integrations.transformers.errors import NotFusableError
+from tkernels.integrations.transformers.recipe import IGNORE_INDEX, Recipe
+from tkernels.integrations.transformers.stand_in import Request, Scaling, StandIn
+
+_TOKENS = 4
+
+
+def learn_recipe(model: PreTrainedModel, head: nn.Linear) -> Recipe:
+    if "labels" not in inspect.signature(type(model).forward).parameters:
+        raise NotFusableError("its forward takes no labels")
+    labels = torch.arange(1, _TOKENS + 1, device="cpu")[None]
+    request = _request_of(model, head, labels=labels)
+    if request.ignore_index != IGNORE_INDEX:
+        raise NotFusableError(f"its loss ignores the label {request.ignore_index} instead of {IGNORE_INDEX}")
+    for shifts_labels in (True, False):
+        recipe = Recipe(request.scaling, shifts_labels, takes_shift_labels=False)
+        if torch.equal(request.target, recipe.target({"labels": labels}, IGNORE_INDEX)):
+            return recipe._replace(takes_shift_labels=_takes_shift_labels(model, head, labels))
+    raise NotFusableError("its targets are neither the labels nor the labels shifted by one")
+
+
+def _takes_shift_labels(model: PreTrainedModel, head: nn.Linear, labels: Tensor) -> bool:
+    arguments = {"labels": labels, "shift_labels": labels.flip(-1)}
+    try:
+        inspect.signature(type(model).forward).bind_partial(model, **arguments)
+    except TypeError:
+        return False
+    return torch.equal(_request_of(model, head, **arguments).target, arguments["shift_labels"][0])
+
+
+def _request_of(model: PreTrainedModel, head: nn.Linear, **arguments: Tensor) -> Request:
+    requests: list[Request] = []
+
+    def answer(loss: Tensor, request: Request) -> Tensor:
+        requests.append(request)
+        return loss.clone()
+
+    def run_head(input: Tensor) -> StandIn:
+        return StandIn(input.new_zeros(()), answer, (*input.shape[:-1], head.out_features), input.dtype, Scaling())
+
+    hidden = torch.zeros(1, _TOKENS, head.in_features, device="cpu")
+
+    def hollow(module: nn.Module) -> nn.Module:
+        twin = _bare_copy(module)
+        twin._modules = {name: None if child is None else hollow(child) for name, child in module._modules.items()}
+        if module is head:
+            vars(twin)["forward"] = run_head
+        elif module is model:
+            twin._buffers = {name: None if value is None else value.clone() for name, value in twin._buffers.items()}
+        elif module is model.base_model or isinstance(module, PreTrainedModel):
+            vars(twin)["forward"] = lambda *args, **kwargs: _BackboneOutput(hidden)
+        elif module._parameters or module._buffers:
+            vars(twin)["forward"] = _pass_through
+        return twin
+
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            hollow(model).forward(input_ids=arguments["labels"].clone(), **arguments)
+    except NotFusableError:
+        raise
+    except Exception as error:
+        raise NotFusableError(f"its forward could not be followed ({type(error).__name__}: {error})") from error
+    if len(requests) != 1:
+        raise NotFusableError(f"it takes {len(requests)} cross entropies of its head's output instead of one")
+    return requests[0]
+
+
+def _bare_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy in training mode, without hooks, compilation or a replaced forward."""
+    twin = object.__new__(type(module))
+    fresh = {**vars(nn.Module()), "_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
+    vars(twin).update({**vars(module), **fresh, "_compiled_call_impl": None})
+    vars(twin).pop("forward", None)
+    return twin
+
+
+def _pass_through(input: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(input, StandIn):
+        raise NotFusableError("another layer follows its head")
+    return input
+
+
+class _BackboneOutput:
+    """Any backbone's output, with hidden states and none of the optional fields."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None

@@ -1,0 +1,34 @@
+"""What the head must know in advance, as it computes the loss before the model asks for it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tkernels.integrations.transformers.stand_in import Scaling
+
+IGNORE_INDEX = -100
+
+
+class Recipe(NamedTuple):
+    scaling: Scaling
+    shifts_labels: bool
+    takes_shift_labels: bool
+
+    @property
+    def softcap(self) -> float | None:
+        return self.scaling.outer
+
+    @property
+    def logit_scale(self) -> float:
+        return self.scaling.inner * (self.scaling.outer or 1.0)
+
+    def target(self, arguments: Mapping[str, Any], ignore_index: int) -> Tensor:
+        """The flat target that the model will make from the arguments of its forward."""
+        labels: Tensor = arguments["labels"]
+        if self.takes_shift_labels and arguments.get("shift_labels") is not None:
+            labels = arguments["shift_labels"]
+        elif self.shifts_labels:
+            labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        return labels.reshape(-1)

@@ -1,0 +1,140 @@
+"""What the head returns in place of logits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import register_pytree_node
+
+from tkernels.integrations.transformers.errors import NotFusableError
+
+
+class Scaling(NamedTuple):
+    """The map from the head's output x to the logits: inner * x, or outer * tanh(inner * x)."""
+
+    inner: float = 1.0
+    outer: float | None = None
+
+
+class Request(NamedTuple):
+    """The cross entropy that the model asks for."""
+
+    scaling: Scaling
+    target: Tensor
+    ignore_index: int
+    reduction: str
+
+
+@dataclass(eq=False)
+class StandIn:
+    """Logits without values. They follow the model's scalar operations up to its cross entropy, and refuse all else.
+
+    This is no tensor, so no operation can reach it unseen, and `torch.compile` traces it away.
+    """
+
+    loss: Tensor
+    answer: Callable[[Tensor, Request], Tensor]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    scaling: Scaling
+
+    @property
+    def device(self) -> torch.device:
+        return self.loss.device
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> "StandIn":
+        return self
+
+    def float(self) -> "StandIn":
+        return self
+
+    def to(self, dtype: object = None, *args: object, **kwargs: object) -> "StandIn":
+        if args or kwargs or not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            _refuse("to")
+        return self
+
+    def view(self, *shape: Any) -> "StandIn":
+        flat = (math.prod(self.shape[:-1]), self.shape[-1])
+        if len(shape) != 2 or shape[0] not in (-1, flat[0]) or shape[1] not in (-1, flat[1]):
+            raise NotFusableError(f"it views logits of shape {self.shape} as {shape}")
+        return StandIn(self.loss, self.answer, flat, self.dtype, self.scaling)
+
+    reshape = view
+
+    def tanh(self) -> "StandIn":
+        if self.scaling.outer is not None:
+            _refuse("a second tanh")
+        return self._scaled(Scaling(self.scaling.inner, 1.0))
+
+    def __mul__(self, factor: object) -> "StandIn":
+        if not isinstance(factor, (int, float)) or factor <= 0:
+            _refuse("a factor that is not a positive Python number")
+        inner, outer = self.scaling
+        return self._scaled(Scaling(inner * factor) if outer is None else Scaling(inner, outer * factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: object) -> "StandIn":
+        if not isinstance(divisor, (int, float)):
+            _refuse("a divisor that is not a Python number")
+        return self * (1 / divisor)
+
+    def __add__(self, other: object) -> NoReturn:
+        _refuse("a sum or difference")
+
+    __radd__ = __sub__ = __rsub__ = __add__
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _refuse("indexing")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(Tensor, name):
+            _refuse(name)
+        raise AttributeError(name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and not kwargs:
+            return args[0].tanh()
+        if function is F.cross_entropy:
+            return _cross_entropy(*args, **(kwargs or {}))
+        _refuse(function.__name__)
+
+    def _scaled(self, scaling: Scaling) -> "StandIn":
+        return StandIn(self.loss, self.answer, self.shape, self.dtype, scaling)
+
+
+def _cross_entropy(
+    input: StandIn,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    if weight is not None or label_smoothing or reduction == "none" or size_average is not None or reduce is not None:
+        _refuse("a cross entropy with class weights, with smoothing or without a reduction")
+    if not isinstance(input, StandIn) or len(input.shape) != 2 or target.shape != input.shape[:1]:
+        _refuse("a cross entropy that does not have one label a row")
+    return input.answer(input.loss, Request(input.scaling, target, ignore_index, reduction))
+
+
+def _refuse(use: str) -> NoReturn:
+    raise NotFusableError(f"the model, its loss function or a hook needs the logits for {use}")
+
+
+# FSDP2 gathers the weight again for the backward pass only if it finds the loss in the head's output.
+register_pytree_node(
+    StandIn,
+    lambda logits: ([logits.loss], (logits.answer, logits.shape, logits.dtype, logits.scaling)),
+    lambda tensors, rest: StandIn(next(iter(tensors)), *rest),
+)
