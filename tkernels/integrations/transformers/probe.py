@@ -5,6 +5,7 @@ that it is not on yet, and none of its state changes.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,24 +52,9 @@ def _request_of(model: PreTrainedModel, head: nn.Linear, **arguments: Tensor) ->
     def run_head(input: Tensor) -> StandIn:
         return StandIn(input.new_zeros(()), answer, (*input.shape[:-1], head.out_features), input.dtype, Scaling())
 
-    hidden = torch.zeros(1, _TOKENS, head.in_features, device="cpu")
-
-    def hollow(module: nn.Module) -> nn.Module:
-        twin = _bare_copy(module)
-        twin._modules = {name: None if child is None else hollow(child) for name, child in module._modules.items()}
-        if module is head:
-            vars(twin)["forward"] = run_head
-        elif module is model:
-            twin._buffers = {name: None if value is None else value.clone() for name, value in twin._buffers.items()}
-        elif module is model.base_model or isinstance(module, PreTrainedModel):
-            vars(twin)["forward"] = lambda *args, **kwargs: _BackboneOutput(hidden)
-        elif module._parameters or module._buffers:
-            vars(twin)["forward"] = _pass_through
-        return twin
-
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            hollow(model).forward(input_ids=arguments["labels"].clone(), **arguments)
+            _hollow_copy(model, head, run_head).forward(input_ids=arguments["labels"].clone(), **arguments)
     except NotFusableError:
         raise
     except Exception as error:
@@ -78,8 +64,26 @@ def _request_of(model: PreTrainedModel, head: nn.Linear, **arguments: Tensor) ->
     return requests[0]
 
 
+def _hollow_copy(module: nn.Module, head: nn.Linear, run_head: Callable[[Tensor], StandIn]) -> nn.Module:
+    """Only the modules on the way down to the head, and those without weights, still run their own forward."""
+    # torch.compile's wrapper has no forward but the replaced one.
+    module = module._modules.get("_orig_mod") or module
+    twin = _bare_copy(module)
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _hollow_copy(child, head, run_head)
+    if module is head:
+        vars(twin)["forward"] = run_head
+    elif head in module.modules():
+        twin._buffers = {name: None if value is None else value.clone() for name, value in module._buffers.items()}
+    elif isinstance(module, PreTrainedModel):
+        vars(twin)["forward"] = lambda *args, **kwargs: _BackboneOutput(head.in_features)
+    elif module._parameters or module._buffers:
+        vars(twin)["forward"] = _pass_through
+    return twin
+
+
 def _bare_copy(module: nn.Module) -> nn.Module:
-    """A shallow copy in training mode, without hooks, compilation or a replaced forward."""
+    """A shallow copy in training mode, without children, hooks or a replaced forward."""
     twin = object.__new__(type(module))
     fresh = {**vars(nn.Module()), "_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
     vars(twin).update({**vars(module), **fresh, "_compiled_call_impl": None})
@@ -96,8 +100,8 @@ def _pass_through(input: Any, *args: Any, **kwargs: Any) -> Any:
 class _BackboneOutput:
     """Any backbone's output, with hidden states and none of the optional fields."""
 
-    def __init__(self, hidden: Tensor) -> None:
-        self.last_hidden_state = hidden
+    def __init__(self, width: int) -> None:
+        self.last_hidden_state = torch.zeros(1, _TOKENS, width, device="cpu")
 
     def __getitem__(self, index: int | slice) -> Any:
         return (self.last_hidden_state,)[index]

@@ -55,9 +55,9 @@ class StandIn:
     def float(self) -> "StandIn":
         return self
 
-    def to(self, dtype: object = None, *args: object, **kwargs: object) -> "StandIn":
-        if args or kwargs or not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            _refuse("to")
+    def to(self, *args: object, **kwargs: object) -> "StandIn":
+        if any(isinstance(value, torch.dtype) and not value.is_floating_point for value in (*args, *kwargs.values())):
+            _refuse("a cast to integers")
         return self
 
     def view(self, *shape: Any) -> "StandIn":

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from tests.integrations.transformers.support import VOCABULARY, assert_same_step, batch, pair
+
+pytestmark = pytest.mark.exhaustive
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_one_graph_through_inductor_and_the_kernels(kernels):
+    stock, patched = (model.to(kernels.device) for model in pair("gemma2"))
+    compiled = torch.compile(patched, fullgraph=True)
+    assert_same_step(stock, compiled, **batch(kernels.device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_step(stock, compiled, **batch(kernels.device, seed=1))
+
+
+def test_dynamic_shapes_and_a_count_of_items():
+    stock, patched = pair("gemma2")
+    compiled = torch.compile(patched, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_same_step(stock, compiled, **batch(), num_items_in_batch=torch.tensor(30))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_step(stock, compiled, **batch(shape=(3, 5)), num_items_in_batch=torch.tensor(40))
+
+
+def test_changes_after_compiling_are_noticed():
+    stock, patched = pair("granite")
+    compiled = torch.compile(patched, backend="eager")
+    assert_same_step(stock, compiled, **batch())
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(2 * VOCABULARY, mean_resizing=False)
+    assert_same_step(stock, compiled, **batch(vocabulary=2 * VOCABULARY))
+    with pytest.warns(UserWarning, match="saves nothing"):
+        assert compiled(batch()["input_ids"]).logits is not None
+    patched.config.logits_scaling = 2.0
+    with pytest.raises(ValueError, match="patch it again"):
+        compiled(**batch())

@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+from tests.integrations.transformers.support import (
+    assert_same_step,
+    assert_same_tensors,
+    batch,
+    pair,
+    tiny,
+    transformers,
+)
+from tkernels.integrations.transformers import patch, unpatch
+
+accelerate = pytest.importorskip("accelerate")
+
+# Their counts of labels differ, so a mean of means would show. Trainer must drop the column that forward does not name.
+ROWS = [{**{name: value[0] for name, value in batch(seed=seed % 4).items()}, "text": "unused"} for seed in range(8)]
+
+
+@pytest.fixture(autouse=True)
+def forget_the_precision(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def train(model, folder, **options):
+    """The logged losses, the change of each weight, and whether each forward built logits."""
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=4,
+        max_steps=2,
+        optim="sgd",
+        learning_rate=1.0,
+        max_grad_norm=0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        **options,
+    )
+    before = {name: value.detach().clone() for name, value in model.named_parameters()}
+    built_logits = set()
+    with model.register_forward_hook(lambda _, args, output: built_logits.add(output.logits is not None)):
+        trainer = transformers.Trainer(model, arguments, train_dataset=ROWS)
+        trainer.train()
+    losses = torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert len(losses) == 2
+    changes = {name: value.detach() - before[name] for name, value in model.named_parameters()}
+    return trainer, losses, changes, built_logits
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_gradient_accumulation_and_prediction(tmp_path):
+    (stock, *expected, _), (patched, losses, changes, built_logits) = (train(model, tmp_path) for model in pair())
+    assert built_logits == {False}
+    torch.testing.assert_close(losses, expected[0])
+    assert_same_tensors(changes, expected[1])
+    torch.testing.assert_close(patched.predict(ROWS).predictions, stock.predict(ROWS).predictions, rtol=0, atol=1e-4)
+
+
+def test_mixed_precision_which_wraps_forward(tmp_path):
+    stock, patched = pair()
+    _, _, exact, _ = train(tiny(), tmp_path)
+    _, _, expected, _ = train(stock, tmp_path, bf16=True)
+    _, _, actual, built_logits = train(patched, tmp_path, bf16=True)
+    assert built_logits == {False}
+    ours, theirs = (torch.cat([(side[name] - exact[name]).flatten() for name in exact]) for side in (actual, expected))
+    assert 0 < ours.norm() <= 2 * theirs.norm()
+    unpatch(patched)
+    assert patched(**batch()).logits is not None
+
+
+def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
+    stock, patched = pair()
+    _, expected, _, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
+    with pytest.warns(UserWarning, match="label_smoothing_factor"):
+        _, actual, _, built_logits = train(patched, tmp_path, label_smoothing_factor=0.1)
+    assert built_logits == {True}
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_a_head_that_accelerate_offloads(order):
+    stock, model = (tiny().requires_grad_(False) for _ in range(2))
+    for each in (stock, model):
+        each.model.norm.requires_grad_()
+    actions = [lambda: accelerate.cpu_offload(model.lm_head, torch.device("cpu")), lambda: patch(model)]
+    for action in actions if order == "before" else reversed(actions):
+        action()
+    assert model.lm_head.weight.is_meta
+    assert_same_step(stock, model, **batch())
+    unpatch(model)
+    assert torch.equal(model(**batch()).logits, stock(**batch()).logits)
