@@ -7,7 +7,6 @@ import torch
 
 from tests.integrations.transformers.support import (
     CONFIGS,
-    VOCABULARY,
     assert_same_step,
     batch,
     gradients,
@@ -61,19 +60,15 @@ def test_the_docstring_example():
     assert (failed, attempted > 0) == (0, True)
 
 
-def test_the_head_does_not_build_the_logits(monkeypatch):
-    stock, patched = pair()
-    linear, widths = torch.nn.Linear.forward, []
-
-    def watched(self, input):
-        widths.append(self.out_features)
-        return linear(self, input)
-
-    monkeypatch.setattr(torch.nn.Linear, "forward", watched)
-    step(patched, **batch())
-    assert VOCABULARY not in widths
-    step(stock, **batch())
-    assert VOCABULARY in widths
+def test_a_step_needs_less_memory_than_the_logits_alone():
+    sequences, length, vocabulary = 1024, 8, 2048
+    peaks = []
+    for model in pair(vocab_size=vocabulary):
+        with Meter() as meter:
+            step(model, **batch(shape=(sequences, length), vocabulary=vocabulary))
+        peaks.append(meter.peak_bytes / (4 * sequences * length * vocabulary))
+    assert peaks[0] > 2
+    assert peaks[1] < 1
 
 
 def test_the_other_outputs_are_kept():

@@ -14,8 +14,15 @@ from tkernels.integrations.transformers.recipe import Recipe
 from tkernels.integrations.transformers.stand_in import StandIn
 from tkernels.integrations.transformers.step import Step
 
-# DataParallel runs its replicas in threads. A ContextVar would break torch.compile's graph.
-_running = threading.local()
+
+class _Running(threading.local):
+    """DataParallel runs its replicas in threads. A ContextVar would break torch.compile's graph."""
+
+    def __init__(self) -> None:
+        self.step: Step | None = None
+
+
+_running = _Running()
 
 
 class ModelForward(Override):
@@ -37,7 +44,7 @@ class ModelForward(Override):
         if override_of(head) is None:
             _adopt_new_head(head)
         step = Step(self._recipe, head, arguments)
-        outer_step = getattr(_running, "step", None)
+        outer_step = _running.step
         _running.step = step
         try:
             output = self.run_stock(*args, **kwargs)
@@ -50,7 +57,7 @@ class ModelForward(Override):
 
 class HeadForward(Override):
     def __call__(self, input: Tensor) -> Any:
-        step: Step | None = getattr(_running, "step", None)
+        step = _running.step
         if step is not None and step.head is self.module:
             return step.run_head(input)
         if self.active and self.module.training and torch.is_grad_enabled():

@@ -27,9 +27,9 @@ def learn_recipe(model: PreTrainedModel, head: nn.Linear) -> Recipe:
     if request.ignore_index != IGNORE_INDEX:
         raise NotFusableError(f"its loss ignores the label {request.ignore_index} instead of {IGNORE_INDEX}")
     for shifts_labels in (True, False):
-        recipe = Recipe(request.scaling, shifts_labels, takes_shift_labels=False)
+        recipe = Recipe(request.scaling, shifts_labels)
         if torch.equal(request.target, recipe.target({"labels": labels}, IGNORE_INDEX)):
-            return recipe._replace(takes_shift_labels=_takes_shift_labels(model, head, labels))
+            return Recipe(request.scaling, shifts_labels, _takes_shift_labels(model, head, labels))
     raise NotFusableError("its targets are neither the labels nor the labels shifted by one")
 
 

@@ -1,7 +1,7 @@
 """What the head must know in advance, as it computes the loss before the model asks for it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +11,16 @@ from tkernels.integrations.transformers.stand_in import Scaling
 IGNORE_INDEX = -100
 
 
-class Recipe(NamedTuple):
-    scaling: Scaling
-    shifts_labels: bool
-    takes_shift_labels: bool
+class Recipe:
+    def __init__(self, scaling: Scaling, shifts_labels: bool, takes_shift_labels: bool = False) -> None:
+        # As floats, torch.compile(dynamic=True) would make these symbols, and fail to equate them with the model's.
+        self._factors = tuple(repr(float(factor)) for factor in scaling if factor is not None)
+        self.shifts_labels = shifts_labels
+        self.takes_shift_labels = takes_shift_labels
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(*[float(factor) for factor in self._factors])
 
     @property
     def softcap(self) -> float | None:
