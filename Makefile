@@ -20,7 +20,7 @@ test-exhaustive: $(READY)
 	$(PYTEST) -m exhaustive
 
 test-oldest:
-	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0"
+	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*"
 
 rehearse: $(READY)
 	for stage in tests sweep bench; do $(BIN)/python -m gpu_visit run $$stage --rehearse --out build/rehearsal || exit; done
@@ -32,5 +32,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]" $(PINS)
+	$(BIN)/python -m pip install --editable ".[dev]" $(PINS:%="%")
 	touch $@

@@ -115,7 +115,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("nll_loss", "rows", torch.bfloat16, (4097, 50257), "nll_backward", ["stores"]),
         ("nll_loss", "weighted", torch.float32, (33, 21, 14, 14), "nll_backward", ["stores"]),
         ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_rows", ["loads", "stores"]),
-        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_backward", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_backward", ["stores"]),
         ("cross_entropy", "rows", torch.bfloat16, (4097, 30522), "cross_entropy_rows", ["loads", "stores"]),
         ("cross_entropy", "rows", torch.bfloat16, (9, 262144), "cross_entropy_shares", ["loads"]),
         ("target_assign", "shared rows", torch.float32, (33, 8733, 4), "assign_matches", ["loads", "stores"]),

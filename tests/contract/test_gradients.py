@@ -20,6 +20,11 @@ def differentiable(op):
     return op.differentiable
 
 
+def backward(backend, op, *args, **kwargs):
+    """Under the meter, unless it is only matrix products, and so has no kernel to meter."""
+    return torch.autograd.grad(*args, **kwargs) if op.schedule else backend.run(torch.autograd.grad, *args, **kwargs)
+
+
 def with_leaves(op, arguments):
     return [arguments[name].requires_grad_() for name in op.differentiable]
 
@@ -50,7 +55,7 @@ def test_second_backward_gives_the_same_gradient(backend, op, case):
     upstream = upstream_for(op, arguments)
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
-    first, second = (backend.run(torch.autograd.grad, value, leaves, upstream, retain_graph=True) for _ in range(2))
+    first, second = (backward(backend, op, value, leaves, upstream, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
@@ -74,13 +79,13 @@ def test_double_backward_of_the_reference_is_right(interpreted, op, case):
         )
 
 
-@each_op(differentiable)
+@each_op(lambda op: op.differentiable and not op.schedule)
 def test_backward_uses_the_backend_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
     with tk.configure(backend="triton" if backend.name == "reference" else "reference"):
-        (grad, *_) = backend.run(torch.autograd.grad, value, leaves, torch.ones_like(value))
+        (grad, *_) = backward(backend, op, value, leaves, torch.ones_like(value))
     assert grad.any()
 
 
@@ -91,7 +96,7 @@ def test_value_may_be_changed_in_place(backend, op):
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
     value /= 4
-    actual = backend.run(torch.autograd.grad, value, leaves, torch.ones_like(value))
+    actual = backward(backend, op, value, leaves, torch.ones_like(value))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 

@@ -82,7 +82,10 @@ def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     actual = backend.run(op.step, op.function, {**arguments, "normalizer": normalizer}, None)
     summed = cpu_step(op, oracle(op), {**arguments, "reduction": "sum"}, None, torch.float64)
     expected = tuple(x.to(backend.device) / (float(normalizer) or math.inf) for x in summed)
-    torch.testing.assert_close(actual, expected, rtol=1e-14, atol=0)
+    for got, wanted in zip(actual, expected, strict=True):
+        # An entry of a matrix product is a sum that may cancel, so its error goes by the size of the others.
+        scale = float(wanted.abs().max()) if op.schedule else 0
+        torch.testing.assert_close(got, wanted, rtol=1e-14, atol=1e-15 * scale)
 
 
 @each_case(lambda op: op.module)

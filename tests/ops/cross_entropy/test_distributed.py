@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from tests.ranks import on_two_ranks
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, exact, labels, normal, step
+from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -72,8 +72,8 @@ def sharded_step(rank, device, cut, leaves, options, compiled=False):
         results = step(function, local(leaves), class_offset=start, **local(options))
     return (
         results,
-        [call.args[0].numel() for call in sums.mock_calls],
-        [call.args[1].numel() for call in gathers.mock_calls],
+        [call.args[0].numel() for call in sums.call_args_list],
+        [call.args[1].numel() for call in gathers.call_args_list],
     )
 
 

@@ -109,8 +109,8 @@ def run(
     """Once the divisor is known. No class weighs more than the largest of `heaviest`."""
     input, flat = layer.input.reshape(target.numel(), layer.weight.shape[1]), target.reshape(-1)
     used = None
-    skips = arguments.flag("skip_ignored", skip_ignored) and options.ignore_index is not None
-    if skips and not torch.compiler.is_compiling() and not flat.is_meta:
+    skips = arguments.flag("skip_ignored", skip_ignored) and not torch.compiler.is_compiling() and not flat.is_meta
+    if skips and options.ignore_index is not None:
         used = (flat.long() != options.ignore_index).nonzero()[:, 0]
         input, flat = input.index_select(0, used), flat.long()[used]
 
@@ -118,8 +118,8 @@ def run(
     schedule = planner.choose(flat.shape[0], most_rows, options.reduction, wanted)
     lifted = input.dtype == torch.float16 and schedule in (planner.KEPT, planner.EARLY)
     gain = scaling.float16_gain(input, heaviest, options) if lifted else None
-    arguments_ = (flat, weight, divisor_tensor, gain, schedule, operator.index(most_rows), *wanted, options)
-    loss = operators.LOSS(input, layer.weight, layer.bias, *arguments_)
+    tensors = (input, layer.weight, layer.bias, flat, weight, divisor_tensor, gain)
+    loss = operators.LOSS(*tensors, schedule, operator.index(most_rows), *wanted, options)
     if options.reduction != "none":
         return loss
     return (loss if used is None else loss.new_zeros(target.numel()).index_copy(0, used, loss)).view(target.shape)

@@ -35,12 +35,11 @@ def padded(classes: int) -> int:
     return (classes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-def rows_within(memory_budget: int | None, hidden: int, classes: int, itemsize: int) -> int:
+def rows_within(memory_budget: float | None, hidden: int, classes: int, itemsize: int) -> int:
     """How many tokens' logits may be held at once. 2 * hidden rows are as large as the weight's accumulator."""
     if memory_budget is None:
         return max(FEWEST_DEFAULT_ROWS, min(2 * hidden, MOST_DEFAULT_ROWS))
-    whole = isinstance(memory_budget, float) and memory_budget.is_integer()
-    budget = arguments.integer("memory_budget", int(memory_budget) if whole else memory_budget)
+    budget = int(arguments.finite_number("memory_budget", memory_budget, "a number of bytes, or None"))
     least = max(padded(classes), 1) * itemsize
     if budget < least:
         raise ValueError(f"memory_budget must be at least {least} bytes, which hold one token's logits; got {budget}")

@@ -21,11 +21,12 @@ MOST_LOG_CLASSES = 44
 def float16_gain(like: Tensor, weight: Tensor | None, options: Options) -> Tensor:
     """A power of two that lifts the bound on a slope to just under LARGEST_SLOPE."""
     logit_scale, softcap, z_loss, *_ = options.current
-    reach = softcap if options.softcap is not None else abs(logit_scale) * torch.finfo(torch.float16).max
+    stretch = logit_scale.abs() if isinstance(logit_scale, Tensor) else abs(logit_scale)
+    reach = softcap if options.softcap is not None else stretch * torch.finfo(torch.float16).max
     heaviest = like.new_ones((), dtype=torch.float32)
     if weight is not None and len(weight):
         heaviest = weight.abs().amax().float()
-    bound = abs(logit_scale) * (heaviest + 2 * z_loss * (reach + MOST_LOG_CLASSES))
+    bound = stretch * (heaviest + 2 * z_loss * (reach + MOST_LOG_CLASSES))
     return (LARGEST_SLOPE / bound.clamp(min=2.0**-64)).log2().floor().exp2().float()
 
 

@@ -14,13 +14,11 @@ from tkernels.ops.cross_entropy.kernels.formula import Dials, Targets, gradient,
 @triton.jit
 def read_dials(numbers, pointer, DTYPE: tl.constexpr):
     """The dials come as numbers, unless only the device knows them."""
-    values = ()
-    for index in tl.static_range(len(numbers)):
-        if pointer is not None:
-            values += (tl.load(pointer + index).to(DTYPE),)
-        else:
-            values += (numbers[index].to(DTYPE),)
-    return Dials(values[0], values[1], values[2], values[3], values[4])
+    if pointer is not None:
+        values = [tl.load(pointer + index) for index in (0, 1, 2, 3, 4)]
+    else:
+        values = numbers
+    return Dials(*[value.to(DTYPE) for value in values])
 
 
 @triton.jit
