@@ -1,61 +1,58 @@
 """The lines that only a GPU reaches, run against a stub driver behind Triton's real launch path."""
 
-from contextlib import contextmanager
+import operator
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
 import triton
 
+from gpu_visit.stub_driver import StubDriver
 from tests.support import each_op, plainest
-from tkernels.launcher.execute import run_on_device
+from tkernels.launcher.execute import Launch, run_on_device
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import Gpu, gpu_for
-from tkernels.offline.compiler import TARGETS, active_driver, compile_launch
+from tkernels.offline.compiler import active_driver, compile_launch
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
-
-
-class StubDriver:
-    def __init__(self):
-        self.device, self.launched = 0, []
-        self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 2**17},
-            load_binary=lambda name, *rest: (None, name, 32, 0, 1024),
-        )
-
-    @contextmanager
-    def switch_to(self, device):
-        previous, self.device = self.device, device
-        yield
-        self.device = previous
-
-    def get_current_device(self):
-        return self.device
-
-    def get_current_stream(self, device):
-        return f"stream of {device}"
-
-    def get_current_target(self):
-        return TARGETS["sm_90"].gpu
-
-    def launcher_cls(self, source, metadata):
-        return lambda x, y, z, stream, name, *rest: self.launched.append((name, (x, y, z), stream, metadata.num_warps))
 
 
 @each_op()
 def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkeypatch):
     driver = StubDriver()
     monkeypatch.setattr(torch.cuda, "device", driver.switch_to)
+    monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
     for _, launch in launches_of(op, plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)):
         # A copy, so that the real kernel's cache never holds a stub.
         kernel = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.schedule)
         with active_driver(driver):
-            run_on_device(launch._replace(kernel=kernel, device=torch.device("cuda", 3)))
+            for _ in ("through Triton", "remembered"):
+                run_on_device(launch._replace(kernel=kernel, device=torch.device("cuda", 3)))
+        found, remembered = driver.launched[-2:]
         grid = (*launch.plan.grid, 1, 1)[:3]
-        assert driver.launched.pop() == (kernel.name, grid, "stream of 3", launch.plan.config.num_warps)
-        assert (driver.device, driver.launched) == (0, [])
+        assert found[1:] == remembered[1:] == (grid, "stream of 3", launch.plan.config.num_warps, ANY)
+        assert found[0] == remembered[0]
+        assert all(map(operator.is_, found[-1], remembered[-1]))
+        assert (len(found[-1]), driver.device) == (len(remembered[-1]), 0)
+
+
+def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
+    driver, memory = StubDriver(), torch.empty(4 * 4096)
+    monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
+    # One plan, for which alignment, a stride and the labels' type each need a binary of their own.
+    aligned, labels = memory[:4096], torch.empty(4096)
+    calls = [(aligned, labels), (memory[1:4097], labels), (memory[::4], labels), (aligned, labels.bool())]
+    launches = [launches_of(OPS["hinge_loss"], {"input": input, "target": target})[0][1] for input, target in calls]
+    kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.schedule)
+    with active_driver(driver):
+        for margin, launch in enumerate(2 * launches):
+            arguments = {**launch.arguments, "margin": float(margin)}
+            run_on_device(Launch(kernel, launches[0].plan, torch.device("cuda", 0), arguments))
+    binaries = [binary for binary, *_ in driver.launched]
+    assert binaries[4:] == binaries[:4]
+    assert len(set(binaries)) == sum(key[0] is kernel for key in launches[0].plan.binaries) == 4
 
 
 def test_screening_a_launch_on_a_gpu_leaves_the_driver_in_place():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import triton
 
+from tkernels.launcher.gpu import run_on_gpu
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import Plan
 
@@ -37,12 +38,6 @@ class Launch(NamedTuple):
 
 
 Executor = Callable[[Launch], None]
-
-
-def run_on_gpu(launch: Launch) -> None:
-    # Triton takes the current device and its current stream, wherever the tensors are.
-    with torch.cuda.device(launch.device.index):
-        launch.kernel.function[launch.plan.grid](**launch.arguments, **launch.plan.keywords)
 
 
 def run_on_device(launch: Launch) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -52,6 +52,11 @@ class Plan:
     @functools.cached_property
     def keywords(self) -> dict[str, int]:
         return dict(self.config.all_kwargs())
+
+    @functools.cached_property
+    def binaries(self) -> dict[object, Callable[..., None]]:
+        """What `launcher.gpu` has launched for this plan."""
+        return {}
 
 
 _pretended = [H100]

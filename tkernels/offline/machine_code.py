@@ -43,11 +43,14 @@ class Binary(ABC):
     @property
     def loads(self) -> Counter[int]:
         """How many instructions load from global memory, by their width in bits."""
-        return Counter(filter(None, (self._width(opcode, "load") for opcode in self.opcodes)))
+        return self.widths(self.opcodes, "load")
 
     @property
     def stores(self) -> Counter[int]:
-        return Counter(filter(None, (self._width(opcode, "store") for opcode in self.opcodes)))
+        return self.widths(self.opcodes, "store")
+
+    def widths(self, opcodes: list[str], kind: str) -> Counter[int]:
+        return Counter(filter(None, (self._width(opcode, kind) for opcode in opcodes)))
 
 
 class NvidiaBinary(Binary):
@@ -61,7 +64,24 @@ class NvidiaBinary(Binary):
 
     @cached_property
     def opcodes(self) -> list[str]:
-        return re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?(?!NOP)([A-Z][\w.]*)", self._dump("-sass"))
+        return [opcode for _, opcode, _ in self._instructions]
+
+    @property
+    def busiest_loop(self) -> list[str]:
+        """The opcodes of the innermost loop whose step moves the most bits, or none if no loop reaches memory."""
+        jumps = [(to, at) for at, opcode, to in self._instructions if opcode.startswith("BRA") and 0 <= to < at]
+        innermost = [x for x in jumps if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in jumps)]
+        loops = [[opcode for at, opcode, _ in self._instructions if start <= at <= end] for start, end in innermost]
+        return max(
+            [[], *loops], key=lambda code: sum((self.widths(code, "load") + self.widths(code, "store")).elements())
+        )
+
+    @cached_property
+    def _instructions(self) -> list[tuple[int, str, int]]:
+        """Each one's address, its opcode, and a last operand that could be an address, or -1."""
+        pattern = r"/\*([0-9a-f]+)\*/\s+(?:@\S+\s+)?(?!NOP)([A-Z][\w.]*)[^;]*?(?:0x([0-9a-f]+))? ?;"
+        found = re.findall(pattern, self._dump("-sass"))
+        return [(int(at, 16), opcode, int(last or "-1", 16)) for at, opcode, last in found]
 
     def _width(self, opcode: str, kind: str) -> int | None:
         if not opcode.startswith("LDG." if kind == "load" else "STG."):

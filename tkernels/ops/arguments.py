@@ -76,7 +76,7 @@ def number(name: str, value: object, expected: str = "a number") -> float:
 
 
 def finite_number(name: str, value: object, expected: str = "a number") -> float:
-    real = number(name, value, expected)
+    real = value if type(value) is float else number(name, value, expected)
     if not -math.inf < real < math.inf:
         raise ValueError(f"{name} must be finite; got {real}")
     return real

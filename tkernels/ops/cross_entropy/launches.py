@@ -1,5 +1,6 @@
 """The passes over a batch, by the kernels. Each fills tensors that it is given; `twin.py` has the same in torch."""
 
+import functools
 from typing import Any
 
 import torch
@@ -144,7 +145,11 @@ def _describe(
         "weights": None if batch.weight is None else (batch.weight, batch.weight.stride(0), batch.classes),
         "slots": slots[1:] or (0,),
         "ignore_index": options.ignore_index,
-        **dict(zip(("logit_scale", "softcap", "z_loss", "on_target", "spread"), options.numbers, strict=True)),
+        "logit_scale": options.logit_scale,
+        "softcap": options.softcap or 1.0,
+        "z_loss": options.z_loss,
+        "on_target": options.on_target,
+        "spread": options.spread or 0.0,
         "dials_pointer": options.dials,
         "CAPPED": options.softcap is not None,
         "SMOOTHED": options.spread is not None,
@@ -155,6 +160,7 @@ def _describe(
     return matrix, arguments if grads is None else {**arguments, "grads": beside(grads), "upstream": factors}
 
 
+@functools.lru_cache(maxsize=256)
 def _contiguous(shape: tuple[int, ...]) -> Tensor:
     return torch.empty(shape, device="meta")
 

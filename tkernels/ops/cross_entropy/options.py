@@ -22,13 +22,11 @@ class Options(NamedTuple):
     group: str | None = None
 
     @property
-    def numbers(self) -> tuple[float, ...]:
-        return self.logit_scale, self.softcap or 1.0, self.z_loss, self.on_target, self.spread or 0.0
-
-    @property
     def current(self) -> tuple[float | Tensor, ...]:
         """The five numbers, from wherever they are."""
-        return self.numbers if self.dials is None else self.dials.unbind()
+        if self.dials is not None:
+            return self.dials.unbind()
+        return self.logit_scale, self.softcap or 1.0, self.z_loss, self.on_target, self.spread or 0.0
 
 
 class Batch(NamedTuple):
