@@ -65,15 +65,16 @@ def test_the_logits_are_read_twice_and_ssds_backward_reads_only_the_chosen(inter
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("classes", "dtype"), [(80, torch.bfloat16), (81, torch.float32), (91, torch.bfloat16)])
+@pytest.mark.parametrize(("classes", "dtype"), [(80, torch.bfloat16), (91, torch.float32), (81, torch.float64)])
 @pytest.mark.parametrize("name", ["ssd_loss", "retinanet_loss"])
 def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype):
     op = OPS[name]
     arguments = op.cases["from boxes"].make(Sampler(dtype, "meta"), (33, 8733, classes))
     launches = [launch for _, launch in launches_of(op, arguments) if "logits" in launch.arguments]
     forward, backward = (compile_launch(launch, "sm_90") for launch in launches)
-    # A tile has 2048 logits, in 128 threads. Only the ragged ends of rows are narrow.
-    vectors = 16 * dtype.itemsize // 16
+    # All of a thread's share of a tile. Only the ragged ends of rows are narrow.
+    tile = launches[0].plan.keywords
+    vectors = tile["ANCHORS"] * tile["CLASSES"] // (32 * tile["num_warps"]) * dtype.itemsize // 16
     assert (forward.loads[128], backward.loads[128], backward.stores[128]) == (vectors,) * 3
     assert forward.spill_bytes == backward.spill_bytes == 0
 

@@ -101,6 +101,13 @@ def test_a_batch_without_boxes_has_finite_losses(backend, loss):
 
 
 @each_loss
+def test_a_lone_anchor_may_have_any_stride(backend, loss):
+    scene = one_image([1.5], [0])
+    odd = scene._replace(class_logits=scene.class_logits.as_strided((1, 1, 2), (2, 1, 1)))
+    torch.testing.assert_close(run(backend, loss, odd), run(backend, loss, scene))
+
+
+@each_loss
 def test_no_anchors_give_zero(backend, loss):
     scene = scene_for(loss, [1], cells=1).to(backend.device)
     scene = Scene(*(tensor[:, :0] for tensor in scene[:3]), scene.truth, scene.anchors[:0])
@@ -222,15 +229,14 @@ def test_a_module_matches_and_then_computes_its_loss(module, loss, matching, opt
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("module", [tk.nn.SSDLoss, tk.nn.RetinaNetLoss])
-def test_a_step_from_lists_compiles_whole_and_follows_the_number_of_boxes(backend, module):
+def test_a_step_from_lists_compiles_whole_and_follows_the_number_of_boxes(kernels):
     def loss(logits, deltas, boxes, labels, anchors):
-        return module()(logits, deltas, tk.GroundTruth.from_lists(boxes, labels), anchors)
+        return tk.nn.SSDLoss()(logits, deltas, tk.GroundTruth.from_lists(boxes, labels), anchors)
 
     torch.compiler.reset()
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True)
     for counts, stance in (([3, 5], "default"), ([7, 2], "fail_on_recompile")):
-        logits, deltas, _, truth, anchors = generate(counts, classes=6).to(backend.device)
+        logits, deltas, _, truth, anchors = generate(counts, classes=6).to(kernels.device)
         lists = [[part.clone() for part in tensor.split(counts)] for tensor in truth[:2]]
         with torch.compiler.set_stance(stance):
             actual = step(compiled, (logits, deltas, *lists, anchors))

@@ -79,7 +79,8 @@ def entropy_gradients(
     factor, elsewhere = gradient_factors(upstream, divisors, image)
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
-    peak, total = tl.load(peaks + at, chosen, other=0.0), tl.load(totals + at, chosen, other=1.0)
+    # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
+    peak, total = tl.load(peaks + at, live, other=0.0), tl.load(totals + at, live, other=1.0)
     rate = per_total(tl.full((ANCHORS,), 1, total.dtype), total)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
@@ -91,7 +92,7 @@ def entropy_gradients(
 
 def _only_chosen(launch):
     """How many there are depends on the data. Each box has about one at the least."""
-    return {"logits": launch["rows"] * launch["classes"], "peaks": launch["rows"], "totals": launch["rows"]}
+    return {"logits": launch["rows"] * launch["classes"]}
 
 
 ANCHOR_ENTROPIES = Kernel(anchor_entropies, CLASSIFICATION)

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from tkernels.launcher.kernel import Schedule
+from tkernels.launcher.layout import SHORTEST_PEELED_ROW
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.schedules import PROGRAMS_PER_MULTIPROCESSOR, config
 
@@ -30,7 +31,7 @@ def _each_image(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 def _iou_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Few boxes to a tile: most images have under ten, and the rest of a tile is wasted."""
-    return config(8, BOXES=4, ANCHORS=512 if _is_hungry(problem) else 1024)
+    return config(8, BOXES=4, ANCHORS=256 if _is_hungry(problem) else 512)
 
 
 def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
@@ -44,12 +45,19 @@ def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Narrow tiles, several to a row, so that 80, 81 or 91 classes leave few lanes idle."""
     classes = problem.shape[2]
-    width = 64 if classes > 256 else 16 if classes > 8 else 4
-    return config(8 if _is_hungry(problem) else 4, ANCHORS=min(2048 // width, 256), CLASSES=width)
+    if _is_hungry(problem):
+        return config(8, ANCHORS=64, CLASSES=16)
+    if classes <= 8:
+        return config(8, ANCHORS=256, CLASSES=4)
+    if classes > 256:
+        return config(4, ANCHORS=32, CLASSES=64)
+    # A row too short to peel may have no vectors, and then each logit holds registers for an address of its own.
+    return config(8 if classes < SHORTEST_PEELED_ROW else 4, ANCHORS=128, CLASSES=16)
 
 
 _IOU_TILES = [
-    config(warps, BOXES=boxes, ANCHORS=anchors) for warps, boxes, anchors in ((4, 8, 256), (8, 4, 512), (8, 4, 1024))
+    config(warps, BOXES=boxes, ANCHORS=anchors)
+    for warps, boxes, anchors in ((4, 8, 256), (8, 4, 256), (8, 4, 512), (8, 4, 1024))
 ]
 
 # The third size is the boxes of an average image.
@@ -69,7 +77,10 @@ REGRESSION = Schedule(
 
 # The third size is the classes.
 CLASSIFICATION = Schedule(
-    [config(warps, ANCHORS=min(2048 // width, 256), CLASSES=width) for width in (4, 16, 32, 64) for warps in (4, 8)],
+    [
+        config(warps, ANCHORS=anchors, CLASSES=classes)
+        for warps, anchors, classes in ((8, 256, 4), (8, 64, 16), (4, 128, 16), (8, 128, 16), (4, 64, 32), (4, 32, 64))
+    ],
     _class_tile,
     _tiles_of_each_image,
 )

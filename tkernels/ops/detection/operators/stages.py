@@ -1,5 +1,6 @@
 """The launches, and the parts of launches, that both losses share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ def sweep_classes(
     """The plan and the common arguments of a kernel that follows the memory of `lead`: logits, or their gradient."""
     matrix, _ = as_matrix(lead, (2,))
     _, count, classes = lead.shape
+    # Down the anchors, a vector could run into the next image. Across, the matrix overlooks a lone anchor's stride.
+    vectors = {"down": 1, "across": math.gcd(matrix.vector, lead.stride(1)), "peeled": matrix.vector}
     return kernel.plan(Problem(tuple(lead.shape), lead.dtype, matrix.direction), lead.device), {
         "matches": operand(matches),
         "labels": operand(labels),
@@ -69,8 +72,7 @@ def sweep_classes(
         "rows": labels.shape[0],
         "count": count,
         "classes": classes,
-        # Down the anchors, a vector could run from one image into the next, which is another program's.
-        "VECTOR": 1 if matrix.access == "down" else matrix.vector,
+        "VECTOR": vectors[matrix.access],
         "ACCESS": matrix.access,
     }
 
