@@ -75,7 +75,9 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
         with pytest.raises(TypeError, match=f"^{shown} must be .*; got str"):
             op.function(**{**arguments, name: "text"})
         if name != op.lead:
-            with pytest.raises(ValueError, match=f"^{shown} must be on {op.lead}'s device.*; got meta"):
+            # Matching comes first, and knows only the anchors.
+            whose = "anchors" if shown != name and "matches" not in arguments else op.lead
+            with pytest.raises(ValueError, match=f"^{shown} must be on {whose}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})
             with pytest.raises(ValueError, match=rf"^{shown} must .*; got.* \[2, 2, 2, 2\]"):
                 op.function(**{**arguments, name: value.new_zeros((2, 2, 2, 2))})

@@ -94,6 +94,8 @@ def test_transposed_and_sliced_arguments_compile(op):
     case = plainest(op)
     arguments = case.make(Sampler(torch.float32, "meta"), large(case))
     for name, value in arguments.items():
+        if not torch.is_tensor(value):
+            continue
         strides = [2 * math.prod(value.shape[:axis]) + axis for axis in range(value.ndim)]
         arguments[name] = value.new_empty_strided(value.shape, strides)
     for _, launch in launches_of(op, arguments):
