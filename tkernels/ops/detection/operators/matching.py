@@ -23,7 +23,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
     device, rows, paddle = anchors.device, boxes.shape[0], options.rule in PADDLE_RULES
     dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
     problem = Problem((images, count, ceil_div(rows, images)), dtype)
-    common = {
+    common: dict[str, object] = {
         "boxes": operand(boxes),
         "offsets": operand(offsets),
         "anchors": operand(anchors),
