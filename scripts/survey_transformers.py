@@ -6,6 +6,7 @@ docs/transformers-models.md, or to the path given with --out. The exit status is
 
 import argparse
 import copy
+import logging
 import sys
 import warnings
 from collections import defaultdict
@@ -204,7 +205,7 @@ def main() -> None:
     parser.add_argument("model_types", nargs="*", help="try only these, and write no table unless --out is given")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
 
     outcomes = {}

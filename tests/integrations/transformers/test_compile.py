@@ -29,6 +29,8 @@ def test_dynamic_shapes_and_a_count_of_items():
 
 def test_changes_after_compiling_are_noticed():
     stock, patched = pair("granite")
+    # The step and its stand-in must also survive a break in the graph.
+    patched.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     compiled = torch.compile(patched, backend="eager")
     assert_same_step(stock, compiled, **batch())
     for model in (stock, patched):

@@ -57,6 +57,16 @@ def test_a_model_without_weights_can_be_patched():
         assert patch(model) == Fusion(1.0, 30.0, False)
 
 
+def test_a_model_can_be_patched_inside_and_around_compiled_wrappers():
+    stock, model = tiny("granite"), tiny("granite")
+    model.model = torch.compile(model.model, backend="eager")
+    assert patch(torch.compile(model, backend="eager")).scale == 0.25
+    with torch.compiler.set_stance("force_eager"):
+        output = model(**batch())
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, stock(**batch()).loss)
+
+
 def test_the_signature_of_forward_is_kept():
     stock, patched = pair()
     assert inspect.signature(patched.forward) == inspect.signature(stock.forward)
@@ -129,10 +139,12 @@ def test_an_exception_in_forward_leaves_nothing_behind():
     stock, patched = pair()
     with pytest.raises(IndexError):
         patched(torch.tensor([[VOCABULARY]]), labels=torch.tensor([[0]]))
-    assert patched.eval()(**batch()).logits is not None
+    with torch.no_grad():
+        assert patched.eval()(**batch()).logits is not None
     assert_same_step(stock, patched.train(), **batch())
 
 
+@pytest.mark.filterwarnings("ignore:tkernels saves nothing")
 def test_a_patched_teacher_can_run_inside_a_patched_students_step():
     stock, student = pair()
     _, teacher = pair("phi")
@@ -168,6 +180,7 @@ def replicate(module, scale):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@torch.no_grad()
 def test_a_data_parallel_replica_uses_its_own_weights(training):
     expected, actual = (replicate(model.train(training), 2)(**batch()) for model in pair())
     assert (actual.logits is None) == training

@@ -1,6 +1,7 @@
 """A patched model gives the stock model's loss and gradients, however it is called."""
 
 import doctest
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.integrations.transformers.support import (
     tiny,
     with_patched_copy,
 )
+from tests.support import ROOT
 from tkernels.integrations.transformers import Fusion, patch
 from tkernels.offline.meter import Meter
 
@@ -129,6 +131,8 @@ def test_a_tuple_keeps_its_positions():
     torch.testing.assert_close((actual[0], actual[2]), (expected[0], expected[2]))
 
 
+@pytest.mark.filterwarnings("error:tkernels")
+@torch.no_grad()
 def test_evaluation_gets_real_logits():
     expected, actual = (model.eval()(**batch()) for model in pair("gemma2"))
     assert torch.equal(actual.logits, expected.logits)
@@ -174,3 +178,11 @@ def test_bfloat16_is_as_accurate_as_the_stock_model(mode, backend):
     assert (actual.logits, actual.loss.dtype, actual_gradient.dtype) == (None, torch.float32, expected_gradient.dtype)
     torch.testing.assert_close(actual.loss, expected.loss, rtol=torch.finfo(torch.bfloat16).eps / 8, atol=0)
     assert (actual_gradient - exact).norm() <= 2 * (expected_gradient - exact).norm()
+
+
+def test_the_example_of_the_manual():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(encoding="utf-8"), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert f"# {names['fusion']}" in code
+    assert names["output"].logits is None

@@ -45,5 +45,6 @@ def test_one_added_later_is_refused_until_it_is_merged(options):
     stock, patched = (with_lora(model, **options) for model in pair())
     with pytest.raises(ValueError, match="its head is a peft"):
         patched(**batch())
-    assert torch.equal(patched.eval()(**batch()).logits, stock.eval()(**batch()).logits)
+    with torch.no_grad():
+        assert torch.equal(patched.eval()(**batch()).logits, stock.eval()(**batch()).logits)
     assert_same_step(*(model.merge_and_unload().train().requires_grad_() for model in (stock, patched)), **batch())

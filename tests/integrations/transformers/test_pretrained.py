@@ -1,8 +1,11 @@
+import copy
 import re
 
 import pytest
+import torch
+import torch.nn.functional as F
 
-from tests.integrations.transformers.support import assert_same_step, transformers, with_patched_copy
+from tests.integrations.transformers.support import step, transformers, with_patched_copy
 from tests.test_package import python
 
 pytestmark = pytest.mark.exhaustive
@@ -25,10 +28,22 @@ def downloaded():
 
 
 def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    tokens = tokenizer("A kernel that never builds the logits leaves room for a longer batch.", return_tensors="pt")
-    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL).train()
-    assert_same_step(*with_patched_copy(stock), tokens.input_ids, labels=tokens.input_ids)
+    text = "A kernel that never builds the logits leaves room for a longer batch."
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
+    stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    stock, patched = with_patched_copy(stock.train())
+    # In float32 the stock model's own gradients are off by 2e-4, so both are judged against it in float64.
+    wide = copy.deepcopy(stock).double()
+    wide.loss_function = lambda logits, labels, **_: F.cross_entropy(logits[0, :-1], labels[0, 1:])
+    _, exact = step(wide, tokens, labels=tokens)
+
+    expected, expected_gradients = step(stock, tokens, labels=tokens)
+    actual, actual_gradients = step(patched, tokens, labels=tokens)
+    assert actual.logits is None
+    torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-6, atol=0)
+    assert actual_gradients.keys() == exact.keys()
+    for name, wanted in exact.items():
+        assert (actual_gradients[name] - wanted).norm() <= 2 * (expected_gradients[name] - wanted).norm(), name
 
 
 def test_the_example_follows_the_stock_losses_with_less_memory(downloaded):

@@ -76,6 +76,8 @@ def test_a_step_refuses_what_came_after_the_patch(change, reason):
     change(patched)
     with pytest.raises(ValueError, match=f"cannot fuse.*{reason}"):
         patched(**batch())
+    with pytest.raises(ValueError, match=f"cannot fuse.*{reason}"):
+        patch(patched)
 
 
 def test_changed_targets_give_nan_where_raising_would_wait_for_the_device(monkeypatch):
@@ -111,13 +113,23 @@ def test_a_parametrised_weight_takes_effect():
     assert_same_step(stock, patched, **batch())
 
 
+def scale_in_place(module, args, logits):
+    logits *= 2
+
+
 @pytest.mark.parametrize(
-    "change", [lambda logits: 2 * logits, lambda logits: logits.clamp(max=1)], ids=["scale", "clamp"]
+    ("hook", "reason"),
+    [
+        (lambda module, args, logits: 2 * logits, "a hook scales"),
+        (lambda module, args, logits: logits.clamp(max=1), "clamp"),
+        (scale_in_place, "in place"),
+    ],
+    ids=["scale", "clamp", "in place"],
 )
-def test_a_hook_on_the_heads_output_is_refused(change):
+def test_a_hook_on_the_heads_output_is_refused(hook, reason):
     _, patched = pair()
-    patched.lm_head.register_forward_hook(lambda _, args, logits: change(logits))
-    with pytest.raises(ValueError, match="cannot fuse"):
+    patched.lm_head.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=f"cannot fuse.*{reason}"):
         patched(**batch())
 
 
@@ -144,3 +156,9 @@ def test_a_training_step_that_goes_around_the_patch_warns():
     _, patched = pair()
     with pytest.warns(UserWarning, match="saves nothing"):
         type(patched).forward(patched, **batch())
+
+
+def test_training_in_evaluation_mode_warns():
+    _, patched = pair()
+    with pytest.warns(UserWarning, match=r"model\.train\(\)"):
+        patched.eval()(**batch())

@@ -38,7 +38,9 @@ def test_a_wrong_loss_fails_the_survey(monkeypatch, tmp_path):
 @pytest.mark.exhaustive
 def test_nine_in_ten_model_types_are_fused_and_none_differs(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path)
-    known, run, fused = map(int, re.search(r"Of (\d+) causal model types, (\d+) .*?(\d+) are fused", page, re.S).groups())
+    known, run, fused = map(
+        int, re.search(r"Of (\d+) causal model types, (\d+) .*?(\d+) are fused", page, re.S).groups()
+    )
     assert status == 0
     assert run >= 0.8 * known
     assert fused >= 0.9 * run

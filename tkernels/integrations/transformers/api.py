@@ -7,14 +7,14 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from tkernels.integrations.transformers.forwards import HeadForward, ModelForward
-from tkernels.integrations.transformers.head import check_weight, plain_head
+from tkernels.integrations.transformers.head import check_forward, check_weight, plain_head
 from tkernels.integrations.transformers.override import override_of
 from tkernels.integrations.transformers.probe import learn_recipe
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """What `patch` fused. With z = scale * (hidden @ weight.T + bias), the logits are z, or softcap * tanh(z / softcap)."""
+    """What `patch` fused: z = scale * (hidden @ weight.T + bias), and then softcap * tanh(z / softcap)."""
 
     scale: float
     softcap: float | None
@@ -48,6 +48,7 @@ def patch(model: nn.Module) -> Fusion:
     """
     inner = _unwrap(model)
     head = plain_head(inner)
+    check_forward(head)
     # FSDP2 will gather a sharded weight before the head runs, where it is checked again.
     if not isinstance(head.weight, DTensor):
         check_weight(head.weight)

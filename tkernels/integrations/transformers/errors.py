@@ -14,8 +14,8 @@ class NotFusableError(ValueError):
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def warn_idle() -> None:
     warnings.warn(
-        "tkernels saves nothing in this training step: the patched model's forward got no labels, so the logits are"
-        " built in full. Trainer withholds the labels when it has label_smoothing_factor or compute_loss_func."
-        " Pass labels to the model, or unpatch it.",
+        "tkernels saves nothing in this step, which builds all logits with gradients on. A patched model fuses its loss"
+        " only after model.train(), and when its forward gets labels. Trainer withholds them if it has"
+        " label_smoothing_factor or compute_loss_func. To evaluate, use model.eval() and torch.no_grad().",
         stacklevel=1,
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tkernels.integrations.transformers.errors import NotFusableError, warn_idle
-from tkernels.integrations.transformers.head import plain_head
+from tkernels.integrations.transformers.head import check_forward, plain_head
 from tkernels.integrations.transformers.override import Override, override_of
 from tkernels.integrations.transformers.recipe import Recipe
 from tkernels.integrations.transformers.stand_in import StandIn
@@ -32,14 +32,17 @@ class ModelForward(Override):
         self._positional_names = tuple(inspect.signature(type(model).forward).parameters)[1:]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not (self.active and self.module.training):
+        if not self.active:
             return self.run_stock(*args, **kwargs)
         arguments = {**dict(zip(self._positional_names, args, strict=False)), **kwargs}
-        if arguments.get("labels") is None:
-            if torch.is_grad_enabled():
-                warn_idle()
-            return self.run_stock(*args, **kwargs)
+        has_labels = arguments.get("labels") is not None
+        if self.module.training and has_labels:
+            return self._run_fused(arguments, args, kwargs)
+        if (self.module.training or has_labels) and torch.is_grad_enabled():
+            warn_idle()
+        return self.run_stock(*args, **kwargs)
 
+    def _run_fused(self, arguments: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         head = plain_head(self.module)
         if override_of(head) is None:
             _adopt_new_head(head)
@@ -67,6 +70,7 @@ class HeadForward(Override):
 
 @torch.compiler.disable(reason="the head was replaced: patch the model again before compiling")  # type: ignore[untyped-decorator]
 def _adopt_new_head(head: nn.Linear) -> None:
+    check_forward(head)
     HeadForward(head).install()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tkernels.integrations.transformers.errors import NotFusableError
-from tkernels.integrations.transformers.override import override_of, replaced_forward
+from tkernels.integrations.transformers.override import replaced_forward
 
 
 def plain_head(model: Any) -> nn.Linear:
@@ -18,11 +18,14 @@ def plain_head(model: Any) -> nn.Linear:
             f"its head is a {kind.__module__}.{kind.__name__}, and an adapter, a quantised layer or anything else"
             " that is not a plain torch.nn.Linear would be bypassed"
         )
-    if override_of(head) is None and replaced_forward(head) is not None:
-        raise NotFusableError("its head's forward has been replaced, and the replacement would be bypassed")
     if head._backward_hooks or head._backward_pre_hooks:
         raise NotFusableError("its head has a backward hook, which needs the gradient of the logits")
     return head
+
+
+def check_forward(head: nn.Linear) -> None:
+    if replaced_forward(head) is not None:
+        raise NotFusableError("its head's forward has been replaced, and the replacement would be bypassed")
 
 
 def check_weight(weight: Tensor) -> None:

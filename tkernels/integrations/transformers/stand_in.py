@@ -91,8 +91,16 @@ class StandIn:
 
     __radd__ = __sub__ = __rsub__ = __add__
 
-    def __getitem__(self, index: object) -> NoReturn:
+    # Left to Python, `logits *= 2` in a hook would bind a new stand-in there and be lost.
+    def __imul__(self, other: object) -> NoReturn:
+        _refuse("a change in place")
+
+    __itruediv__ = __imul__
+
+    def __getitem__(self, *index_and_value: object) -> NoReturn:
         _refuse("indexing")
+
+    __setitem__ = __getitem__
 
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(Tensor, name):

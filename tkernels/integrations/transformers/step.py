@@ -40,7 +40,7 @@ class Step:
 
     def answer(self, mean: Tensor, request: Request) -> Tensor:
         if request.scaling != self.recipe.scaling:
-            raise NotFusableError("its logit scale or softcap has changed since it was patched; patch it again")
+            raise NotFusableError("a hook scales its logits, or its scale or softcap has changed: then patch it again")
         if request.ignore_index != self.ignore_index:
             raise NotFusableError(f"its loss ignores the label {request.ignore_index} instead of {self.ignore_index}")
         same_target = (request.target == self.target).all()
