@@ -20,7 +20,7 @@ def test_one_graph_through_inductor_and_the_kernels(kernels):
 
 
 def test_dynamic_shapes_and_a_count_of_items():
-    stock, patched = pair("gemma2")
+    stock, patched = pair("granite")
     compiled = torch.compile(patched, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same_step(stock, compiled, **batch(), num_items_in_batch=torch.tensor(30))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -43,6 +43,14 @@ def with_the_head_sharded_in_the_root(model, mesh):
     return shard(model, mesh)
 
 
+def with_the_heads_output_cast_to_bfloat16(model, mesh):
+    """The cast is meant for logits, and must not round the loss."""
+    patch(model)
+    policy = MixedPrecisionPolicy(output_dtype=torch.bfloat16)
+    fully_shard(model.lm_head, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    return shard(model, mesh)
+
+
 def patched_after_sharding(model, mesh):
     patch(shard(model, mesh, model.lm_head))
     return model
@@ -53,6 +61,7 @@ SETUPS = {
     with_the_head_sharded_alone: "phi",
     with_the_head_sharded_with_the_norm: "llama",
     with_the_head_sharded_in_the_root: "tied llama",
+    with_the_heads_output_cast_to_bfloat16: "qwen3",
     patched_after_sharding: "granite",
 }
 

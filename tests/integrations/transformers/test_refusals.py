@@ -133,6 +133,13 @@ def test_a_hook_on_the_heads_output_is_refused(hook, reason):
         patched(**batch())
 
 
+def test_a_model_that_uses_the_logits_after_its_loss_is_refused():
+    sizes = {"intermediate_size": 24, "num_key_value_heads": 2, "mamba_n_heads": 2, "mamba_d_state": 4}
+    patch(tiny("bamba", **sizes))
+    with pytest.raises(ValueError, match="needs the logits for logsumexp"):
+        patch(tiny("bamba", **sizes, z_loss_coefficient=0.1))
+
+
 def test_a_model_without_a_head_is_refused():
     with pytest.raises(ValueError, match="no language-modelling head"):
         patch(transformers.AutoModel.from_config(tiny().config))

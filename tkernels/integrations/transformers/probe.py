@@ -58,7 +58,9 @@ def _request_of(model: PreTrainedModel, head: nn.Linear, **arguments: Tensor) ->
     except NotFusableError:
         raise
     except Exception as error:
-        raise NotFusableError(f"its forward could not be followed ({type(error).__name__}: {error})") from error
+        # What follows the cross entropy, such as a router's loss, may need outputs that the hollow backbone lacks.
+        if not requests:
+            raise NotFusableError(f"its forward could not be followed ({type(error).__name__}: {error})") from error
     if len(requests) != 1:
         raise NotFusableError(f"it takes {len(requests)} cross entropies of its head's output instead of one")
     return requests[0]

@@ -1,6 +1,7 @@
 """One training step's loss: computed in the head, and handed over if the model then asks for just that loss."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,9 +37,11 @@ class Step:
             logit_scale=self.recipe.logit_scale,
             softcap=self.recipe.softcap,
         )
-        return StandIn(loss, self.answer, (*hidden.shape[:-1], weight.shape[0]), hidden.dtype, Scaling())
+        shape = (*hidden.shape[:-1], weight.shape[0])
+        return StandIn(loss, partial(self.answer, loss), shape, hidden.dtype, Scaling())
 
-    def answer(self, mean: Tensor, request: Request) -> Tensor:
+    def answer(self, mean: Tensor, carried: Tensor, request: Request) -> Tensor:
+        """`carried` is the mean as it came out of the head's hooks."""
         if request.scaling != self.recipe.scaling:
             raise NotFusableError("a hook scales its logits, or its scale or softcap has changed: then patch it again")
         if request.ignore_index != self.ignore_index:
@@ -46,6 +49,9 @@ class Step:
         same_target = (request.target == self.target).all()
         if same_target.is_cpu and not torch.compiler.is_compiling() and not same_target:
             raise NotFusableError("it changed the labels on their way to the loss")
+        if carried.dtype != mean.dtype:
+            # FSDP2 has rounded it as it would the logits. It stays in the graph for FSDP2's backward hook alone.
+            mean = mean + 0 * carried
         factor = (self.target != self.ignore_index).sum() if request.reduction == "sum" else 1
         # Where raising would wait for the device, a wrong target gives NaN, as a bad label does in every op.
         return mean * torch.where(same_target, factor, mean.new_full((), torch.nan))
