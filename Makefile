@@ -7,7 +7,7 @@ READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
-.PHONY: demo test test-exhaustive test-oldest rehearse lint
+.PHONY: demo test test-exhaustive test-oldest test-install rehearse lint
 
 demo: $(READY)
 	$(BIN)/python examples/train_svm.py
@@ -22,6 +22,9 @@ test-exhaustive: $(READY)
 test-oldest:
 	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*"
 
+test-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh
+
 rehearse: $(READY)
 	for stage in tests sweep bench; do $(BIN)/python -m gpu_visit run $$stage --rehearse --out build/rehearsal || exit; done
 
@@ -29,6 +32,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -42,7 +42,7 @@ HEADERS = [
 ]
 METHOD = """\
 Compiled for sm_90 by `scripts/read_machine_code.py` with Triton {version} and the default configurations, for a GPU of
-{multiprocessors} multiprocessors (SM). Nothing ran. Instructions are counted as they stand, every branch included, in the
+{multiprocessors} multiprocessors (SM). Nothing ran. Instructions are counted as they stand, with every branch, in the
 loop that moves the most bytes, or in the whole kernel if it streams without a loop. A lane is one place of the
 configuration's tile. The 64-bit column counts a thread's carries and widening multiplies in the same code, and the
 last two its global accesses, as count x bits."""
