@@ -1,12 +1,20 @@
 import doctest
 import re
+import runpy
+import shlex
+from unittest.mock import create_autospec
 
 import pytest
 import torch
+import typer
 
 import tkernels as tk
-from tests.support import ROOT
+from scripts import write_api_reference
+from tests.cli.support import tkernels
+from tests.support import ROOT, exhaustive_unless
+from tkernels.cli import app
 from tkernels.ops.catalog import OPS
+from tkernels.tuning import tune
 
 PAGES = [
     ROOT / "README.md",
@@ -14,6 +22,7 @@ PAGES = [
     ROOT / "autotune" / "README.md",
     ROOT / "perf_reports" / "README.md",
 ]
+SLOW_PAGES = ("detection.md", "transformers.md")
 FUNCTIONS = [
     tk.configure,
     tk.GroundTruth.from_lists,
@@ -39,11 +48,51 @@ def test_every_public_op_is_in_the_catalog():
     assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - matching
 
 
-def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
-    exec(code, names)
-    torch.testing.assert_close(names["grad"], names["scores"].grad)
+def blocks(language):
+    found = [(page, re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)) for page in PAGES]
+    return [(page, code) for page, code in found if code]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=page.name, marks=exhaustive_unless(page.name not in SLOW_PAGES))
+        for page, code in blocks("python")
+    ],
+)
+def test_each_pages_python_runs(code, tmp_path, monkeypatch):
+    # The tuning page's call needs a GPU, or a stand-in for one.
+    monkeypatch.setattr("tkernels.tuning.tune", create_autospec(tune))
+    # Triton reads a kernel's source from its file.
+    (tmp_path / "page.py").write_text("\n".join(code), encoding="utf-8")
+    assert runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")["__name__"] == "__main__"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        shlex.split(line, comments=True)[1:]
+        for _, code in blocks("sh")
+        for line in "".join(code).splitlines()
+        if re.match(r"(\.venv/bin/)?tkernels ", line)
+    ],
+    ids=" ".join,
+)
+def test_each_command_line_parses_and_those_that_only_print_run(words):
+    name, *rest = words
+    context = typer.main.get_command(app).commands[name].make_context(name, rest)
+    assert set(context.params.get("ops") or ()) <= set(OPS)
+    if name == "explain":
+        assert tkernels(*words).exit_code == 0
+
+
+def test_each_example_is_run_by_a_test():
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+    assert [path.name for path in ROOT.glob("examples/*.py") if path.stem not in tests] == []
+
+
+def test_the_api_reference_is_current():
+    assert write_api_reference.PAGE.read_text("utf-8") == write_api_reference.page()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

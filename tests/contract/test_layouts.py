@@ -4,20 +4,15 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support import (
-    assert_accurate,
     assert_step_accurate,
     cpu_step,
     each_case,
     each_op,
     filled_like_value,
-    is_costly,
     is_detection,
     is_loss,
-    is_quick,
     map_tensors,
     oracle,
     plainest,
@@ -99,35 +94,3 @@ def test_empty_batch_launches_no_kernel(backend, op, case):
     torch.testing.assert_close(actual, expected, equal_nan=True)
     backend.run(op.step, op.function, arguments, upstream)
     assert backend.meter.kernel_launches == 0
-
-
-@each_op(routine=is_quick)
-def test_random_shapes_and_layouts(kernels, op):
-    examples, most_elements = (8, 1500) if is_costly(op) else (settings().max_examples, 20000)
-
-    @settings(max_examples=examples)
-    @given(data=st.data())
-    def check(data):
-        assert_random_layout_accurate(kernels, op, data, most_elements)
-
-    check()
-
-
-def assert_random_layout_accurate(kernels, op, data, most_elements):
-    case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
-    sizes = st.tuples(*[st.sampled_from([1, 2, 3, 8, 17, 64, 67, 260])] * len(case.shape))
-    shape = data.draw(sizes.filter(lambda shape: math.prod(shape) < most_elements))
-    if is_detection(op):
-        # Every image has programs of its own.
-        shape = (min(shape[0], 2), *shape[1:])
-
-    def any_layout(tensor):
-        order = data.draw(st.permutations(range(tensor.ndim)))
-        return restride(tensor, order, *data.draw(st.tuples(st.integers(1, 2), st.integers(0, 1), st.integers(0, 1))))
-
-    arguments = kernels.arguments(case, data.draw(st.sampled_from([torch.float32, torch.bfloat16])), shape)
-    arguments = map_tensors(any_layout, arguments)
-    upstream = any_layout(upstream_for(op, arguments)) if op.differentiable else None
-    assert_accurate(op, arguments, upstream, kernels.run(op.step, op.function, arguments, upstream))
-    if op.fused:
-        assert_accurate(op, arguments, upstream, kernels.run(op.fused, **arguments, grad_output=upstream))

@@ -9,7 +9,8 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
-    "were added up. The peers' bytes are a model: each torch op reads its inputs and writes its outputs once. "
+    "were added up, for a peer's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
+    "outputs once. "
     "The floor is the least that the work can move."
 )
 _TIMED = (

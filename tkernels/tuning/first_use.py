@@ -85,7 +85,7 @@ def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
     expected, outcome, target = call(), line_up(launch), rig.target()
 
     def screen(candidate: Candidate) -> None:
-        vars(candidate).update(vars(trials.screened(call, key, candidate, target)))
+        candidate.become(trials.screened(call, key, candidate, target))
 
     def check(config: Config) -> str:
         try:

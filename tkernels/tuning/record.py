@@ -29,6 +29,10 @@ class Candidate:
         defaults = {"num_ctas": 1, "num_stages": 1}
         return " ".join(f"{name}={value}" for name, value in self.config.items() if defaults.get(name) != value)
 
+    def become(self, screened: "Candidate") -> None:
+        """Take over what a copy learnt, perhaps in another process, and keep this one's place in its outcome."""
+        vars(self).update(vars(screened))
+
 
 @dataclass
 class Outcome:

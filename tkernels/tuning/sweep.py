@@ -140,7 +140,7 @@ def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Can
     if candidate.status != "not reached":
         return
     try:
-        vars(candidate).update(vars(worker.call(tasks.screen, task, candidate, target, gpu)))
+        candidate.become(worker.call(tasks.screen, task, candidate, target, gpu))
     except CandidateCrashError as error:
         candidate.status, candidate.note = "does not compile", str(error)
 

@@ -1,0 +1,101 @@
+"""Drawn calls against the oracle, and costs that grow no faster than the work."""
+
+import inspect
+import math
+import random
+
+import pytest
+import torch
+
+from tests.contract.test_layouts import restride
+from tests.support import (
+    DTYPES,
+    assert_accurate,
+    each_op,
+    exhaustive_unless,
+    is_costly,
+    is_detection,
+    map_tensors,
+    oracle,
+    plainest,
+    upstream_for,
+)
+from tkernels.offline.meter import Meter
+from tkernels.ops.spec import Sampler
+
+SIZES = [1, 2, 3, 8, 17, 64, 67, 260]
+# Exact in every type, so that the oracle has the same kinks and thresholds.
+OPTIONS = {
+    "reduction": ["none", "sum", "mean"],
+    "margin": [0.0, 0.5, 2.0],
+    "squared": [False, True],
+    "keepdim": [False, True],
+    "mismatch_value": [-3, 7],
+    "label_smoothing": [0.25, 1.0],
+    "logit_scale": [-0.5, 1.5],
+    "softcap": [1.5, 30.0],
+    "z_loss": [0.0, 0.125],
+    "threshold": [0.5, 0.625],
+    "negative_ratio": [0.5, 7.0],
+    "ceil_mode": [False, True],
+    "min_negatives": [1, 1000],
+    "alpha": [0.5, 0.75],
+    "gamma": [0.0, 1.5],
+    "box_weights": [(1.0, 2.0, 3.0, 4.0)],
+}
+
+
+def draw_arguments(draw, op, device):
+    case = draw.choice(list(op.cases.values()))
+    shape = (math.inf,)
+    # Every image has programs of its own.
+    while math.prod(shape) > (1500 if is_costly(op) else 20000) or (is_detection(op) and shape[0] > 2):
+        shape = tuple(draw.choices(SIZES, k=len(case.shape)))
+    arguments = case.make(Sampler(draw.choice(DTYPES), device, draw.randrange(1000)), shape)
+    known = {*inspect.signature(op.function).parameters, *inspect.signature(oracle(op)).parameters}
+    known -= {"reduction"} if "normalizer" in arguments else set()
+    return arguments | {
+        name: draw.choice(values) for name, values in OPTIONS.items() if name in known and draw.random() < 0.5
+    }
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=exhaustive_unless(seed < 3)) for seed in range(16)])
+@each_op()
+def test_drawn_shapes_layouts_types_options_and_upstreams(kernels, op, seed):
+    draw = random.Random(f"{op.name} {seed}")
+
+    def any_layout(tensor):
+        order = draw.sample(range(tensor.ndim), tensor.ndim)
+        return restride(tensor, order, draw.randint(1, 2), draw.randint(0, 1), draw.randint(0, 1))
+
+    arguments = map_tensors(any_layout, draw_arguments(draw, op, kernels.device))
+    upstream = any_layout(upstream_for(op, arguments) * draw.choice([-2, 0.25, 1])) if op.differentiable else None
+    assert_accurate(op, arguments, upstream, kernels.run(op.step, op.function, arguments, upstream))
+    if op.fused:
+        assert_accurate(op, arguments, upstream, kernels.run(op.fused, **arguments, grad_output=upstream))
+
+
+def cost(op, shape, device):
+    arguments = plainest(op).make(Sampler(torch.float32, device), shape)
+    value = op.function(**arguments)
+    upstream = torch.ones_like(value) if op.differentiable else None
+    with Meter() as meter:
+        op.step(op.function, arguments, upstream)
+    return meter
+
+
+@pytest.mark.exhaustive
+@each_op()
+def test_counted_bytes_and_memory_grow_linearly(interpreted, op):
+    first, *rest = plainest(op).shape
+    usual, tenfold = (cost(op, (first * times, *rest), "cpu") for times in (1, 10))
+    assert usual.bytes < tenfold.bytes <= 10.5 * usual.bytes
+    assert usual.peak_bytes <= tenfold.peak_bytes <= 10.5 * usual.peak_bytes
+
+
+@each_op()
+def test_at_real_sizes_memory_grows_linearly_and_no_launch_is_added(interpreted, op):
+    first, *rest = op.workloads[0].shape(2**26)
+    usual, tenfold = (cost(op, (first * times, *rest), "meta") for times in (1, 10))
+    assert 0 < tenfold.peak_bytes <= 10.5 * usual.peak_bytes
+    assert op.schedule or tenfold.launches <= usual.launches
