@@ -171,7 +171,7 @@ def assert_accurate(op, arguments, upstream, actual):
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
         dtype = arguments[op.lead].dtype if op.schedule else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
-        if op.schedule and dtype == torch.float64:
+        if op.name.endswith("cross_entropy") and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
             allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
         # A gradient that is subnormal in its type can be no closer than half a step of that type.

@@ -9,22 +9,44 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import tkernels as tk
-from tests.support import assert_step_accurate, each_case
+from tests.support import assert_step_accurate, each_case, map_tensors, upstream_for
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.accesses import Trace
 from tkernels.offline.interpreter import interpret
 
 
-@pytest.mark.parametrize("axis", [0, -1])
-@each_case()
-def test_offsets_past_2_to_the_31(kernels, op, case, axis):
-    arguments = kernels.arguments(case, torch.bfloat16, tuple(min(size, 3) for size in case.shape))
-    near = arguments[op.lead]
+def far_apart(near, axis):
     # A stride of 2^31 or more would arrive as a 64-bit integer and hide a 32-bit product.
     strides = list(near.stride())
     strides[axis] = 2**31 // max(near.shape[axis] - 1, 2) + near.numel()
-    far = torch.empty_strided(near.shape, strides, dtype=near.dtype, device=near.device)
-    assert_step_accurate(kernels, op, {**arguments, op.lead: far.copy_(near)})
+    return torch.empty_strided(near.shape, strides, dtype=near.dtype, device=near.device).copy_(near)
+
+
+def tiny(backend, case):
+    return backend.arguments(case, torch.bfloat16, tuple(min(size, 3) for size in case.shape))
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@each_case()
+def test_offsets_past_2_to_the_31(kernels, op, case, axis):
+    arguments = tiny(kernels, case)
+    assert_step_accurate(kernels, op, {**arguments, op.lead: far_apart(arguments[op.lead], axis)})
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@each_case(lambda op: op.labels)
+def test_offsets_past_2_to_the_31_in_every_other_argument(interpreted, op, case, axis):
+    """In the narrowest types, since each takes gigabytes of address space."""
+    arguments = tiny(interpreted, case)
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and value.ndim and name != op.lead:
+            narrow = (
+                torch.bfloat16 if value.is_floating_point() else torch.bool if value.dtype == torch.bool else torch.int8
+            )
+            arguments[name] = far_apart(value.to(narrow), axis)
+    actual = interpreted.run(op.step, op.function, arguments, upstream := upstream_for(op, tiny(interpreted, case)))
+    dense = map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), arguments)
+    torch.testing.assert_close(actual, op.step(op.function, dense, upstream))
 
 
 @pytest.fixture

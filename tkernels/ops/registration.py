@@ -117,7 +117,7 @@ class Differentiable:
             if leading is None:
                 raise RuntimeError(
                     f"the kernels of {forward.name} have no double backward; for create_graph=True, "
-                    "compute it under tkernels.configure(backend='reference')"
+                    "compute it, unsharded, under tkernels.configure(backend='reference')"
                 )
             # torch takes an empty list of axes for a list of tensors, and wants a list of gradients back.
             return (*leading, *[[] if need == [] else None for need in ctx.needs_input_grad[len(leading) :]])

@@ -63,6 +63,8 @@ def sharded_step(rank, device, cut, leaves, options, compiled=False):
             for name, x in moved.items()
         }
 
+    # Ranks need not agree on a layout.
+    leaves = {**leaves, "input": leaves["input"].T.contiguous().T} if rank else leaves
     function = tk.distributed.linear_cross_entropy if linear else tk.distributed.cross_entropy
     function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
     with (
@@ -137,12 +139,12 @@ def test_the_sharded_loss_and_gradients_equal_the_unsharded_ones(ranks, way, nam
 
 @pytest.mark.parametrize("way", BACKENDS)
 def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
-    census = TOKENS + 2 * 3
+    census, shares = 4, 4
     for found in ranks:
-        assert found[way, "logits, mean"][1:] == ([census], [4 * TOKENS])
-        assert found[way, "linear, kept"][1:] == ([census, TOKENS * HIDDEN], [4 * TOKENS])
+        assert found[way, "logits, mean"][1:] == ([], [census, shares * TOKENS])
+        assert found[way, "linear, kept"][1:] == ([TOKENS * HIDDEN], [census, shares * TOKENS])
         for name in ("linear, early", "linear, recomputed"):
-            assert found[way, name][1:] == ([census, TOKENS * HIDDEN], [4 * 4, 4 * 4, 4 * 2])
+            assert found[way, name][1:] == ([TOKENS * HIDDEN], [census, shares * 4, shares * 4, shares * 2])
 
 
 @pytest.mark.parametrize("name", ["logits, none", "linear, recomputed"])
@@ -154,8 +156,8 @@ def test_a_label_that_no_rank_owns_is_bad_on_every_rank(ranks, way, name):
         assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [False] * 9 + [True]
 
 
-def test_a_label_that_two_ranks_own_is_bad(ranks):
-    assert [found["overlap"].isnan().tolist() for found in ranks] == [[True, False]] * 2
+def test_slices_that_overlap_spoil_every_row(ranks):
+    assert [found["overlap"].isnan().tolist() for found in ranks] == [[True, True]] * 2
 
 
 def test_a_budget_too_small_for_one_rank_is_refused_by_all(ranks):

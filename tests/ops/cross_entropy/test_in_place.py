@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, exact, labels, normal
@@ -41,6 +42,16 @@ def test_fused_returns_the_logits_own_memory(backend, batch):
     assert backend.name == "reference" or backend.meter.peak_bytes < 100
     logits.backward(grad)
     assert_close([loss, leaf.grad], exact({"input": leaf}, target=target, dim=-1))
+
+
+def test_under_checkpointing_where_autograd_would_not_notice_nothing_is_overwritten(batch):
+    leaf, _, target = batch
+
+    def loss(leaf, inplace):
+        return tk.cross_entropy(leaf.tanh(), target, dim=-1, inplace=inplace)
+
+    actual = torch.autograd.grad(checkpoint(loss, leaf, True, use_reentrant=False), leaf)
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(leaf, False), leaf), rtol=0, atol=0)
 
 
 def test_an_expanded_input_is_left_alone(backend):

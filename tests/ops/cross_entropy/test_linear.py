@@ -46,12 +46,11 @@ def options_of(schedule, leaves):
     return {**options, "target": labels(input.shape[:-1], len(head), input.device), "upstream": upstream}
 
 
-@pytest.mark.parametrize(("tokens", "classes"), [(10, 41), (30, 9)], ids=["many classes", "many tokens"])
 @each_schedule
-def test_every_option_in_each_schedule(backend, schedule, tokens, classes):
-    leaves = layer(backend, tokens, classes=classes)
+def test_every_option_in_each_schedule(backend, schedule):
+    leaves = layer(backend, classes=41)
     leaves["input"] = leaves["input"].view(2, -1, 16)
-    options = {**options_of(schedule, leaves), "weight": normal(classes, device=backend.device).exp(), **EVERY_OPTION}
+    options = {**options_of(schedule, leaves), "weight": normal(41, device=backend.device).exp(), **EVERY_OPTION}
     options["ignore_index"] = int(options["target"][0, 1])
     assert_close(backend.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options))
 
@@ -158,6 +157,28 @@ def test_a_budget_that_is_too_small_is_refused_with_the_least_that_works(backend
     assert_close(step(tk.linear_cross_entropy, leaves, **options, memory_budget=least), exact(leaves, **options))
     with pytest.raises(ValueError, match=f"at least {least} bytes"):
         tk.linear_cross_entropy(**leaves, **options, memory_budget=least - 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("wild", [1e8, math.nan])
+@pytest.mark.parametrize("trained", [("input",), ("input", "linear_weight", "linear_bias")], ids=["frozen", "trained"])
+def test_an_ignored_tokens_upstream_gradient_reaches_nothing(backend, dtype, wild, trained):
+    """As in a mean for each sequence, when one has no labels."""
+    given = layer(backend, dtype=dtype)
+    options = options_of("kept, unreduced", given)
+    options["target"][3] = -100
+    leaves = {name: given.pop(name) for name in trained}
+    expected = step(tk.linear_cross_entropy, leaves, **given, **options)
+    options["upstream"][3] = wild
+    torch.testing.assert_close(step(tk.linear_cross_entropy, leaves, **given, **options), expected, rtol=0, atol=0)
+
+
+def test_recomputed_logits_leave_a_certain_token_without_a_gradient(backend):
+    head, target = normal(200, 1024, device=backend.device) / 32, labels((12,), 200, backend.device)
+    leaves = {"input": 60 * head[target] + normal(12, 1024, device=backend.device), "linear_weight": head}
+    _, *grads = step(tk.linear_cross_entropy, leaves, target=target, reduction="none", memory_budget=800)
+    _, *tiny = exact(leaves, target=target, reduction="none")
+    assert all(grad.norm() <= 2 * wanted.norm() < 1e-6 for grad, wanted in zip(grads, tiny, strict=True))
 
 
 def test_types_that_differ_need_autocast():

@@ -52,7 +52,8 @@ def cross_entropy(
         dim: The class axis. A 1-d input is a single row.
         normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
         inplace: Let the backward write the gradient over `input`, which saves that much memory. Autograd raises
-            if anything needs `input` after that. It has no effect under torch.compile or on an expanded input.
+            if anything needs `input` after that. A leaf loses its values too. It has no effect under
+            torch.compile, checkpointing or other saved-tensor hooks, or on an expanded input.
 
     Returns:
         The loss in float32, or in float64 for a float64 input.
@@ -106,8 +107,12 @@ def fused_cross_entropy(
 
 
 def may_overwrite(input: Tensor, inplace: bool) -> bool:
-    """A compiler plans memory itself, and elements that share memory cannot each hold their gradient."""
-    return arguments.flag("inplace", inplace) and not torch.compiler.is_compiling() and bool(operators.span(input))
+    # A compiler plans memory itself.
+    if not arguments.flag("inplace", inplace) or torch.compiler.is_compiling():
+        return False
+    # Autograd checks no version of a tensor that hooks have saved, as under checkpointing, and would not notice.
+    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return not hooked and operators.span(input) is not None
 
 
 def _parse(input: Tensor, target: Tensor, weight: Tensor | None, dim: int, settings: Settings) -> Batch:

@@ -28,17 +28,21 @@ class Census(NamedTuple):
 def take_census(
     target: Tensor, weight: Tensor | None, class_offset: int, classes: int, ignore_index: int | None, group: str
 ) -> Census:
-    """A label is good if exactly one rank owns it, which every rank learns alike."""
+    """A label is good if some rank owns it and no two ranks' classes overlap, which every rank learns alike."""
     label = target.long()
     wanted = torch.logical_or(*classify(label, 0, ignore_index))
-    owned = wanted & (label >= class_offset) & (label < class_offset + classes)
-    local = torch.where(owned, label - class_offset, classes)
-    weights = label.new_ones(classes) if weight is None else weight
-    weights = torch.nn.functional.pad(weights.double(), (0, 1))
-    mine = torch.stack([weights.take(local).sum(), weights.new_full((), classes), weights.abs().amax()])
-    owners, by_rank = _tally(owned.double(), mine, group)
-    labels = torch.where(wanted, torch.where(owners == 1, local, BAD), IGNORED)
-    return Census(labels, by_rank[:, 0].sum(), by_rank[:, 1], by_rank[:, 2])
+    local = torch.where(
+        wanted & (label >= class_offset) & (label < class_offset + classes), label - class_offset, classes
+    )
+    weights = torch.nn.functional.pad((label.new_ones(classes) if weight is None else weight).double(), (0, 1))
+    bounds = weights.new_full((), class_offset), weights.new_full((), class_offset + classes)
+    mine = torch.stack([*bounds, weights.take(local).sum(), weights.abs().amax()])
+    starts, ends, counted, heaviest = _gather_in_graph(mine[None], group).unbind(1)
+
+    shared = torch.minimum(ends, ends[:, None]) > torch.maximum(starts, starts[:, None])
+    good = ((label[..., None] >= starts) & (label[..., None] < ends)).any(-1) & ~shared.triu(1).any()
+    labels = torch.where(wanted, torch.where(good, local, BAD), IGNORED)
+    return Census(labels, counted.sum(), ends - starts, heaviest)
 
 
 def good_labels(batch: Batch) -> int:
@@ -53,23 +57,16 @@ def gather(shares: Tensor, group: str) -> Tensor:
     return gathered
 
 
-def add_up(tensor: Tensor, group: str) -> None:
-    dist.all_reduce(tensor, group=_named(group))
+def added_up(tensor: Tensor, group: str) -> Tensor:
+    """It may overwrite `tensor`. A collective sees only memory, which must be in one order on every rank."""
+    total = tensor.contiguous()
+    dist.all_reduce(total, group=_named(group))
+    return total
 
 
-@torch.library.custom_op("tkernels::tally", mutates_args=())
-def _tally(votes: Tensor, mine: Tensor, group: str) -> tuple[Tensor, Tensor]:
-    """The sum of the ranks' `votes`, and a table of their `mine`, from one collective."""
-    ranks, count = _named(group), votes.numel()
-    both = torch.nn.functional.pad(votes.flatten(), (0, ranks.size() * len(mine)))
-    table = both[count:].view(ranks.size(), len(mine))
-    table[ranks.rank()] = mine
-    add_up(both, group)
-    return both[:count].view(votes.shape).clone(), table.clone()
-
-
-_tally.register_fake(
-    lambda votes, mine, group: (votes.new_empty(votes.shape), mine.new_empty((_named(group).size(), *mine.shape)))
+_gather_in_graph = torch.library.custom_op("tkernels::gather", gather, mutates_args=())
+_gather_in_graph.register_fake(
+    lambda shares, group: shares.new_empty((_named(group).size() * shares.shape[0], *shares.shape[1:]))
 )
 
 

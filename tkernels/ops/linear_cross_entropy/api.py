@@ -122,6 +122,9 @@ def run(
     loss = operators.LOSS(*tensors, schedule, operator.index(most_rows), *wanted, options)
     if options.reduction != "none":
         return loss
+    if options.ignore_index is not None and loss.requires_grad:
+        # This drops an ignored token's upstream gradient, which may be the NaN of a division by no tokens.
+        loss = torch.where(flat.long() == options.ignore_index, 0.0, loss)
     return (loss if used is None else loss.new_zeros(target.numel()).index_copy(0, used, loss)).view(target.shape)
 
 

@@ -11,8 +11,8 @@ from tkernels.ops.cross_entropy import reference, sharding
 from tkernels.ops.cross_entropy.operators import passes
 from tkernels.ops.cross_entropy.options import Batch, Options
 from tkernels.ops.linear_cross_entropy import planner, scaling
-from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Tile, Wanted
-from tkernels.ops.linear_cross_entropy.products import Gradients, Layer
+from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Wanted
+from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, scale_rows
 from tkernels.ops.reduction import reduce
 from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
@@ -34,12 +34,12 @@ def linear_cross_entropy(
     options: Options,
 ) -> Outputs:
     """The loss, then what the schedule holds for the backward."""
-    layer, tokens, classes = Layer(input, linear_weight, linear_bias), input.shape[0], linear_weight.shape[0]
+    layer, tokens = Layer(input, linear_weight, linear_bias), input.shape[0]
     losses = input.new_empty(tokens, dtype=wide(input.dtype))
     loss = losses if options.reduction == "none" else losses.new_empty(())
     held: list[Tensor] = []
     if schedule == KEPT:
-        held = [layer.empty_logits(tokens, classes)]
+        held = [layer.empty_logits(tokens)]
     elif schedule == RECOMPUTED:
         held = [losses.new_empty((tokens, 2))]
     elif schedule == EARLY:
@@ -47,18 +47,18 @@ def linear_cross_entropy(
         held = _present(sums)
     yield [loss, *held]
 
-    tiles = planner.chunks(tokens, classes, most_rows)
-    workspace = held[0] if schedule == KEPT else layer.empty_logits(tiles[0].rows.stop, classes)
+    chunks = planner.chunks(tokens, most_rows)
+    workspace = held[0] if schedule == KEPT else layer.empty_logits(chunks[0].stop)
     per_token = options._replace(reduction="none", divisor=options.divisor if gain is None else 1.0)
-    for tile in tiles:
-        rows, logits = tile.rows, layer.logits(tile, workspace)
+    for rows in chunks:
+        logits = layer.logits(rows, workspace)
         batch = Batch(logits, target[rows], weight, divisor_tensor if gain is None else None, per_token)
         if schedule in (LOSS_ONLY, RECOMPUTED):
             passes(options).forward(batch, losses[rows], held[0][rows] if held else None, None)
         else:
             passes(options).fused(batch, losses[rows], gain, 1.0, logits)
         if schedule == EARLY:
-            layer.pull_back(logits, tile, sums)
+            layer.pull_back(logits, rows, sums)
     if loss is not losses:
         loss.copy_(reduce(losses, options.reduction, 0, options.divisor, divisor_tensor))
 
@@ -84,10 +84,10 @@ def linear_cross_entropy_from_slopes(
     narrow = input.dtype == torch.float16
     largest = torch.nn.functional.pad(factors.abs(), (0, 0, 0, 1), value=2.0**-100).amax(0, True) if narrow else None
     relative = factors if largest is None else factors / largest
-    scaled = torch.mul(input, relative, out=torch.empty_like(input)) if for_weight else input
+    scaled = scale_rows(input, relative, torch.empty_like(input)) if for_weight else input
     ones = relative.to(input.dtype).expand(len(input), 1).contiguous() if for_bias else None
     sums = _empty_sums(layer, wanted, narrow, narrow, options, unless=grads)
-    Layer(scaled, linear_weight, None).pull_back(slopes, Tile(slice(0, None), slice(0, None)), sums, ones)
+    Layer(scaled, linear_weight, None).pull_back(slopes, slice(0, None), sums, ones)
     _settle(sums, grads, factors, largest, options)
 
 
@@ -128,16 +128,14 @@ def linear_cross_entropy_recomputed(
     grads = _empty_like(layer, wanted, (input.dtype,) * 3)
     yield _present(grads)
 
-    tiles = planner.recomputed_tiles(len(input), len(linear_weight), most_rows)
-    sums = _empty_sums(layer, wanted, tiles[-1].classes.start > 0, tiles[-1].rows.start > 0, options, unless=grads)
-    workspace = layer.empty_logits(tiles[0].rows.stop, tiles[0].classes.stop)
-    labels, kept, ignored = target.long(), kept.contiguous(), options.ignore_index
-    for tile in tiles:
-        (rows, classes), logits = tile, layer.logits(tile, workspace)
-        shifted = options._replace(ignore_index=None if ignored is None else ignored - classes.start)
-        batch = Batch(logits, labels[rows] - classes.start, None if weight is None else weight[classes], None, shifted)
+    chunks = planner.chunks(len(input), most_rows)
+    sums = _empty_sums(layer, wanted, False, True, options, unless=grads)
+    workspace, kept = layer.empty_logits(chunks[0].stop), kept.contiguous()
+    for rows in chunks:
+        logits = layer.logits(rows, workspace)
+        batch = Batch(logits, target[rows], weight, None, options)
         passes(options).backward(batch, kept[rows], upstream[rows], 1.0, logits)
-        layer.pull_back(logits, tile, sums)
+        layer.pull_back(logits, rows, sums)
     _settle(sums, grads, None, None, options)
 
 
@@ -174,13 +172,13 @@ def _settle(
 ) -> None:
     """Scale each sum and round it into its gradient, in one pass."""
     if options.group is not None and sums.input is not None:
-        sharding.add_up(sums.input, options.group)
+        sums = sums._replace(input=sharding.added_up(sums.input, options.group))
     bias_factor = None if head_factor is None else head_factor[:, 0]
     for total, grad, factor in zip(sums, grads, (token_factors, head_factor, bias_factor), strict=True):
         if total is None or grad is None:
             continue
         if factor is not None:
-            torch.mul(total, factor, out=grad)
+            scale_rows(total, factor, grad)
         elif total is not grad:
             grad.copy_(total)
 

@@ -1,4 +1,4 @@
-"""Choose when the gradients' two products run, and over which tiles of the [tokens, classes] logits."""
+"""Choose when the gradients' two products run, and over which chunks of the tokens."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ KEPT = "kept"
 # The forward multiplies chunk by chunk, and the backward only scales. One number must do for that, or one a token
 # if only the input's gradient is wanted.
 EARLY = "early"
-# Each token has an upstream gradient of its own, so the backward has to build the logits again.
+# Each token has an upstream gradient of its own, so the backward has to build the logits again. It does so in
+# the forward's chunks: a product of another shape may round a logit otherwise, and a confident token's p - 1 would
+# then no longer cancel.
 RECOMPUTED = "recomputed"
 
 # cuBLAS leaves its fast kernels unless every row starts on a 16-byte boundary.
@@ -24,11 +26,6 @@ class Wanted(NamedTuple):
     input: bool
     weight: bool
     bias: bool
-
-
-class Tile(NamedTuple):
-    rows: slice
-    classes: slice
 
 
 def padded(classes: int) -> int:
@@ -54,35 +51,19 @@ def choose(tokens: int, most_rows: int, reduction: str, wanted: Wanted) -> str:
     return RECOMPUTED if reduction == "none" else EARLY
 
 
-def chunks(tokens: int, classes: int, most_rows: int) -> list[Tile]:
-    return [Tile(rows, slice(0, classes)) for rows in _equal_parts(tokens, most_rows)]
-
-
-def recomputed_tiles(tokens: int, classes: int, most_rows: int) -> list[Tile]:
-    """Cut the longer axis. Slices of the classes write each part of the weight's gradient once."""
-    widest = most_rows * padded(classes) // max(tokens, 1) // ALIGNMENT * ALIGNMENT
-    if tokens >= classes or widest == 0:
-        return chunks(tokens, classes, most_rows)
-    return [Tile(slice(0, tokens), part) for part in _equal_parts(classes, widest)]
+def chunks(tokens: int, most_rows: int) -> list[slice]:
+    """At least one, and as few as the budget allows. They are equal, so no small one is left over."""
+    count = max(-(-tokens // most_rows), 1)
+    step = max(-(-tokens // count), 1)
+    step = padded(step) if padded(step) <= most_rows else step
+    return [slice(start, min(start + step, tokens)) for start in range(0, max(tokens, 1), step)]
 
 
 def describe(tokens: int, classes: int, itemsize: int, most_rows: int, reduction: str, wanted: Wanted) -> str:
-    schedule = choose(tokens, most_rows, reduction, wanted)
-    products = 1 + wanted.input + wanted.weight + (schedule == RECOMPUTED)
-    passes = {"forward": chunks(tokens, classes, most_rows)}
-    if schedule == RECOMPUTED:
-        passes["backward"] = recomputed_tiles(tokens, classes, most_rows)
-    lines = [f"Schedule: {schedule}, with the FLOPs of {products} matrix products."]
-    for name, tiles in passes.items():
-        rows, columns = tiles[0].rows.stop, tiles[0].classes.stop
-        held = rows * padded(columns) * itemsize
-        lines.append(f"The {name} takes the logits in {len(tiles):,} of [{rows}, {columns}], and holds {held:,} bytes.")
-    return "\n".join(lines)
-
-
-def _equal_parts(size: int, most: int) -> list[slice]:
-    """As few as `most` allows, so that no small remainder is left, and aligned if `most` has room. Never none."""
-    count = max(-(-size // most), 1)
-    step = max(-(-size // count), 1)
-    step = padded(step) if padded(step) <= most else step
-    return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
+    schedule, parts = choose(tokens, most_rows, reduction, wanted), chunks(tokens, most_rows)
+    products, rows = 1 + wanted.input + wanted.weight + (schedule == RECOMPUTED), parts[0].stop
+    held = rows * padded(classes) * itemsize
+    return (
+        f"Schedule: {schedule}, with the FLOPs of {products} matrix products.\n"
+        f"It takes the logits in {len(parts):,} of [{rows}, {classes}], and holds {held:,} bytes."
+    )

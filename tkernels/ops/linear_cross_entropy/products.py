@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.linear_cross_entropy.planner import Tile, padded
+from tkernels.ops.linear_cross_entropy.planner import padded
 
 CPU_BLOCK = 512
 
@@ -21,26 +21,34 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
-    def empty_logits(self, rows: int, classes: int) -> Tensor:
+    def empty_logits(self, rows: int) -> Tensor:
+        classes = self.weight.shape[0]
         return self.input.new_empty_strided((rows, classes), (padded(classes), 1))
 
-    def logits(self, tile: Tile, workspace: Tensor) -> Tensor:
-        input, weight = self.input[tile.rows], self.weight[tile.classes]
-        out = workspace[: len(input), : len(weight)]
+    def logits(self, rows: slice, workspace: Tensor) -> Tensor:
+        input = self.input[rows]
         if self.bias is None:
-            return torch.mm(input, weight.T, out=out)
-        return torch.addmm(self.bias[tile.classes], input, weight.T, out=out)
+            return torch.mm(input, self.weight.T, out=workspace[: len(input)])
+        return torch.addmm(self.bias, input, self.weight.T, out=workspace[: len(input)])
 
-    def pull_back(self, slopes: Tensor, tile: Tile, into: Gradients, ones: Tensor | None = None) -> None:
-        """Add a tile's share to each gradient. The bias is the weight of one more input, `ones`."""
-        rows, classes = tile
+    def pull_back(self, slopes: Tensor, rows: slice, into: Gradients, ones: Tensor | None = None) -> None:
+        """Add a chunk's share to each gradient. The bias is the weight of one more input, `ones`."""
         if into.input is not None:
-            _add_product(into.input[rows], slopes, self.weight[classes], first=classes.start == 0)
+            _add_product(into.input[rows], slopes, self.weight, first=True)
         if into.weight is not None:
-            _add_product(into.weight[classes], slopes.T, self.input[rows], first=rows.start == 0)
+            _add_product(into.weight, slopes.T, self.input[rows], first=rows.start == 0)
         if into.bias is not None:
             ones = slopes.new_ones((len(slopes), 1)) if ones is None else ones
-            _add_product(into.bias[classes, None], slopes.T, ones, first=rows.start == 0)
+            _add_product(into.bias[:, None], slopes.T, ones, first=rows.start == 0)
+
+
+def scale_rows(values: Tensor, factors: Tensor, out: Tensor) -> Tensor:
+    """values * factors, rounded once into `out`. A CPU would first make a wide copy of it all, so goes by blocks."""
+    step = CPU_BLOCK if values.is_cpu else max(len(values), 1)
+    for start in range(0, len(values), step):
+        rows = slice(start, start + step)
+        torch.mul(values[rows], factors if len(factors) == 1 else factors[rows], out=out[rows])
+    return out
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:

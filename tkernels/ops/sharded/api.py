@@ -34,7 +34,7 @@ def cross_entropy(
 
     Args:
         input: This rank's slice of the logits, along `dim`.
-        target: Global integer labels. One that no rank owns, or that two do, is a bad label on every rank.
+        target: Global integer labels. One that no rank owns is a bad label on every rank, as all are if slices overlap.
         class_offset: The label of this rank's first class.
         group: The ranks that share the classes. By default, all.
         weight: This rank's slice of the class weights.
@@ -75,7 +75,7 @@ def linear_cross_entropy(
 
     Args:
         linear_weight: This rank's rows of the head. `linear_bias` and `weight` are sliced alike.
-        target: Global integer labels. One that no rank owns, or that two do, is a bad label on every rank.
+        target: Global integer labels. One that no rank owns is a bad label on every rank, as all are if slices overlap.
         class_offset: The label of this rank's first class.
         group: The ranks that share the classes. By default, all.
         memory_budget: Bytes for each rank. Chunks must suit the widest slice, so giving a budget makes the host
@@ -112,7 +112,7 @@ def _meet(
     census = sharding.take_census(target, weight, class_offset, classes, ignore_index, ranks.group_name)
     divisor_tensor, options = parse(settings, input, dim, census.classes.sum())
     if checks_values(target):
-        rule = f"a label belongs to the classes of exactly one rank, or is ignore_index={ignore_index}"
+        rule = f"a label is one of some rank's classes, which must not overlap, or is ignore_index={ignore_index}"
         checked = reject(target, census.labels == sharding.BAD, "IndexError", "target", rule)
         census = census._replace(labels=torch.where(census.labels == sharding.BAD, checked.long(), census.labels))
     if options.divisor is None and divisor_tensor is None:

@@ -150,7 +150,7 @@ def cross_entropy_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """The gradient from each row's peak and rate. The columns may be any slice of the classes."""
+    """The gradient from each row's peak and rate. The columns may be one rank's slice of the classes."""
     columns = (columns[0] if FEW is None else FEW, columns[1], columns[2])
     DTYPE: tl.constexpr = kept.dtype.element_ty
     dials = read_dials((logit_scale, softcap, z_loss, on_target, spread), dials_pointer, DTYPE)
