@@ -19,7 +19,8 @@ class _Running(threading.local):
     """DataParallel runs its replicas in threads. A ContextVar would break torch.compile's graph."""
 
     def __init__(self) -> None:
-        self.step: Step | None = None
+        # A list to change in place: at a graph break, torch.compile can lose an assignment to a thread-local.
+        self.steps: list[Step] = []
 
 
 _running = _Running()
@@ -47,12 +48,11 @@ class ModelForward(Override):
         if override_of(head) is None:
             _adopt_new_head(head)
         step = Step(self._recipe, head, arguments)
-        outer_step = _running.step
-        _running.step = step
+        _running.steps.append(step)
         try:
             output = self.run_stock(*args, **kwargs)
         finally:
-            _running.step = outer_step
+            _running.steps.pop()
         if not step.reached_head:
             raise NotFusableError("its forward went around its head's forward, or another library replaced one of them")
         return _without_logits(output)
@@ -60,9 +60,9 @@ class ModelForward(Override):
 
 class HeadForward(Override):
     def __call__(self, input: Tensor) -> Any:
-        step = _running.step
-        if step is not None and step.head is self.module:
-            return step.run_head(input)
+        steps = _running.steps
+        if steps and steps[-1].head is self.module:
+            return steps[-1].run_head(input)
         if self.active and self.module.training and torch.is_grad_enabled():
             warn_idle()
         return self.run_stock(input)
