@@ -3,6 +3,8 @@
 Every problem's shape starts with (images, anchors).
 """
 
+from functools import partial
+
 import torch
 import triton
 
@@ -29,9 +31,13 @@ def _each_image(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     return (problem.shape[0],)
 
 
-def _iou_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """Few boxes to a tile: most images have under ten, and the rest of a tile is wasted."""
-    return config(8, BOXES=4, ANCHORS=256 if _is_hungry(problem) else 512)
+def _iou_tile(anchors: int, problem: Problem, gpu: Gpu) -> triton.Config:
+    """Few boxes to a tile: most images have under ten, and the rest of a tile is wasted.
+
+    ptxas spills a few registers if that fits one more block on a multiprocessor. Each kernel's count of `anchors`
+    keeps it clear of such a threshold.
+    """
+    return config(8, BOXES=4, ANCHORS=256 if _is_hungry(problem) else anchors)
 
 
 def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
@@ -61,8 +67,8 @@ _IOU_TILES = [
 ]
 
 # The third size is the boxes of an average image.
-BOX_SEARCH = Schedule(_IOU_TILES, _iou_tile, _box_search_grid)
-ANCHOR_SEARCH = Schedule(_IOU_TILES, _iou_tile, _tiles_of_each_image)
+BOX_SEARCH = Schedule(_IOU_TILES, partial(_iou_tile, 512), _box_search_grid)
+ANCHOR_SEARCH = Schedule(_IOU_TILES, partial(_iou_tile, 1024), _tiles_of_each_image)
 GREEDY = Schedule(
     [config(4, BOXES=32, ANCHORS=512), config(8, BOXES=64, ANCHORS=1024)],
     lambda problem, gpu: config(8, BOXES=64, ANCHORS=1024),
