@@ -68,6 +68,13 @@ def test_a_match_past_its_own_images_rows_is_bad(backend, boxes):
         tk.target_assign(**boxes)
 
 
+def test_a_bad_negative_overwrites_no_priors_target(backend, boxes):
+    negatives = {"negative_indices": backend.tensor([-1]), "negative_offsets": [0, 1, 1]}
+    out, weight = backend.run(tk.target_assign, **boxes, **negatives)
+    assert weight[0, 0].isnan()
+    assert torch.equal(out, tk.target_assign(**boxes)[0])
+
+
 def test_a_negative_never_hides_a_bad_index(backend, boxes):
     boxes["match_indices"][0, 1] = 2
     negatives = {"negative_indices": backend.tensor([1, 3, 2]), "negative_offsets": [0, 1, 3]}
