@@ -57,6 +57,7 @@ def training_step(model, device="cpu"):
 
 
 def assert_trains_alike(actual, expected):
+    assert list(actual[0]) == list(expected[0])
     torch.testing.assert_close(actual[0], expected[0], rtol=2e-5, atol=0)
     ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for _, grads in (actual, expected))
     assert 0 <= (ours - theirs).norm() < 2e-5 * theirs.norm()

@@ -82,6 +82,9 @@ class _Patch:
         matches = torch.stack(matched_idxs) if matched_idxs else tk.match_boxes(truth, stacked, **matching)
         predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
         classification, regression = _loss_for(self.model)(*predictions, matches, truth, stacked)
+        # In each model's own order, for code that unpacks the values.
+        if isinstance(self.model, SSD):
+            return {"bbox_regression": regression, "classification": classification}
         return {"classification": classification, "bbox_regression": regression}
 
 

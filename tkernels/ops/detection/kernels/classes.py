@@ -1,8 +1,10 @@
-"""Sweep the classes of a tile of anchors, with `blocks.matrix`, so that any class count moves 128 bits at a time.
+"""Sweep the classes of a tile of anchors, with `blocks.matrix`, so that 81 or 91 still move 128 bits at a time.
 
-for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
-    for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
-        offset, column, mask = class_tile(...)
+A kernel states its work once, and is compiled for the bodies of the rows and for their ragged ends:
+
+    for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
+        for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
+            offset, column, mask = class_tile(...)
 """
 
 import triton
