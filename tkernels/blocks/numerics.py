@@ -26,14 +26,18 @@ def given(number, pointer, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def divide(numerator, denominator):
-    """Division by a scalar, correctly rounded so that n / n is 1. A GPU's float32 `/` is good to 2 ulp."""
-    denominator = tl.full((), denominator, numerator.dtype)
+def quotient(numerator, denominator):
+    """Correctly rounded. A GPU's float32 `/` is good to 2 ulp, so n / n need not be 1, and ties would break."""
     if numerator.dtype == tl.float64:
-        quotient = numerator / denominator
+        result = numerator / denominator
     else:
-        quotient = tl.div_rn(numerator, denominator)
-    return quotient
+        result = tl.div_rn(numerator, denominator)
+    return result
+
+
+@triton.jit
+def divide(numerator, number):
+    return quotient(numerator, tl.full((), number, numerator.dtype))
 
 
 @triton.jit

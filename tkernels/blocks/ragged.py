@@ -12,3 +12,9 @@ def image_span(offsets, image, rows):
     end = tl.load(address + offsets[1]).to(tl.int64)
     sound = (first >= 0) & (first <= end) & (end <= rows)
     return first, tl.where(sound, end - first, 0), sound
+
+
+@triton.jit
+def matched_rows(match, live, first, owned, sound):
+    """The row that each match names in its image's span, whether it may be gathered, and whether the match is bad."""
+    return first + match, live & (match >= 0) & (match < owned), live & (~sound | (match >= owned))

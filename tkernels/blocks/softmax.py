@@ -41,16 +41,6 @@ def surprise(logit, peak, total):
 
 
 @triton.jit
-def per_total(mass, total):
-    """mass / total, correctly rounded, so that a certain label has a slope of exactly 0."""
-    if total.dtype == tl.float64:
-        rate = mass / total
-    else:
-        rate = tl.div_rn(mass, total)
-    return rate
-
-
-@triton.jit
 def softmax_times(logits, peak, rate):
-    """mass * softmax, where `rate` is per_total(mass, total): one division for the row, and none for a logit."""
+    """mass * softmax, where `rate` is mass / total: one division for the row, and none for a logit."""
     return exp_below(logits, peak[:, None]) * rate[:, None]

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.matrix import ends, peel
-from tkernels.blocks.ragged import image_span
+from tkernels.blocks.ragged import image_span, matched_rows
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel, Schedule
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
@@ -63,10 +63,10 @@ def assign_matches(
             else:
                 match = tl.load(matches[0] + image * matches[1] + prior.to(tl.int64) * matches[2], mask)
                 match = match.to(tl.int64)
-            found = mask & (match >= 0) & (match < owned)
-            tl.store(weights + at, tl.where(sound & (match < owned), found.to(tl.float32), float("nan")), mask)
+            row, found, bad = matched_rows(match, mask, first_row, owned, sound)
+            tl.store(weights + at, tl.where(bad, float("nan"), found.to(tl.float32)), mask)
 
-            source = ((first_row + match) * table[1] + (prior % period).to(tl.int64) * table[2]) * VECTOR
+            source = (row * table[1] + (prior % period).to(tl.int64) * table[2]) * VECTOR
             for start in range(0, WIDTH, SLICE):
                 k = (start + tl.arange(0, SLICE))[None, :]
                 address = table[0] + source[:, None] + k.to(tl.int64) * table[3]

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits, per_total, softmax_times
+from tkernels.blocks.numerics import quotient
+from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits, softmax_times
 
 
 class Dials(NamedTuple):
@@ -115,7 +116,7 @@ def loss_and_rate(summary, targets, z_loss):
     logsumexp = summary.peak + log_total
     drift = z_loss * logsumexp
     loss = summary.mass * log_total + summary.pull + drift * logsumexp
-    rate = per_total(summary.mass + 2 * drift, summary.total)
+    rate = quotient(summary.mass + 2 * drift, summary.total)
     counts, otherwise = targets.wanted & ~targets.bad, tl.where(targets.bad, float("nan"), 0.0)
     return tl.where(counts, loss, otherwise), tl.where(counts, rate, otherwise)
 

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from tkernels.blocks.softmax import absorb, no_logits, per_total, softmax_times, surprise
+from tkernels.blocks.numerics import quotient
+from tkernels.blocks.softmax import absorb, no_logits, softmax_times, surprise
 from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.classes import beside, class_tile
@@ -81,7 +82,7 @@ def entropy_gradients(
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
     # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
     peak, total = tl.load(peaks + at, live, other=0.0), tl.load(totals + at, live, other=1.0)
-    rate = per_total(tl.full((ANCHORS,), 1, total.dtype), total)
+    rate = quotient(tl.full((ANCHORS,), 1, total.dtype), total)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.numerics import quotient
+
 
 @triton.jit
 def load_boxes(pointers, step, mask, DTYPE: tl.constexpr):
@@ -13,16 +15,6 @@ def load_boxes(pointers, step, mask, DTYPE: tl.constexpr):
     y2 = tl.load(pointers + step + step + step, mask, other=0.0).to(DTYPE)
     good = (x2 >= x1) & (y2 >= y1) & ((x2 - x1) * (y2 - y1) < float("inf"))
     return (tl.where(good, x1, 0.0), tl.where(good, y1, 0.0), tl.where(good, x2, 0.0), tl.where(good, y2, 0.0)), ~good
-
-
-@triton.jit
-def quotient(numerator, denominator):
-    """Correctly rounded. A GPU's float32 `/` is good to 2 ulp, which would break ties that upstream keeps."""
-    if numerator.dtype == tl.float64:
-        result = numerator / denominator
-    else:
-        result = tl.div_rn(numerator, denominator)
-    return result
 
 
 @triton.jit

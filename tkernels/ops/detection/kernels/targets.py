@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tkernels.blocks.ragged import image_span
+from tkernels.blocks.numerics import quotient
+from tkernels.blocks.ragged import image_span, matched_rows
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.ops.detection import options
-from tkernels.ops.detection.kernels.geometry import quotient
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
@@ -25,8 +25,8 @@ def read_matches(matches, offsets, rows, image, anchor, live):
     """Each anchor's row of the truth, and whether it is a positive, a negative or bad. Only a positive has a row."""
     first, owned, sound = image_span(offsets, image, rows)
     match = tl.load(matches[0] + image * matches[1] + anchor * matches[2], live).to(tl.int64)
-    bad = live & (~sound | (match < IGNORED) | (match >= owned))
-    return first + match, live & (match >= 0) & ~bad, live & (match == BACKGROUND), bad
+    row, positive, bad = matched_rows(match, live, first, owned, sound)
+    return row, positive, live & (match == BACKGROUND), bad | (live & (match < IGNORED))
 
 
 @triton.jit

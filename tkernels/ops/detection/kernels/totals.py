@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.numerics import quotient
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.geometry import quotient
 from tkernels.ops.detection.kernels.schedules import TOTALS
 
 
