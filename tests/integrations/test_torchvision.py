@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -192,3 +193,32 @@ def test_what_tkernels_lacks_is_refused_by_name(make, path, value, message):
     with pytest.raises(ValueError, match=message):
         patch(model)
     assert vars(model).get("compute_loss") in (None, print)
+
+
+def test_a_patched_ssd_trains_under_accelerates_mixed_precision(monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    try:
+        model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(patch(ssd()))
+        assert "match_anchors" in kernels_of(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_transform_and_its_hooks_that_come_after_the_patch_take_effect():
+    def relabel(transform, args, output):
+        for target in output[1]:
+            target["labels"] = 4 - target["labels"]
+
+    models = patch(ssd()), ssd()
+    for model in models:
+        model.transform = ssd().transform
+        model.transform.register_forward_hook(relabel)
+    assert_trains_alike(*map(training_step, models))
+    assert "match_anchors" in kernels_of(models[0])
+
+
+@each_model
+def test_a_patched_model_is_freed_without_the_garbage_collector(make):
+    model = weakref.ref(patch(make()))
+    assert model() is None

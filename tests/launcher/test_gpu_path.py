@@ -7,10 +7,13 @@ from unittest.mock import ANY
 import pytest
 import torch
 import triton
+from triton.compiler import make_backend
+from triton.runtime.jit import native_specialize_impl
 
 from gpu_visit.stub_driver import StubDriver
 from tests.support import each_op, plainest
 from tkernels.launcher.execute import Launch, run_on_device
+from tkernels.launcher.gpu import _integer_traits
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import Gpu, gpu_for
 from tkernels.offline.compiler import active_driver, compile_launch
@@ -48,11 +51,25 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
     kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.schedule)
     with active_driver(driver):
         for margin, launch in enumerate(2 * launches):
-            arguments = {**launch.arguments, "margin": float(margin)}
+            arguments = {**launch.arguments, "margin": float(margin), "count": 4096 - 16 * margin}
             run_on_device(Launch(kernel, launches[0].plan, torch.device("cuda", 0), arguments))
     binaries = [binary for binary, *_ in driver.launched]
     assert binaries[4:] == binaries[:4]
     assert len(set(binaries)) == sum(key[0] is kernel for key in launches[0].plan.binaries) == 4
+
+
+@pytest.mark.parametrize(
+    "value", [0, 1, 2, 16, -1, -16, -100, 2**31 - 16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 16, 2**63]
+)
+def test_integers_that_are_remembered_as_one_are_one_to_triton(value):
+    def compiled_for(number):
+        return native_specialize_impl(make_backend(TARGETS["sm_90"].gpu), number, False, True, True)
+
+    others = [
+        sign * (base + step) for sign in (1, -1) for base in (0, 8, 2**30, 2**31, 2**40) for step in range(-2, 18)
+    ]
+    alike = [other for other in [value, *others] if _integer_traits(other) == _integer_traits(value)]
+    assert {compiled_for(other) for other in alike} == {compiled_for(value)}
 
 
 def test_screening_a_launch_on_a_gpu_leaves_the_driver_in_place():

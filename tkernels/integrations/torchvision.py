@@ -4,6 +4,8 @@ A patch is an attribute of one model and, for SSD, two hooks. All are made of mo
 so the model can still be pickled and copied, and its state_dict stays as it was.
 """
 
+import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -61,11 +63,24 @@ class _Patch:
     """Stands in for a model's `compute_loss`."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        # Weak, so that deleting the model frees its memory at once.
+        self.model = weakref.ref(model)
         self.hooks: list[RemovableHandle] = []
         if isinstance(model, SSD):
             self.hooks.append(model.register_forward_pre_hook(_mark_targets, with_kwargs=True))
             self.hooks.append(model.transform.register_forward_hook(_hide_marked_targets))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "model": self.model()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=weakref.ref(state["model"]))
+
+    def hide_last(self, transform: nn.Module) -> None:
+        """The model may have a new transform by now, or a hook on it that needs to see the targets."""
+        if list(transform._forward_hooks.values())[-1:] != [_hide_marked_targets]:
+            self.hooks.pop().remove()
+            self.hooks.append(transform.register_forward_hook(_hide_marked_targets))
 
     def __call__(
         self,
@@ -77,11 +92,11 @@ class _Patch:
         if isinstance(targets, _Hidden):
             targets = targets.targets
         truth = tk.GroundTruth.from_lists(*([target[key] for target in targets] for key in ("boxes", "labels")))
-        stacked, matching = torch.stack(anchors), _matching(self.model)
+        stacked, matching = torch.stack(anchors), _matching(self.model())
         # Whoever calls SSD's compute_loss may bring matches. Its forward brings none for hidden targets.
         matches = torch.stack(matched_idxs) if matched_idxs else tk.match_boxes(truth, stacked, **matching)
         predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
-        classification, regression = _loss_for(self.model)(*predictions, matches, truth, stacked)
+        classification, regression = _loss_for(self.model())(*predictions, matches, truth, stacked)
         # In each model's own order, for code that unpacks the values.
         if isinstance(self.model, SSD):
             return {"bbox_regression": regression, "classification": classification}
@@ -98,7 +113,9 @@ class _Hidden(list[_Target]):
     targets: list[_Target]
 
 
-def _mark_targets(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _mark_targets(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if (found := _patch_of(model)) is not None:
+        found.hide_last(model.transform)
     if model.training and len(args) > 1 and args[1] is not None:
         args = (args[0], _Marked(args[1]), *args[2:])
     elif model.training and kwargs.get("targets") is not None:
@@ -160,5 +177,7 @@ def _box_weights(name: str, coder: Any) -> tuple[float, ...]:
 
 
 def _require_stock(name: str, owner: object, stock: type, method: str) -> None:
-    if getattr(getattr(owner, method, None), "__func__", None) is not getattr(stock, method):
+    function: Any = getattr(getattr(owner, method, None), "__func__", None)
+    # accelerate wraps a forward in autocast, which changes nothing that matters here.
+    if inspect.unwrap(function) is not getattr(stock, method):
         raise ValueError(f"{name}.{method} must be {stock.__name__}'s own; this {type(owner).__name__} has another")

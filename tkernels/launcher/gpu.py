@@ -13,7 +13,6 @@ from torch import Tensor
 if TYPE_CHECKING:
     from tkernels.launcher.execute import Launch
 
-MOST_BINARIES_PER_PLAN = 64
 # AMD's backend also compiles for the size of each tensor's storage, which `_traits` leaves out.
 REMEMBERS = torch.version.hip is None
 
@@ -28,33 +27,41 @@ def run_on_gpu(launch: "Launch") -> None:
         with torch.cuda.device(device.index):
             return run_on_gpu(launch)
     named = arguments | plan.keywords
-    in_order, specialized = _getters(kernel)
-    values = specialized(named)
-    key = (kernel, device.index, *map(type, values), *_traits(values))
+    in_order, constants, variables = _getters(kernel)
+    key = (kernel, device.index, constants(named), *_traits(variables(named)))
     if run := plan.binaries.get(key):
         run(*in_order(named))
         return
     binary = kernel.function.run(grid=plan.grid, warmup=False, **named)
-    if REMEMBERS and len(plan.binaries) < MOST_BINARIES_PER_PLAN:
+    if REMEMBERS:
         plan.binaries[key] = binary[(*plan.grid, 1, 1)[:3]]
 
 
 def _traits(values: Sequence[Any]) -> list[Any]:
-    """At least all that Triton compiles for: a tensor's type and alignment, and any other value whole."""
-    traits = []
+    """At least all that Triton compiles for, of values that are not constexpr."""
+    traits: list[Any] = []
     for value in values:
-        if type(value) is tuple:
+        kind = type(value)
+        if kind is int:
+            traits.append(_integer_traits(value))
+        elif kind is tuple:
             traits += (len(value), *_traits(value))
-        elif value is None or type(value) is int or not isinstance(value, Tensor):
-            traits.append(value)
+        elif value is None or not isinstance(value, Tensor):
+            traits.append(kind)
         else:
-            traits += (value.dtype, value.data_ptr() % 16)
+            traits += (value.dtype, value.data_ptr() % 16 == 0)
     return traits
 
 
+@functools.lru_cache(maxsize=4096)
+def _integer_traits(value: int) -> str:
+    return f"{value == 1} {value % 16 == 0} {-(2**31) <= value < 2**31} {value < 2**63}"
+
+
 @functools.cache
-def _getters(kernel: Any) -> tuple[Getter, Getter]:
-    """Of all the arguments in order, and of those that a binary depends on, which run-time floats are not."""
+def _getters(kernel: Any) -> tuple[Getter, Getter, Getter]:
+    """Of all the arguments in order, of the constexprs, and of the others but floats, which shape no binary."""
     names, annotations = kernel.function.arg_names, inspect.get_annotations(kernel.function.fn)
-    fixed = [name for name in names if annotations.get(name) is not tl.float64]
-    return operator.itemgetter(*names), operator.itemgetter(*fixed)
+    constants = [name for name in names if annotations.get(name) is tl.constexpr]
+    variables = [name for name in names if name not in constants and annotations.get(name) is not tl.float64]
+    return operator.itemgetter(*names), operator.itemgetter(*constants), operator.itemgetter(*variables)

@@ -1,3 +1,6 @@
+import copy
+import math
+
 import pytest
 import torch
 
@@ -94,3 +97,18 @@ def test_a_head_that_accelerate_offloads(order):
     assert_same_step(stock, model, **batch())
     unpatch(model)
     assert torch.equal(model(**batch()).logits, stock(**batch()).logits)
+
+
+@pytest.mark.parametrize("unpatched", [False, True])
+def test_a_copy_made_under_mixed_precision_runs_its_own_weights(unpatched):
+    _, model = pair()
+    model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    if unpatched:
+        unpatch(model)
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.detach().zero_()
+    output = twin(**batch())
+    output.loss.backward()
+    assert (output.logits is not None) == unpatched
+    assert output.loss.item() == pytest.approx(math.log(twin.config.vocab_size))
+    assert (twin.lm_head.weight.grad is not None, model.lm_head.weight.grad) == (True, None)

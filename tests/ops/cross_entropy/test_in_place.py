@@ -1,9 +1,13 @@
+import re
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, exact, labels, normal
+from tkernels.launcher.execute import recording
+from tkernels.offline.compiler import compile_launch
 from tkernels.ops.registration import operator_calls
 
 
@@ -69,3 +73,11 @@ def test_what_the_tuner_would_repeat_overwrites_nothing(interpreted):
     (call,) = calls
     call()
     assert torch.equal(logits, after)
+
+
+def test_a_barrier_keeps_every_warps_gather_ahead_of_the_first_overwrite(interpreted):
+    """The interpreter has no threads, so only the compiled code can show this."""
+    with recording() as launches:
+        tk.fused.cross_entropy(normal(3, 9), labels((3,), 9), reduction="sum", inplace=True)
+    before, after = re.split(r"(?:gpu|ttg)\.barrier", compile_launch(launches[0], "sm_90").text("ttgir"))
+    assert [len(re.findall(r"tt\.store .*tensor<\d+x\d+x", part)) > 0 for part in (before, after)] == [False, True]

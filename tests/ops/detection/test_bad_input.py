@@ -116,3 +116,21 @@ def test_arguments_that_do_not_fit_each_other():
 def test_from_lists_names_the_image_at_fault(boxes, labels, message):
     with pytest.raises(ValueError, match=message):
         tk.GroundTruth.from_lists([torch.ones(shape) for shape in boxes], [torch.ones(n).long() for n in labels])
+
+
+@each_loss
+def test_an_unchecked_bad_anchor_spoils_an_image_in_which_it_is_a_positive(backend, loss):
+    scene = spoiled("matches", (0, 5), 0, backend.device)
+    scene.anchors[5, 3] = -99
+    for result in backend.run(step, loss, scene, reduction="none"):
+        assert result[0].isnan().all()
+        assert result[1].isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "image", "gradient"), [("class_logits", 1, 2), ("box_deltas", 0, 3)])
+@each_loss
+def test_a_nan_prediction_shows_in_its_gradient_too(backend, loss, name, image, gradient):
+    """The second image has no positive, and so mines nothing."""
+    scene = spoiled("matches", (0, 5), 0, backend.device)
+    getattr(scene, name)[image, 5, 1] = math.nan
+    assert backend.run(step, loss, scene)[gradient][image, 5, 1].isnan()

@@ -241,3 +241,8 @@ def test_a_step_from_lists_compiles_whole_and_follows_the_number_of_boxes(kernel
         with torch.compiler.set_stance(stance):
             actual = step(compiled, (logits, deltas, *lists, anchors))
         torch.testing.assert_close(actual, step(loss, (logits, deltas, *lists, anchors)))
+
+
+def test_negatives_that_cost_nothing_are_all_mined_when_the_quota_has_room(backend):
+    *_, logits_grad, _ = run(backend, tk.ssd_loss, one_image([0, -20, -20], [0, -1, -1]))
+    assert (logits_grad[0, 1:, 1] > 0).all()

@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 
@@ -186,3 +187,12 @@ def test_the_ptx_check_would_notice_fusion():
     (launch,) = launches("threshold")
     fused = launch._replace(arguments={**launch.arguments, "enable_fp_fusion": True})
     assert "fma.rn.f32" in inexact_instructions(fused)
+
+
+@pytest.mark.exhaustive
+def test_the_pairings_threads_wait_for_each_other_between_every_load_and_store():
+    """The interpreter has no threads, so only the compiled code can show this."""
+    code = compile_launch(launches("bipartite")[-1], "sm_90").text("ttgir")
+    found = re.findall(r"(?:tt\.(load|store)|(?:gpu|ttg)\.(barrier))\b", code)
+    steps = [step for step, _ in itertools.groupby("".join(names) for names in found)]
+    assert steps == ["load", "store", "barrier", "load", "barrier", "store", "load", "store", "barrier", "load"]

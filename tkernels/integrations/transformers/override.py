@@ -1,6 +1,7 @@
 """Replace the forward of one module instance, in a way that survives what is done to modules."""
 
 import copy
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch import nn
 
 _HANDLE = "_tkernels_override"
+_WRAPPED = "_tkernels_wrapped"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
@@ -34,6 +36,24 @@ class Override:
     def __wrapped__(self) -> Callable[..., Any]:
         """The forward underneath. Under this name it also gives Trainer and `generate` the signature."""
         return self._replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """This forward as a function of its module, which accelerate wraps in autocast and binds as a method.
+
+        Without one it wraps this object in a closure, and a deep copy of the model would run the original's weights.
+        """
+        wrapped = vars(self.module).setdefault(_WRAPPED, [])
+        if self not in wrapped:
+            wrapped.append(self)
+        # By position, since a later patch puts another override on top, which calls this one.
+        position = wrapped.index(self)
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return vars(module)[_WRAPPED][position](*args, **kwargs)
+
+        vars(forward)["__signature__"] = inspect.signature(type(self.module).forward)
+        return forward
 
     def run_stock(self, *args: Any, **kwargs: Any) -> Any:
         if self._replaced is not None:

@@ -76,12 +76,14 @@ def entropy_gradients(
 ):
     """softmax - one-hot for the positives and the mined negatives. No other anchor's logits are read."""
     image, anchor, live = own_anchors(count, ANCHORS)
-    label, positive, _ = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
+    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
     factor, elsewhere = gradient_factors(upstream, divisors, image)
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
     # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
     peak, total = tl.load(peaks + at, live, other=0.0), tl.load(totals + at, live, other=1.0)
+    # A NaN went into the loss whether it was mined or not, and a loss scaler must find it in the gradient too.
+    chosen |= negative & (total != total)
     rate = quotient(tl.full((ANCHORS,), 1, total.dtype), total)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):

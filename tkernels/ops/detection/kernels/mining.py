@@ -39,7 +39,7 @@ def find_cut(hardness, count, quota, KEY: tl.constexpr, ANCHORS: tl.constexpr):
         # Half of the first pass's candidates have the sign bit. As negative numbers, they lose both maxima.
         reached = tl.where(candidate >= 0, tl.sum(reach, 1), 0)
         cut = tl.maximum(cut, tl.max(tl.where(reached >= quota, candidate, 0)))
-        above = tl.maximum(above, tl.max(tl.where(reached < quota, reached, 0)))
+        above = tl.maximum(above, tl.max(tl.where((reached < quota) & (candidate > 0), reached, 0)))
     return cut, above
 
 

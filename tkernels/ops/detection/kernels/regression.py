@@ -100,7 +100,10 @@ def box_losses(
     loss, _slope = distance_terms(error, SMOOTH)
     tl.store(partials + tl.program_id(0), tl.sum(loss))
 
-    found = tl.sum(tl.where(bad, float("nan"), positive.to(DTYPE)))
+    _corners, bad_anchor = load_boxes(
+        anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE
+    )
+    found = tl.sum(tl.where(bad | bad_anchor, float("nan"), positive.to(DTYPE)))
     if tl.program_id(0) % count_tiles(count, ANCHORS) == 0:
         bad_rows = count_bad_rows(boxes, labels, offsets, rows, image, classes, DTYPE, ANCHORS)
         found = tl.where(bad_rows > 0, float("nan"), found)

@@ -70,7 +70,8 @@ def retinanet_loss(
     losses = -focus * functional.logsigmoid(right)
     losses = torch.where(is_target, options.alpha * losses, (1 - options.alpha) * losses)
     classification = torch.where(positive | negative, losses.sum(2), 0.0).sum(1) * health
-    regression = errors.abs().sum((1, 2)) * health
+    # The slope of abs would be 0 at a NaN, and hide it from a loss scaler.
+    regression = (errors * torch.where(errors.isnan(), errors, errors.sign()).detach()).sum((1, 2)) * health
     divisors = positive.sum(1).clamp(min=1) * logits.shape[0]
     return tuple(_reduce(sums, divisors, options.reduction) for sums in (classification, regression))
 
@@ -92,7 +93,7 @@ def _assign(
 
     bad_rows = ~is_box(boxes) | (labels < 0) | (labels >= class_logits.shape[2])
     bad_before = functional.pad(bad_rows.cumsum(0), (1, 0))
-    bad_matches = (match < IGNORED) | (match >= owned[:, None])
+    bad_matches = (match < IGNORED) | (match >= owned[:, None]) | ((match >= 0) & ~is_box(anchors.to(dtype)))
     healthy = sound & (bad_before[first + owned] == bad_before[first]) & ~bad_matches.any(1)
     health = torch.where(healthy, 1.0, math.nan).to(dtype)
 
