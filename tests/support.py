@@ -34,6 +34,11 @@ def is_quick(op):
     return op.routine_cases != 0 and not is_detection(op)
 
 
+def is_sample(op):
+    """For slow tests of what all ops get from shared code."""
+    return op.name == "hinge_loss"
+
+
 def is_loss(op):
     return op.name.endswith(("_loss", "cross_entropy"))
 

@@ -28,16 +28,18 @@ def pictures(folder):
     return {name: (folder / name).read_bytes() for name in names}
 
 
-def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench, tmp_path):
-    result = bench()
+@pytest.mark.parametrize("names", [["mean", "linear_cross_entropy"], pytest.param([], marks=pytest.mark.exhaustive)])
+def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench, tmp_path, names):
+    result = bench(*names)
     assert result.exit_code == 0
     assert "Counted, not timed" in result.output
     report = Report.load(tmp_path / "new")
     assert (report.kind, report.versions["torch"]) == ("counted", torch.__version__)
-    assert {result.op for result in report.results} == set(OPS)
+    assert {result.op for result in report.results} == set(names or OPS)
+    assert {run.status for result in report.results for run in result.runs} <= {"ok", "unsupported", "absent"}
     assert tkernels("plot", tmp_path / "new" / "results.json", "--out", tmp_path / "again").exit_code == 0
     assert pictures(tmp_path / "again") == pictures(tmp_path / "new")
-    assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 6
+    assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 7
 
 
 def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from tests.support import (
     each_op,
     exhaustive_unless,
     is_costly,
+    is_sample,
     name_of,
     plainest,
 )
@@ -49,7 +50,7 @@ def assert_compiles(launch, target):
 
 
 def targets_and_types():
-    """Every case meets every target and every type; the remaining pairs of the two are exhaustive.
+    """Every case meets every target and every type, and all pairs of the two. Every run has sm_90.
 
     A costly op has sm_90, where spills are judged. Its routine cases meet the other targets in the exhaustive run.
     """
@@ -57,7 +58,7 @@ def targets_and_types():
         for (row, target), (column, dtype) in itertools.product(enumerate(TARGETS), enumerate(DTYPES)):
             first_kind = (row + turn) % len(DTYPES) == column
             if not is_costly(op) or (first_kind and (routine or target == "sm_90")):
-                marks = exhaustive_unless(first_kind and routine and (target == "sm_90" or not is_costly(op)))
+                marks = exhaustive_unless(first_kind and routine and (target == "sm_90" or is_sample(op)))
                 yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 

@@ -12,6 +12,7 @@ from tests.support import (
     filled_like_value,
     has_normalizer,
     is_quick,
+    is_sample,
     plainest,
     upstream_for,
 )
@@ -51,14 +52,14 @@ def test_fullgraph_with_no_axes(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.fused)
+@each_op(lambda op: op.fused, routine=is_sample)
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_accurate(op, arguments, filled_like_value(op, arguments, 2.0), compiled(**arguments, grad_output=2.0))
 
 
-@each_op()
+@each_op(routine=is_sample)
 def test_inductor_with_a_transposed_input(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
     arguments[op.lead] = arguments[op.lead].mT.contiguous().mT
@@ -67,7 +68,7 @@ def test_inductor_with_a_transposed_input(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.labels, routine=is_quick)
+@each_op(lambda op: op.labels, routine=is_sample)
 def test_checks_stay_in_a_compiled_graph(backend, op):
     name, bad = op.labels[0]
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
@@ -82,7 +83,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
 
 
 @pytest.mark.parametrize("kind", [int, float])
-@each_op(has_normalizer)
+@each_op(has_normalizer, routine=is_sample)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     counter = CompileCounterWithBackend("aot_eager")

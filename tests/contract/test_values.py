@@ -13,6 +13,7 @@ from tests.support import (
     each_dtype,
     each_op,
     has_normalizer,
+    is_costly,
     is_loss,
     map_tensors,
     oracle,
@@ -37,7 +38,7 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
 
 
 @pytest.mark.parametrize("labels", sorted(INTEGERS.members, key=str), ids=str)
-@each_op(lambda op: op.labels)
+@each_op(lambda op: op.labels, routine=lambda op: not is_costly(op))
 def test_labels_may_have_any_integer_type(backend, op, labels):
     name = op.labels[0][0]
     arguments = backend.arguments(plainest(op))

@@ -98,7 +98,7 @@ class _Patch:
         predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
         classification, regression = _loss_for(self.model())(*predictions, matches, truth, stacked)
         # In each model's own order, for code that unpacks the values.
-        if isinstance(self.model, SSD):
+        if isinstance(self.model(), SSD):
             return {"bbox_regression": regression, "classification": classification}
         return {"classification": classification, "bbox_regression": regression}
 
