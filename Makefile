@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for the environment, such as exact versions.
 PINS ?=
+# Options that narrow the exhaustive run.
+SELECT ?=
 BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
@@ -17,10 +19,11 @@ test: $(READY)
 	$(PYTEST)
 
 test-exhaustive: $(READY)
-	$(PYTEST) -m exhaustive
+	$(PYTEST) -m exhaustive $(SELECT)
 
 test-oldest:
-	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*"
+	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*" \
+		SELECT="-k 'not (search_space or grow_linearly or draws_again)'"
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import each_op
 from tkernels.launcher.execute import recording
 from tkernels.launcher.kernel import plan
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem
-from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge.kernels import HINGE
 from tkernels.ops.mean.kernels import ROW_MEANS
 from tkernels.ops.spec import Sampler
@@ -24,7 +24,7 @@ def test_a_plan_is_frozen_and_reused():
         chosen.grid = (1,)
 
 
-@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@each_op(lambda op: not op.schedule)
 @given(data=st.data())
 def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]

@@ -27,7 +27,7 @@ from tkernels.perf.text import first_line
 # Elements. Timed sizes go from bound by the host to many times the L2, with those that the targets need first,
 # in case the run is cut short. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
-QUICK_COUNTED, FULL_COUNTED = (2**12, 2**16), (2**12, 2**14, 2**16, 2**18)
+QUICK_COUNTED, FULL_COUNTED = (2**12, 2**14), (2**12, 2**14, 2**16, 2**18)
 # Above this the wall time is the device time.
 LARGEST_WALL_TIMED = 2**20
 

@@ -147,8 +147,9 @@ def _bars(report: Report, title: str, unit: str, measure: Measure, one: str = ""
 
 
 def _curves(report: Report, title: str, unit: str, measure: Measure, limit: float, limit_name: str) -> Figure:
-    """A panel for each workload, against its size."""
-    workloads = _measured(report)
+    """A panel for each workload, against its size. One size alone makes no curve, unless no workload has more."""
+    measured = _measured(report)
+    workloads = {name: results for name, results in measured.items() if len(results) > 1} or measured
     columns = min(len(workloads), 3) or 1
     rows = -(-len(workloads) // columns)
     figure = Figure(figsize=(max(4.2 * columns, 9.5), 1 + 2.6 * rows), layout="constrained")
