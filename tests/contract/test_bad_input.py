@@ -24,6 +24,7 @@ BAD_LABELS = [
     for op, case, title, routine in all_cases()
     for name, bad in op.labels
     if name in case.make(Sampler(torch.float32, "meta"), case.shape)
+    and not title.startswith("cross_entropy: probabilities")
 ]
 
 

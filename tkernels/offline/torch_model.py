@@ -50,7 +50,7 @@ def traffic(
     if op.is_view or torch.Tag.inplace_view in op.tags or name in ALLOCATIONS | _RESHAPES or not written:
         return None
     sizes = [footprint(tensor) for tensor in inputs]
-    if name in _FILLS or (name == "addmm" and options.get("beta") == 0):
+    if name in _FILLS or (name in ("addmm", "addmm_") and options.get("beta") == 0):
         sizes[0] = 0
     elif name in _GATHERS:
         sizes[0] = written

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import (
@@ -18,6 +19,7 @@ from tests.ops.cross_entropy.oracle import (
     unfused_linear,
 )
 from tkernels.offline.meter import Meter
+from tkernels.ops.linear_cross_entropy.products import _add_product
 
 SCHEDULES = {
     "kept": {},
@@ -181,6 +183,23 @@ def test_recomputed_logits_leave_a_certain_token_without_a_gradient(backend):
     assert all(grad.norm() <= 2 * wanted.norm() < 1e-6 for grad, wanted in zip(grads, tiny, strict=True))
 
 
+@pytest.mark.parametrize(("first", "beta"), [(True, 0), (False, 1)])
+def test_on_cuda_a_16_bit_product_goes_straight_into_its_float32_sum(first, beta):
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    class Stub(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append((op, args[3:], kwargs.get("beta", 1)))
+            return args[0]
+
+    calls, total, factor = [], torch.zeros(2, 2).as_subclass(OnCuda), torch.ones(2, 2).bfloat16()
+    with Stub():
+        _add_product(total, factor, factor, first)
+    assert calls[0] == (torch.ops.aten.addmm.dtype_out, (torch.float32,), beta)
+    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::addmm.dtype_out", "CUDA") == bool(torch.version.cuda)
+
+
 def test_types_that_differ_need_autocast():
     with pytest.raises(TypeError, match=r"linear_weight must have input's type, torch.bfloat16, or run under autocast"):
         tk.linear_cross_entropy(torch.ones(2, 3).bfloat16(), torch.ones(4, 3), torch.tensor([0, 1]))
@@ -202,7 +221,7 @@ def test_a_vocabulary_of_102400(kernels):
 
 
 class TestCounted:
-    """On meta tensors, which take the GPU's own code path, at the size of a real head."""
+    """On meta tensors, which make a GPU's allocations and products, at the size of a real head."""
 
     HIDDEN, CLASSES = 4096, 128256
 

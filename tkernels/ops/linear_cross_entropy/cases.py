@@ -111,7 +111,7 @@ LINEAR_CROSS_ENTROPY = Op(
         Workload(
             "mean",
             torch.float32,
-            lambda elements: (min(max(elements // 256, 32), 65536), 32, 256),
+            lambda elements: (min(max(elements // 256, 32), 65536), 8, 256),
             most_counted=1,
             title="small head",
         ),

@@ -54,10 +54,10 @@ def scale_rows(values: Tensor, factors: Tensor, out: Tensor) -> Tensor:
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
     """total += left @ right, where `total` may be float32 beside 16-bit factors. If `first`, it is only written."""
     beta = 0 if first else 1
-    if total.dtype == left.dtype:
-        torch.addmm(total, left, right, beta=beta, out=total)
-    elif total.is_cuda or total.is_meta:
-        torch.addmm(total, left, right, total.dtype, beta=beta, out=total)
+    if total.is_cuda and total.dtype != left.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    elif total.dtype == left.dtype or total.is_meta:
+        total.addmm_(left, right, beta=beta)
     else:
         # Only CUDA has a product that is wider than its factors. Blocks keep the widened copies small.
         if first:
