@@ -115,7 +115,8 @@ def store_losses(losses, partials, partial_counts, loss, weight, slot, live, div
     if losses is not None:
         tl.store(losses + slot, loss, live)
     elif partial_counts is not None:
-        counted = tl.sum(weight)
+        # An error in the divisor is one in every gradient, so its sum is rounded only once.
+        counted = tl.sum(weight.to(tl.float64)).to(weight.dtype)
         tl.store(partial_counts + tl.program_id(0), counted)
         store_partial(partials, tl.sum(loss), counted, None)
     else:

@@ -261,4 +261,4 @@ def count_labels(labels, weights, partials, count, sizes, classes, ignore_index,
     """The divisor of a mean, which a gradient that is written in the forward needs beforehand."""
     row = positions(tl.program_id(0), count, BLOCK)
     _, weight, _, _ = read_labels(labels, weights, row, sizes, row < count, classes, ignore_index)
-    tl.store(partials + tl.program_id(0), tl.sum(weight.to(partials.dtype.element_ty)))
+    tl.store(partials + tl.program_id(0), tl.sum(weight.to(tl.float64)))
