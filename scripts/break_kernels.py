@@ -21,7 +21,7 @@ SUITES = [f"tests/contract/test_{name}.py" for name in ("values", "gradients", "
 def breakages() -> list[tuple[str, str, str, str]]:
     """Each file, the words that pick its tests, and the text to replace with its replacement."""
     listed = tomllib.loads(Path(__file__).with_name("breakages.toml").read_text(encoding="utf-8"))
-    return [(file, entry["tests"], *change) for file, entry in listed.items() for change in entry["changes"]]
+    return [(file, entry["tests"], old, new) for file, entry in listed.items() for old, new in entry["changes"]]
 
 
 def run_tests(copy: Path, words: str, log: Path) -> None:

@@ -60,12 +60,14 @@ def blocks(language):
         for page, code in blocks("python")
     ],
 )
-def test_each_pages_python_runs(code, tmp_path, monkeypatch):
+def test_each_pages_python_runs_without_a_warning(code, tmp_path, monkeypatch, recwarn):
     # The tuning page's call needs a GPU, or a stand-in for one.
     monkeypatch.setattr("tkernels.tuning.tune", create_autospec(tune))
     # Triton reads a kernel's source from its file.
     (tmp_path / "page.py").write_text("\n".join(code), encoding="utf-8")
-    assert runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")["__name__"] == "__main__"
+    runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")
+    ours = (str(ROOT / "tkernels"), str(tmp_path))
+    assert [str(warning.message) for warning in recwarn if warning.filename.startswith(ours)] == []
 
 
 @pytest.mark.parametrize(
