@@ -52,11 +52,8 @@ def draw_arguments(draw, op, device):
     while math.prod(shape) > (1500 if is_costly(op) else 20000) or (is_detection(op) and shape[0] > 2):
         shape = tuple(draw.choices(SIZES, k=len(case.shape)))
     arguments = case.make(Sampler(draw.choice(DTYPES), device, draw.randrange(1000)), shape)
-    # With one class the softmax's gradient is 1 - 1, whose rounding is all that a z-loss could be compared with.
-    fixed = {"z_loss"} if 1 in shape[1:] else set()
-    arguments = {name: value for name, value in arguments.items() if name not in fixed}
     known = {*inspect.signature(op.function).parameters, *inspect.signature(oracle(op)).parameters}
-    known -= fixed | {"reduction"} if "normalizer" in arguments else fixed
+    known -= {"reduction"} if "normalizer" in arguments else set()
     return arguments | {
         name: draw.choice(values) for name, values in OPTIONS.items() if name in known and draw.random() < 0.5
     }

@@ -108,6 +108,10 @@ def test_a_nearly_certain_label_keeps_its_small_gradient_in_bfloat16(backend):
     assert float(grad[0, 1]) == pytest.approx(-2 / (2 + math.exp(8)), rel=2**-8)
 
 
+def test_a_certain_label_keeps_every_digit_of_its_z_loss_gradient(backend):
+    assert_both_ways_exact(backend, backend.tensor([[0.0, 40.0, 1.0]]), target=backend.tensor([1]), z_loss=1e-5)
+
+
 @pytest.mark.parametrize(("classes", "label"), [(7, 3), (9001, 0), (9001, 9000), (100000, 54321)])
 def test_a_row_that_is_minus_infinity_but_for_its_label_is_certain(backend, classes, label):
     input = torch.full((1, classes), -math.inf, device=backend.device)

@@ -43,9 +43,9 @@ def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | N
 
 def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
     matrix, arguments = _describe(batch, grad, upstream)
-    variant, few = _variant(batch, matrix)
+    variant, constants = _variant(batch, matrix)
     plan = BACKWARD.plan(Problem(matrix.shape, grad.dtype, variant), grad.device)
-    BACKWARD.launch(plan, grad.device, **arguments, **_divisor(batch), kept=kept, scale=scale, FEW=few)
+    BACKWARD.launch(plan, grad.device, **arguments, **_divisor(batch), kept=kept, scale=scale, **constants)
 
 
 def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
@@ -53,7 +53,7 @@ def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, gra
     counted = loss.new_empty(()) if batch.must_count else None
     divided = batch if counted is None else batch._replace(divisor_tensor=counted)
     if _is_split(batch, matrix):
-        kept = loss.new_empty((*batch.rows, 2))
+        kept = loss.new_empty((*batch.rows, 3))
         forward(batch, loss, kept, counted)
         backward(divided, kept, upstream, scale, grad)
         return
@@ -66,23 +66,24 @@ def _is_split(batch: Batch, matrix: Matrix) -> bool:
     return batch.options.group is not None or should_split(matrix.shape, matrix.direction, gpu_for(batch.logits.device))
 
 
-def _variant(batch: Batch, matrix: Matrix) -> tuple[str, int | None]:
-    """A plan's variant, and FEW. A thread takes a whole row if that is short, unless it is whole vectors."""
+def _variant(batch: Batch, matrix: Matrix) -> tuple[str, dict[str, Any]]:
+    """A plan's variant, and its constants. A thread takes a whole row if that is short and not whole vectors."""
     vectors = matrix.direction == "across" and matrix.vector * batch.logits.itemsize == VECTOR_BYTES
-    return ("few", batch.classes) if 0 < batch.classes <= MOST_FEW and not vectors else (matrix.direction, None)
+    few = batch.classes if 0 < batch.classes <= MOST_FEW and not vectors else None
+    return "few" if few else matrix.direction, {"FEW": few, "Z_LOSS": batch.options.z_loss is not None}
 
 
 def _whole_rows(
     batch: Batch, matrix: Matrix, arguments: dict[str, Any], loss: Tensor, kept: Tensor | None, counted: Tensor | None
 ) -> None:
-    logits, (variant, few) = batch.logits, _variant(batch, matrix)
+    logits, (variant, constants) = batch.logits, _variant(batch, matrix)
     if arguments["grads"] is not None:
-        rich = arguments["CAPPED"] or arguments["SMOOTHED"] or batch.probabilities is not None
+        rich = arguments["CAPPED"] or arguments["SMOOTHED"] or constants["Z_LOSS"] or batch.probabilities is not None
         variant += " gradient rich" if rich or len(arguments["grads"]) > 1 else " gradient"
     plan = ROWS.plan(Problem(matrix.shape, logits.dtype, variant), logits.device)
     outputs = _loss_outputs(batch, plan, loss, counted)
-    one_tile = batch.classes <= plan.config.kwargs["COLUMNS"]
-    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept, FEW=few, ONE_TILE=one_tile)
+    constants["ONE_TILE"] = batch.classes <= plan.config.kwargs["COLUMNS"]
+    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept, **constants)
     _finish(batch, outputs, loss, counted)
 
 
@@ -114,7 +115,7 @@ def _merge(batch: Batch, shares: Tensor, loss: Tensor, kept: Tensor | None, coun
         PARTS=plan.problem.bucket[1],
         classes=sharding.good_labels(batch),
         ignore_index=options.ignore_index,
-        z_loss=options.z_loss,
+        z_loss=options.z_loss or 0.0,
         z_loss_pointer=None if options.dials is None else options.dials[2],
         **outputs,
         **_divisor(batch),
@@ -147,7 +148,7 @@ def _describe(
         "ignore_index": options.ignore_index,
         "logit_scale": options.logit_scale,
         "softcap": options.softcap or 1.0,
-        "z_loss": options.z_loss,
+        "z_loss": options.z_loss or 0.0,
         "on_target": options.on_target,
         "spread": options.spread or 0.0,
         "dials_pointer": options.dials,

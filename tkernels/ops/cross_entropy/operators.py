@@ -29,10 +29,10 @@ def cross_entropy(
     inplace: bool,
     options: Options,
 ) -> Outputs:
-    """The loss, then each row's peak and rate if `keep`, then the divisor if it had to be counted."""
+    """The loss, then each row's peak and rates if `keep`, then the divisor if it had to be counted."""
     batch = Batch(input, target, weight, divisor_tensor, options)
     loss = _empty_loss(batch)
-    kept = loss.new_empty((*batch.rows, 2)) if keep else None
+    kept = loss.new_empty((*batch.rows, 3)) if keep else None
     counted = loss.new_empty(()) if batch.must_count else None
     yield [tensor for tensor in (loss, kept, counted) if tensor is not None]
     passes(options).forward(batch, loss, kept, counted)

@@ -12,7 +12,7 @@ class Options(NamedTuple):
     divisor: float | None
     logit_scale: float
     softcap: float | None
-    z_loss: float
+    z_loss: float | None
     on_target: float
     spread: float | None
     # Takes the place of the five numbers above when only the device knows one. Their Nones still hold.
@@ -26,7 +26,7 @@ class Options(NamedTuple):
         """The five numbers, from wherever they are."""
         if self.dials is not None:
             return self.dials.unbind()
-        return self.logit_scale, self.softcap or 1.0, self.z_loss, self.on_target, self.spread or 0.0
+        return self.logit_scale, self.softcap or 1.0, self.z_loss or 0.0, self.on_target, self.spread or 0.0
 
 
 class Batch(NamedTuple):

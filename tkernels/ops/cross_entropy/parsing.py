@@ -39,7 +39,7 @@ def parse(settings: Settings, input: Tensor, dim: int, classes: int | Tensor) ->
     divisor, divisor_tensor = parse_normalizer(settings.normalizer, reduction, input)
 
     spread = None if smoothing == 0 else smoothing / (classes if isinstance(classes, Tensor) else max(classes, 1))
-    numbers, dials = [logit_scale, softcap, z_loss, 1 - smoothing, spread], None
+    numbers, dials = [logit_scale, softcap, None if z_loss == 0 else z_loss, 1 - smoothing, spread], None
     if isinstance(spread, Tensor) or torch.compiler.is_compiling():
         numbers, dials = _dials(numbers, input)
     ignore_index = labels.parse_ignore_index(settings.ignore_index)

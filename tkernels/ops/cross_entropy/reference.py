@@ -35,7 +35,7 @@ def cross_entropy(batch: Batch) -> Tensor:
         losses = -weigh(on_target * row_weight, log_softmax.gather(-1, label[..., None])[..., 0])
         if options.spread is not None:
             losses = losses - weigh(spread * weights * counts[..., None], log_softmax).sum(-1)
-    if isinstance(z_loss, Tensor) or z_loss:
+    if options.z_loss is not None:
         losses = losses + z_loss * z.logsumexp(-1).square() * counts
     return reduce(losses.to(dtype), options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
 

@@ -50,7 +50,8 @@ def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | N
         reduce(torch.where(counts, losses, otherwise), options.reduction, 0, options.divisor, batch.divisor_tensor)
     )
     if kept is not None:
-        kept.copy_(torch.stack([peak, torch.where(counts, (mass + 2 * drift) / total, otherwise)], -1))
+        rates = [torch.where(counts, part / total, otherwise) for part in (mass, 2 * drift)]
+        kept.copy_(torch.stack([peak, *rates], -1))
 
 
 def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
@@ -60,8 +61,9 @@ def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, 
     wanted = torch.logical_or(*classify(batch.target, batch.classes, options.ignore_index))
     factors = factor if upstream is None else factor * upstream.to(kept.dtype)
     for rows, z, masses in _blocks(batch):
-        peak, rate = kept[rows].split(1, -1)
-        slope = rate * (z - peak).exp() - masses
+        peak, rate, z_rate = kept[rows].split(1, -1)
+        power = (z - peak).exp()
+        slope = (rate * power - masses).addcmul_(z_rate, power)
         if options.softcap is not None:
             slope *= 1 - (z / softcap).square()
         slope *= factors.expand(batch.rows)[rows][..., None]
@@ -69,7 +71,7 @@ def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, 
 
 
 def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
-    kept = loss.new_empty((*batch.rows, 2))
+    kept = loss.new_empty((*batch.rows, 3))
     forward(batch, loss, kept, None)
     backward(batch, kept, upstream, scale, grad)
 

@@ -41,7 +41,7 @@ def linear_cross_entropy(
     if schedule == KEPT:
         held = [layer.empty_logits(tokens)]
     elif schedule == RECOMPUTED:
-        held = [losses.new_empty((tokens, 2))]
+        held = [losses.new_empty((tokens, 3))]
     elif schedule == EARLY:
         sums = _empty_sums(layer, Wanted(for_input, for_weight, for_bias), gain is not None, True, options)
         held = _present(sums)

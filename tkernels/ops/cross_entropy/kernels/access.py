@@ -124,8 +124,9 @@ def store_losses(losses, partials, partial_counts, loss, weight, slot, live, div
 
 
 @triton.jit
-def store_kept(kept, peak, rate, slot, live):
-    """The two numbers from which the backward rebuilds a row's gradient."""
+def store_kept(kept, peak, rate, z_rate, slot, live):
+    """The three numbers from which the backward rebuilds a row's gradient."""
     if kept is not None:
-        tl.store(kept + 2 * slot, peak, live)
-        tl.store(kept + 2 * slot + 1, rate, live)
+        tl.store(kept + 3 * slot, peak, live)
+        tl.store(kept + 3 * slot + 1, rate, live)
+        tl.store(kept + 3 * slot + 2, z_rate, live)

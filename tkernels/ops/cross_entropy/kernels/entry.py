@@ -1,4 +1,4 @@
-"""The kernels. Tensors with a number or two for each row are contiguous, and `slots` are a row's strides in them.
+"""The kernels. Tensors with a few numbers for each row are contiguous, and `slots` are a row's strides in them.
 
 Ignored rows are never read: they are masked out of every tile. FEW is the class count if that is small, and else
 None: as a constant, it removes the work of a tile's empty lanes.
@@ -29,7 +29,7 @@ from tkernels.ops.cross_entropy.kernels.formula import (
     Pullback,
     Summary,
     gradient,
-    loss_and_rate,
+    loss_and_rates,
     merged,
     with_tile,
 )
@@ -64,6 +64,7 @@ def cross_entropy_rows(
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
+    Z_LOSS: tl.constexpr,
     FEW: tl.constexpr,
     ONE_TILE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -96,16 +97,16 @@ def cross_entropy_rows(
     held_masses = read_masses(probabilities, weights, row, sizes, held, dials, SMOOTHED)
     summary = with_tile(summary, held_z, held_masses)
 
-    loss, rate = loss_and_rate(summary, targets, dials.z_loss)
+    loss, rate, z_rate = loss_and_rates(summary, targets, dials.z_loss)
     slot = offsets(row, sizes, slots)
     store_losses(losses, partials, partial_counts, loss, targets.weight, slot, live, divisor, divisor_pointer)
-    store_kept(kept, summary.peak, rate, slot, live)
+    store_kept(kept, summary.peak, rate, z_rate, slot, live)
 
     if grads is not None:
         # In place, one warp could overwrite the label's logit before another has gathered it.
         tl.debug_barrier()
         factor = read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, targets.wanted, dials)
-        pullback = Pullback(summary.peak, rate, factor, targets)
+        pullback = Pullback(summary.peak, rate, z_rate if Z_LOSS else dials.z_loss, factor, targets)
         # Lane numbers are constants, where column numbers would take a register for each logit.
         head = peel(first, columns[0], VECTOR)[0] if ACCESS == "peeled" else 0
         on_label = is_at(positions(0, columns[0], COLUMNS)[None, :], targets.label - head)
@@ -146,11 +147,12 @@ def cross_entropy_backward(
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
+    Z_LOSS: tl.constexpr,
     FEW: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """The gradient from each row's peak and rate. The columns may be one rank's slice of the classes."""
+    """The gradient from each row's peak and rates. The columns may be one rank's slice of the classes."""
     columns = (columns[0] if FEW is None else FEW, columns[1], columns[2])
     DTYPE: tl.constexpr = kept.dtype.element_ty
     dials = read_dials((logit_scale, softcap, z_loss, on_target, spread), dials_pointer, DTYPE)
@@ -158,7 +160,8 @@ def cross_entropy_backward(
     sizes, slot = rows[1], offsets(row, rows[1], slots)
     targets = read_targets(labels, weights, row, sizes, live, columns[0], ignore_index, DTYPE)
     factor = read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, targets.wanted, dials)
-    pullback = Pullback(tl.load(kept + 2 * slot, live), tl.load(kept + 2 * slot + 1, live), factor, targets)
+    peak, rate, z_rate = [tl.load(kept + 3 * slot + field, live) for field in (0, 1, 2)]
+    pullback = Pullback(peak, rate, z_rate if Z_LOSS else dials.z_loss, factor, targets)
 
     for step in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
         tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
@@ -250,10 +253,10 @@ def cross_entropy_merge(
     pulls = tl.load(start + (4 * part + 3) * count, mask, other=0.0)
     summary = merged(Summary(peaks, totals, masses, pulls))
 
-    loss, rate = loss_and_rate(summary, targets, given(z_loss, z_loss_pointer, DTYPE))
+    loss, rate, z_rate = loss_and_rates(summary, targets, given(z_loss, z_loss_pointer, DTYPE))
     slot = row.to(tl.int64)
     store_losses(losses, partials, partial_counts, loss, targets.weight, slot, live, divisor, divisor_pointer)
-    store_kept(kept, summary.peak, rate, slot, live)
+    store_kept(kept, summary.peak, rate, z_rate, slot, live)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ A target puts a mass m on each class: weight * ((1 - smoothing) * y + smoothing 
 probability. With logits z, their logsumexp s, and M the sum of m,
 
     loss = sum(m * (s - z)) + z_loss * s^2
-    dloss/dz = (M + 2 * z_loss * s) * softmax(z) - m
+    dloss/dz = (M * softmax(z) - m) + 2 * z_loss * s * softmax(z)
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.numerics import quotient
-from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits, softmax_times
+from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits
 
 
 class Dials(NamedTuple):
@@ -45,10 +45,11 @@ class Summary(NamedTuple):
 
 
 class Pullback(NamedTuple):
-    """All that the gradient needs of a row. `factor` is what the chain rule multiplies its slopes by."""
+    """All that the gradient needs of a row. `factor` is the chain rule's. Without a z-loss, `z_rate` is a scalar 0."""
 
     peak: Any
     rate: Any
+    z_rate: Any
     factor: Any
     targets: Targets
 
@@ -110,23 +111,26 @@ def merged(shares):
 
 
 @triton.jit
-def loss_and_rate(summary, targets, z_loss):
-    """Each row's loss, and the factor of exp(z - peak) in its gradient. Both are 0 if ignored, and NaN if bad."""
+def loss_and_rates(summary, targets, z_loss):
+    """Each row's loss, and the two factors of exp(z - peak) in its gradient. Ignored rows give 0, and bad ones NaN."""
     log_total = tl.log(summary.total)
     logsumexp = summary.peak + log_total
     drift = z_loss * logsumexp
     loss = summary.mass * log_total + summary.pull + drift * logsumexp
-    rate = quotient(summary.mass + 2 * drift, summary.total)
+    rate, z_rate = quotient(summary.mass, summary.total), 2 * drift / summary.total
     counts, otherwise = targets.wanted & ~targets.bad, tl.where(targets.bad, float("nan"), 0.0)
-    return tl.where(counts, loss, otherwise), tl.where(counts, rate, otherwise)
+    return tl.where(counts, loss, otherwise), tl.where(counts, rate, otherwise), tl.where(counts, z_rate, 0.0)
 
 
 @triton.jit
 def gradient(z, masses, on_label, pullback, dials, CAPPED: tl.constexpr):
-    """The label's p - 1 cancels here, before anything is rounded to 16 bits."""
-    peak, rate, factor, targets = pullback
-    slope = softmax_times(z, peak, rate) - masses
-    slope = tl.where(on_label, slope - (targets.weight * dials.on_target)[:, None], slope)
+    """The label's p - 1 cancels first: before the small z-loss joins it, and before anything is rounded to 16 bits."""
+    peak, rate, z_rate, factor, targets = pullback
+    power = exp_below(z, peak[:, None])
+    label_mass = (targets.weight * dials.on_target)[:, None]
+    slope = tl.where(on_label, power * rate[:, None] - (masses + label_mass), power * rate[:, None] - masses)
+    if len(z_rate.shape) == 1:
+        slope += power * z_rate[:, None]
     if CAPPED:
         tanh = z * (1 / dials.softcap)
         # The floor is for rows that were not read, whose z is -inf.

@@ -11,6 +11,8 @@ from tkernels.ops.cross_entropy.kernels import entry
 LONGEST_UNSPLIT = 65536
 # Rows of a tile in which threads go down the rows.
 ROWS_DOWN = 128
+# Of the longest row that one program's registers hold.
+HELD_BYTES = 65536
 # The most classes that one thread takes as a whole row.
 MOST_FEW = 32
 
@@ -44,11 +46,9 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """For a gradient, the whole row if registers can hold it. A logit takes more with a cap or with masses."""
+    """For a gradient, the whole row if registers can hold it. A "rich" one, as with a cap, would spill."""
     _, columns = problem.bucket
-    direction, *uses = problem.variant.split()
-    longest = 65536 // problem.dtype.itemsize // (4 if "rich" in uses else 1)
-    if direction == "across" and "gradient" in uses and 4096 < columns <= longest:
+    if problem.variant == "across gradient" and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
     return _streamed_tile(problem, gpu)
 
