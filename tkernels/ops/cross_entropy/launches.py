@@ -11,7 +11,7 @@ from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, o
 from tkernels.launcher.plan import Plan, Problem, gpu_for
 from tkernels.ops.arguments import wide
 from tkernels.ops.cross_entropy import sharding
-from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, MOST_FEW, ROWS, SHARES, should_split
+from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, ROWS, SHARES, most_few, should_split
 from tkernels.ops.cross_entropy.options import Batch
 
 
@@ -69,7 +69,7 @@ def _is_split(batch: Batch, matrix: Matrix) -> bool:
 def _variant(batch: Batch, matrix: Matrix) -> tuple[str, dict[str, Any]]:
     """A plan's variant, and its constants. A thread takes a whole row if that is short and not whole vectors."""
     vectors = matrix.direction == "across" and matrix.vector * batch.logits.itemsize == VECTOR_BYTES
-    few = batch.classes if 0 < batch.classes <= MOST_FEW and not vectors else None
+    few = batch.classes if 0 < batch.classes <= most_few(batch.logits.dtype) and not vectors else None
     return "few" if few else matrix.direction, {"FEW": few, "Z_LOSS": batch.options.z_loss is not None}
 
 

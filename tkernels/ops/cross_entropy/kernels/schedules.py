@@ -1,5 +1,6 @@
 """How rows are shared out. The heuristics follow from the compiled code, and are not tuned."""
 
+import torch
 import triton
 
 from tkernels.launcher.kernel import Kernel, Schedule
@@ -13,8 +14,6 @@ LONGEST_UNSPLIT = 65536
 ROWS_DOWN = 128
 # Of the longest row that one program's registers hold.
 HELD_BYTES = 65536
-# The most classes that one thread takes as a whole row.
-MOST_FEW = 32
 
 
 def _tiles(*shapes: tuple[int, int, int]) -> list[triton.Config]:
@@ -34,12 +33,18 @@ def should_split(shape: tuple[int, int], direction: str, gpu: Gpu) -> bool:
     return 0 < rows < 2 * gpu.multiprocessors * together and columns * together > LONGEST_UNSPLIT
 
 
+def most_few(dtype: torch.dtype) -> int:
+    """The most classes that one thread's registers take as a whole row."""
+    return 8 if dtype == torch.float64 else 32
+
+
 def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
     if not problem.variant.startswith("across"):
-        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= MOST_FEW else 16)
+        most = most_few(problem.dtype)
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= most else most // 2)
     if width == 4096:
         return config(8, ROWS=1, COLUMNS=width)
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
