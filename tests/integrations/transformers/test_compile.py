@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -33,6 +35,8 @@ def test_changes_after_compiling_are_noticed():
     patched.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     compiled = torch.compile(patched, backend="eager")
     assert_same_step(stock, compiled, **batch())
+    # The compiler's garbage still holds that step's graph, which knows the embedding's old shape.
+    gc.collect()
     for model in (stock, patched):
         torch.manual_seed(0)
         model.resize_token_embeddings(2 * VOCABULARY, mean_resizing=False)

@@ -38,8 +38,11 @@ def parse(settings: Settings, input: Tensor, dim: int, classes: int | Tensor) ->
     reduction = parse_reduction(settings.reduction)
     divisor, divisor_tensor = parse_normalizer(settings.normalizer, reduction, input)
 
-    spread = None if smoothing == 0 else smoothing / (classes if isinstance(classes, Tensor) else max(classes, 1))
-    numbers, dials = [logit_scale, softcap, None if z_loss == 0 else z_loss, 1 - smoothing, spread], None
+    # torch 2.11 would fix the value of a symbolic float that met any arithmetic before it became a tensor.
+    changing = arguments.if_symbolic(smoothing, input)
+    share = smoothing if changing is None else changing
+    spread = None if smoothing == 0 else share / (classes if isinstance(classes, Tensor) else max(classes, 1))
+    numbers, dials = [logit_scale, softcap, None if z_loss == 0 else z_loss, 1 - share, spread], None
     if isinstance(spread, Tensor) or torch.compiler.is_compiling():
         numbers, dials = _dials(numbers, input)
     ignore_index = labels.parse_ignore_index(settings.ignore_index)
