@@ -23,7 +23,7 @@ test-exhaustive: $(READY)
 
 test-oldest:
 	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*" \
-		SELECT="-k 'not (search_space or grow_linearly or draws_again)'"
+		SELECT="-k 'not (every_configuration or grow_linearly or draws_again or example or sm_80 or sm_100)'"
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

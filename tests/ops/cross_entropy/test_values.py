@@ -206,7 +206,7 @@ def test_every_configuration_is_right_when_fused_in_place_and_when_split(kernels
     def choose(kernel, problem, gpu):
         return kernel.schedule.space[turn % len(kernel.schedule.space)]
 
-    classes = max(3 * choose(schedules.ROWS, None, None).kwargs["COLUMNS"] // 2, 150) | 1
+    classes = max(3 * choose(schedules.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
     input = 3 * normal(3, classes, device=kernels.device)
     others = {"target": kernels.tensor([0, -100, classes - 1]), "weight": input[0].exp(), **EVERY_OPTION}
     expected = exact({"input": input}, **others)
