@@ -34,7 +34,7 @@ use_everything() {
     use_the_ops triton
     tkernels bench cross_entropy --quick --out "$1"
     tkernels plot "$1/results.json"
-    tkernels tune recipe.toml --target sm_90 --out "$1/screened"
+    tkernels tune --recipe recipe.toml --target sm_90 --out "$1/screened"
 }
 
 printf 'ops = ["mean"]\nshapes = [[4096]]\n' >recipe.toml
