@@ -71,17 +71,22 @@ class Operator:
     def prepare(self, *arguments: Any) -> None:
         """Offer the call for tuning. Code that does the same work in place, and so cannot be repeated, calls this."""
         for calls in _observers:
-            calls.append(functools.partial(self.compute, *arguments))
+            calls.append(functools.partial(self._repeat, *arguments))
         # Ranks that repeated a collective unequally often would hang.
         if autotune() and getattr(arguments[-1], "group", None) is None:
             from tkernels.tuning.first_use import tune_missing
 
-            tune_missing(functools.partial(self.compute, *arguments))
+            tune_missing(functools.partial(self._repeat, *arguments))
 
     def compute(self, *arguments: Any) -> list[Tensor]:
         # Unpacking asks for a second item, which runs the generator to its end.
         (outputs,) = self._steps(*arguments)
         return outputs
+
+    @torch.no_grad()
+    def _repeat(self, *arguments: Any) -> list[Tensor]:
+        """A repeated call is outside its autograd.Function, with arguments that may still require a gradient."""
+        return self.compute(*arguments)
 
     def regroup(self, flat: Sequence[Any]) -> tuple[Any, ...]:
         values = [tuple(value) if isinstance(value, list) else value for value in flat]
