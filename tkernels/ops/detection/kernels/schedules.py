@@ -9,7 +9,6 @@ import torch
 import triton
 
 from tkernels.launcher.kernel import Schedule
-from tkernels.launcher.layout import SHORTEST_PEELED_ROW
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.schedules import PROGRAMS_PER_MULTIPROCESSOR, config
 
@@ -57,8 +56,8 @@ def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
         return config(8, ANCHORS=256, CLASSES=4)
     if classes > 256:
         return config(4, ANCHORS=32, CLASSES=64)
-    # A row too short to peel may have no vectors, and then each logit holds registers for an address of its own.
-    return config(8 if classes < SHORTEST_PEELED_ROW else 4, ANCHORS=128, CLASSES=16)
+    # With sixteen logits to a thread, the focal loss spills on Triton 3.6.
+    return config(8, ANCHORS=128, CLASSES=16)
 
 
 _IOU_TILES = [
