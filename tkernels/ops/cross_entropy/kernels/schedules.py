@@ -44,7 +44,7 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     width = clamp(columns, 4, 4096)
     if not problem.variant.startswith("across"):
         most = most_few(problem.dtype)
-        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= most else most // 2)
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= most else min(most, 16))
     if width == 4096:
         return config(8, ROWS=1, COLUMNS=width)
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
