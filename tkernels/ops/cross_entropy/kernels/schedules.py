@@ -20,7 +20,9 @@ def _tiles(*shapes: tuple[int, int, int]) -> list[triton.Config]:
     return [config(warps, ROWS=rows, COLUMNS=columns) for rows, columns, warps in shapes]
 
 
-_SHORT = _tiles((256, 4, 4), (128, 4, 4), (128, 8, 4), (128, 16, 4), (128, 32, 4), (64, 16, 4), (32, 32, 4))
+_SHORT = _tiles(
+    (256, 4, 4), (256, 4, 8), (128, 4, 4), (128, 8, 4), (128, 16, 4), (128, 32, 4), (64, 16, 4), (32, 32, 4)
+)
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
 _LONG = _tiles((1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
 _HELD = _tiles((1, 16384, 16), (1, 32768, 16))
@@ -42,9 +44,10 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
+    if problem.variant.startswith("down") and problem.dtype == torch.float64:
+        return config(8, ROWS=256, COLUMNS=4)
     if not problem.variant.startswith("across"):
-        most = most_few(problem.dtype)
-        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= most else min(most, 16))
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= 32 else 16)
     if width == 4096:
         return config(8, ROWS=1, COLUMNS=width)
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
