@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def widen(value):
@@ -38,6 +40,26 @@ def quotient(numerator, denominator):
 @triton.jit
 def divide(numerator, number):
     return quotient(numerator, tl.full((), number, numerator.dtype))
+
+
+@triton.jit
+def reciprocal(u):
+    """1 / u for u from 2^-63 to 2^63; beyond, float32 gives 0. That takes 2 instructions, where a division takes 8."""
+    if u.dtype == tl.float64:
+        inverse = 1 / u
+    else:
+        inverse = tl.rsqrt(u * u)
+    return inverse
+
+
+@triton.jit
+def flushed_exp(x):
+    """exp(x), or 0 where that is subnormal in float32. That takes 2 instructions, where tl.exp takes 5."""
+    if x.dtype == tl.float64:
+        power = tl.exp(x)
+    else:
+        power = tl.exp2(x * LOG2_E)
+    return power
 
 
 @triton.jit

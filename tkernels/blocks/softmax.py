@@ -7,17 +7,13 @@ are never folded into one logsumexp, whose rounding would cost the probabilities
 import triton
 import triton.language as tl
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+from tkernels.blocks.numerics import flushed_exp
 
 
 @triton.jit
 def exp_below(value, peak):
     """exp(value - peak). Subtracting first is exact near the peak, however large that is."""
-    if value.dtype == tl.float64:
-        power = tl.exp(value - peak)
-    else:
-        power = tl.exp2((value - peak) * LOG2_E)
-    return power
+    return flushed_exp(value - peak)
 
 
 @triton.jit
@@ -28,10 +24,10 @@ def no_logits(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def absorb(peak, total, logits):
-    """The peak and total with one more tile. The maximum skips a NaN, and the total keeps it."""
+def absorb(peak, total, logits, repeats):
+    """The peak and total with a tile of logits that each count `repeats` times. A NaN goes only into the total."""
     higher = tl.maximum(peak, tl.max(logits, 1))
-    return higher, total * exp_below(peak, higher) + tl.sum(exp_below(logits, higher[:, None]), 1)
+    return higher, total * exp_below(peak, higher) + tl.sum(repeats * exp_below(logits, higher[:, None]), 1)
 
 
 @triton.jit

@@ -78,7 +78,8 @@ def _whole_rows(
 ) -> None:
     logits, (variant, constants) = batch.logits, _variant(batch, matrix)
     if arguments["grads"] is not None:
-        rich = arguments["CAPPED"] or arguments["SMOOTHED"] or constants["Z_LOSS"] or batch.probabilities is not None
+        options = batch.options
+        rich = any(x is not None for x in (options.softcap, options.spread, options.z_loss, batch.probabilities))
         variant += " gradient rich" if rich or len(arguments["grads"]) > 1 else " gradient"
     plan = ROWS.plan(Problem(matrix.shape, logits.dtype, variant), logits.device)
     outputs = _loss_outputs(batch, plan, loss, counted)
@@ -139,6 +140,7 @@ def _describe(
         return tensor, tensor.stride(options.dim), *(strides or [0])
 
     assert slots is not None
+    unscaled = options.dials is None and options.logit_scale == 1
     arguments = {
         "logits": logits,
         "labels": labels,
@@ -152,7 +154,7 @@ def _describe(
         "on_target": options.on_target,
         "spread": options.spread or 0.0,
         "dials_pointer": options.dials,
-        "CAPPED": options.softcap is not None,
+        "FORM": "capped" if options.softcap is not None else "raw" if unscaled else "scaled",
         "SMOOTHED": options.spread is not None,
         **matrix.arguments,
         # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.

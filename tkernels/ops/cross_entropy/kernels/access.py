@@ -42,18 +42,21 @@ def tile_to_read(
 
 
 @triton.jit
-def read_logits(addresses, mask, dials, CAPPED: tl.constexpr, EVICT: tl.constexpr):
-    z = widen(tl.load(addresses, mask, eviction_policy=EVICT)) * dials.logit_scale
-    if CAPPED:
-        z = soft_capped(z, dials.softcap)
-    return tl.where(mask, z, float("-inf"))
+def read_logits(addresses, mask, dials, FORM: tl.constexpr, EVICT: tl.constexpr):
+    """FORM is "raw", "scaled" or "capped". Raw logits take their -inf from the load, a vector at a time."""
+    if FORM == "raw":
+        z = widen(tl.load(addresses, mask, other=float("-inf"), eviction_policy=EVICT))
+    else:
+        z = widen(tl.load(addresses, mask, eviction_policy=EVICT)) * dials.logit_scale
+        z = tl.where(mask, soft_capped(z, dials.softcap) if FORM == "capped" else z, float("-inf"))
+    return z
 
 
 @triton.jit
-def read_label_logits(first_logits, class_stride, targets, mine, dials, CAPPED: tl.constexpr):
+def read_label_logits(first_logits, class_stride, targets, mine, dials, FORM: tl.constexpr):
     """Start the rows' summaries. One gather for a row is cheaper than a comparison for every logit."""
     found = mine & (targets.label >= 0)
-    logit = read_logits(first_logits + targets.label * class_stride, found, dials, CAPPED, "")
+    logit = read_logits(first_logits + targets.label * class_stride, found, dials, FORM, "")
     return label_alone(logit, tl.where(found, targets.weight * dials.on_target, 0.0))
 
 
@@ -96,13 +99,13 @@ def is_at(column, label):
 
 @triton.jit
 def read_gradient(
-    logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED: tl.constexpr, SMOOTHED: tl.constexpr
+    logits, probabilities, weights, row, sizes, tile, pullback, dials, FORM: tl.constexpr, SMOOTHED: tl.constexpr
 ):
     """The gradient of a tile that is read for the last time."""
     offset, column, mask = tile
-    z = read_logits(logits + offset, mask, dials, CAPPED, "evict_first")
+    z = read_logits(logits + offset, mask, dials, FORM, "evict_first")
     masses = read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED)
-    return gradient(z, masses, is_at(column, pullback.targets.label), pullback, dials, CAPPED)
+    return gradient(z, masses, is_at(column, pullback.targets.label), pullback, dials, FORM)
 
 
 @triton.jit

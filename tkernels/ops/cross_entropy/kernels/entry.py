@@ -30,9 +30,11 @@ from tkernels.ops.cross_entropy.kernels.formula import (
     Summary,
     gradient,
     loss_and_rates,
-    merged,
+    no_classes,
+    with_shares,
     with_tile,
 )
+from tkernels.ops.cross_entropy.kernels.sweep import with_tiles
 
 
 @triton.jit
@@ -60,7 +62,7 @@ def cross_entropy_rows(
     scale: tl.float64,
     divisor: tl.float64,
     divisor_pointer,
-    CAPPED: tl.constexpr,
+    FORM: tl.constexpr,
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -82,20 +84,24 @@ def cross_entropy_rows(
     sizes, tiles = rows[1], 1 if ONE_TILE else count_tiles(columns[0], COLUMNS)
     targets = read_targets(labels, weights, row, sizes, live, columns[0], ignore_index, DTYPE)
 
-    summary = read_label_logits(logits + first, columns[2][0], targets, live, dials, CAPPED)
-    for step in range(1, tiles):
-        tile = tile_to_read(first, targets.wanted, columns, tiles - step, COLUMNS, VECTOR, ACCESS, FEW)
-        z = read_logits(logits + tile[0], tile[2], dials, CAPPED, "" if grads is None else "evict_last")
-        summary = with_tile(summary, z, read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED))
-    held = tile_to_read(first, targets.wanted, columns, 0, COLUMNS, VECTOR, ACCESS, FEW)
-    held_z = read_logits(logits + held[0], held[2], dials, CAPPED, "")
+    summary = read_label_logits(logits + first, columns[2][0], targets, live, dials, FORM)
+    HOLDS: tl.constexpr = ONE_TILE or grads is not None
+    if not ONE_TILE:
+        summary = with_tiles(
+            summary, logits, probabilities, weights, row, sizes, first, targets.wanted, columns, dials,
+            HOLDS, FORM, SMOOTHED, VECTOR, ACCESS, FEW, COLUMNS,
+        )  # fmt: skip
+    if HOLDS:
+        held = tile_to_read(first, targets.wanted, columns, 0, COLUMNS, VECTOR, ACCESS, FEW)
+        held_z = read_logits(logits + held[0], held[2], dials, FORM, "")
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
-        end_z = read_logits(logits + ends[0], ends[2], dials, CAPPED, "")
+        end_z = read_logits(logits + ends[0], ends[2], dials, FORM, "")
         end_masses = read_masses(probabilities, weights, row, sizes, ends, dials, SMOOTHED)
         summary = with_tile(summary, end_z, end_masses)
-    held_masses = read_masses(probabilities, weights, row, sizes, held, dials, SMOOTHED)
-    summary = with_tile(summary, held_z, held_masses)
+    if HOLDS:
+        held_masses = read_masses(probabilities, weights, row, sizes, held, dials, SMOOTHED)
+        summary = with_tile(summary, held_z, held_masses)
 
     loss, rate, z_rate = loss_and_rates(summary, targets, dials.z_loss)
     slot = offsets(row, sizes, slots)
@@ -110,14 +116,14 @@ def cross_entropy_rows(
         # Lane numbers are constants, where column numbers would take a register for each logit.
         head = peel(first, columns[0], VECTOR)[0] if ACCESS == "peeled" else 0
         on_label = is_at(positions(0, columns[0], COLUMNS)[None, :], targets.label - head)
-        held_grad = gradient(held_z, held_masses, on_label, pullback, dials, CAPPED)
+        held_grad = gradient(held_z, held_masses, on_label, pullback, dials, FORM)
         store_tile(grads, held_grad, row, sizes, body_tile(first, live, columns, 0, COLUMNS, VECTOR, ACCESS))
         if ACCESS == "peeled":
-            end_grad = gradient(end_z, end_masses, is_at(ends[1], targets.label), pullback, dials, CAPPED)
+            end_grad = gradient(end_z, end_masses, is_at(ends[1], targets.label), pullback, dials, FORM)
             store_tile(grads, end_grad, row, sizes, ends_tile(first, live, columns, VECTOR))
         for step in range(1, tiles):
             tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
-            grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+            grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, FORM, SMOOTHED)
             store_tile(grads, grad, row, sizes, body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS))
 
 
@@ -143,7 +149,7 @@ def cross_entropy_backward(
     scale: tl.float64,
     divisor: tl.float64,
     divisor_pointer,
-    CAPPED: tl.constexpr,
+    FORM: tl.constexpr,
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -165,11 +171,11 @@ def cross_entropy_backward(
 
     for step in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
         tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
-        grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, CAPPED, SMOOTHED)
+        grad = read_gradient(logits, probabilities, weights, row, sizes, tile, pullback, dials, FORM, SMOOTHED)
         store_tile(grads, grad, row, sizes, body_tile(first, live, columns, step, COLUMNS, VECTOR, ACCESS))
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
-        end_grad = read_gradient(logits, probabilities, weights, row, sizes, ends, pullback, dials, CAPPED, SMOOTHED)
+        end_grad = read_gradient(logits, probabilities, weights, row, sizes, ends, pullback, dials, FORM, SMOOTHED)
         store_tile(grads, end_grad, row, sizes, ends_tile(first, live, columns, VECTOR))
 
 
@@ -190,7 +196,7 @@ def cross_entropy_shares(
     on_target: tl.float64,
     spread: tl.float64,
     dials_pointer,
-    CAPPED: tl.constexpr,
+    FORM: tl.constexpr,
     SMOOTHED: tl.constexpr,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -204,14 +210,14 @@ def cross_entropy_shares(
     sizes, part = rows[1], tl.program_id(1)
     targets = read_targets(labels, weights, row, sizes, live, columns[0], ignore_index, DTYPE)
 
-    summary = read_label_logits(logits + first, columns[2][0], targets, part == 0, dials, CAPPED)
-    for step in range(part, count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
-        tile = body_tile(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS)
-        z = read_logits(logits + tile[0], tile[2], dials, CAPPED, "")
-        summary = with_tile(summary, z, read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED))
+    summary = read_label_logits(logits + first, columns[2][0], targets, part == 0, dials, FORM)
+    summary = with_tiles(
+        summary, logits, probabilities, weights, row, sizes, first, targets.wanted, columns, dials,
+        False, FORM, SMOOTHED, VECTOR, ACCESS, None, COLUMNS,
+    )  # fmt: skip
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
-        end_z = read_logits(logits + ends[0], ends[2], dials, CAPPED, "")
+        end_z = read_logits(logits + ends[0], ends[2], dials, FORM, "")
         summary = with_tile(summary, end_z, read_masses(probabilities, weights, row, sizes, ends, dials, SMOOTHED))
 
     for field in tl.static_range(4):
@@ -251,7 +257,7 @@ def cross_entropy_merge(
     totals = tl.load(start + (4 * part + 1) * count, mask, other=0.0)
     masses = tl.load(start + (4 * part + 2) * count, mask, other=0.0)
     pulls = tl.load(start + (4 * part + 3) * count, mask, other=0.0)
-    summary = merged(Summary(peaks, totals, masses, pulls))
+    summary = with_shares(no_classes(row.shape[0], DTYPE), Summary(peaks, totals, masses, pulls))
 
     loss, rate, z_rate = loss_and_rates(summary, targets, given(z_loss, z_loss_pointer, DTYPE))
     slot = row.to(tl.int64)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.blocks.numerics import quotient
-from tkernels.blocks.softmax import LOG2_E, absorb, exp_below, no_logits
+from tkernels.blocks.numerics import flushed_exp, quotient, reciprocal
+from tkernels.blocks.softmax import absorb, exp_below, no_logits
 
 
 class Dials(NamedTuple):
@@ -66,20 +66,21 @@ def soft_capped(z, cap):
         rest = square * below
         above, below = (2 * level - 1) * above + rest, above
     small = square < 0.5
-    if z.dtype == tl.float64:
-        inverse = 1 / tl.where(small, above, tl.exp(2 * tl.abs(x)) + 1)
-    else:
-        # A division takes nine instructions, and this two.
-        denominator = tl.where(small, above, tl.exp2(tl.abs(x) * (2 * LOG2_E)) + 1)
-        inverse = tl.rsqrt(denominator * denominator)
+    inverse = reciprocal(tl.where(small, above, flushed_exp(2 * tl.abs(x)) + 1))
     base = tl.where(small, z, tl.where(z < 0, -cap, cap))
     return base - base * (tl.where(small, rest, 2.0) * inverse)
 
 
 @triton.jit
-def weigh(mass, gap):
+def pulled(pull, mass, gap):
     """A class without mass costs nothing, even if its logit is -inf."""
-    return tl.where(mass == 0, 0.0, mass * gap)
+    return tl.where(mass == 0, pull, pull + mass * gap)
+
+
+@triton.jit
+def no_classes(ROWS: tl.constexpr, DTYPE: tl.constexpr):
+    lowest, zero = no_logits(ROWS, DTYPE)
+    return Summary(lowest, zero, zero, zero)
 
 
 @triton.jit
@@ -87,27 +88,24 @@ def label_alone(logit, mass):
     """The summary to start from. The label's share of the total comes later, with its tile."""
     lowest, total = no_logits(logit.shape[0], logit.dtype)
     peak = tl.maximum(lowest, logit)
-    return Summary(peak, total, mass, weigh(mass, peak - logit))
+    return Summary(peak, total, mass, pulled(0.0, mass, peak - logit))
 
 
 @triton.jit
-def with_tile(summary, z, masses):
-    """`masses` is a tile too, or a scalar 0 if all mass is on the labels."""
-    peak, total = absorb(summary.peak, summary.total, z)
-    mass, pull = summary.mass, summary.pull + weigh(summary.mass, peak - summary.peak)
-    if len(masses.shape) == 2:
-        mass += tl.sum(masses, 1)
-        pull += tl.sum(weigh(masses, peak[:, None] - z), 1)
+def with_shares(summary, shares):
+    """`shares` holds a tile of summaries of further classes. Its mass is a scalar 0 if all mass is on the labels."""
+    peak, total = absorb(summary.peak, summary.total, shares.peak, shares.total)
+    mass, pull = summary.mass, pulled(summary.pull, summary.mass, peak - summary.peak)
+    if len(shares.mass.shape) == 2:
+        mass += tl.sum(shares.mass, 1)
+        pull += tl.sum(pulled(shares.pull, shares.mass, peak[:, None] - shares.peak), 1)
     return Summary(peak, total, mass, pull)
 
 
 @triton.jit
-def merged(shares):
-    """`shares` holds a tile of summaries: one for each row, and each part of its classes."""
-    peak = tl.max(shares.peak, 1)
-    total = tl.sum(shares.total * exp_below(shares.peak, peak[:, None]), 1)
-    pull = tl.sum(shares.pull + weigh(shares.mass, peak[:, None] - shares.peak), 1)
-    return Summary(peak, total, tl.sum(shares.mass, 1), pull)
+def with_tile(summary, z, masses):
+    """A logit is the summary of one class."""
+    return with_shares(summary, Summary(z, 1.0, masses, 0.0))
 
 
 @triton.jit
@@ -123,7 +121,7 @@ def loss_and_rates(summary, targets, z_loss):
 
 
 @triton.jit
-def gradient(z, masses, on_label, pullback, dials, CAPPED: tl.constexpr):
+def gradient(z, masses, on_label, pullback, dials, FORM: tl.constexpr):
     """The label's p - 1 cancels first: before the small z-loss joins it, and before anything is rounded to 16 bits."""
     peak, rate, z_rate, factor, targets = pullback
     power = exp_below(z, peak[:, None])
@@ -131,7 +129,7 @@ def gradient(z, masses, on_label, pullback, dials, CAPPED: tl.constexpr):
     slope = tl.where(on_label, power * rate[:, None] - (masses + label_mass), power * rate[:, None] - masses)
     if len(z_rate.shape) == 1:
         slope += power * z_rate[:, None]
-    if CAPPED:
+    if FORM == "capped":
         tanh = z * (1 / dials.softcap)
         # The floor is for rows that were not read, whose z is -inf.
         slope *= tl.maximum(1 - tanh * tanh, 0.0)

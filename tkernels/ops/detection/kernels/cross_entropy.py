@@ -40,7 +40,7 @@ def anchor_entropies(
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, _, mask = class_tile(logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
-            peak, total = absorb(peak, total, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE))
+            peak, total = absorb(peak, total, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE), 1)
     at_label = logits[0] + image * logits[1] + anchor * logits[2] + label.to(tl.int64) * logits[3]
     loss = surprise(tl.load(at_label, live).to(DTYPE), peak, total)
 

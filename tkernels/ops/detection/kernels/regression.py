@@ -35,15 +35,19 @@ def centre_and_size(pointers, step, mask, DTYPE: tl.constexpr):
 @triton.jit
 def delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr):
     """deltas - weights * (shift of the centre / anchor size, log(size / anchor size)), or 0 off the positives."""
-    k, mask = coordinates(), positive[:, None]
-    weight = tl.where(k < 2, tl.where(k == 0, weights[0], weights[1]), tl.where(k == 2, weights[2], weights[3]))
-    weight = weight.to(DTYPE)
-    centre, size = centre_and_size(boxes[0] + row * boxes[1], boxes[2], mask, DTYPE)
-    own = anchors[0] + image * anchors[1] + anchor * anchors[2]
-    anchor_centre, anchor_size = centre_and_size(own, anchors[3], mask, DTYPE)
-    ratio = quotient(tl.where(k < 2, weight * (centre - anchor_centre), size), anchor_size)
-    target = tl.where(k < 2, ratio, weight * tl.log(ratio))
-    return tl.load(anchor_values(deltas, image, anchor), mask, other=0.0).to(DTYPE) - target
+    errors = tl.zeros((anchor.shape[0], 4), DTYPE)
+    # Most tiles have no positive, and the encoding is most of the kernel's instructions.
+    if tl.max(positive.to(tl.int32)) > 0:
+        k, mask = coordinates(), positive[:, None]
+        weight = tl.where(k < 2, tl.where(k == 0, weights[0], weights[1]), tl.where(k == 2, weights[2], weights[3]))
+        weight = weight.to(DTYPE)
+        centre, size = centre_and_size(boxes[0] + row * boxes[1], boxes[2], mask, DTYPE)
+        own = anchors[0] + image * anchors[1] + anchor * anchors[2]
+        anchor_centre, anchor_size = centre_and_size(own, anchors[3], mask, DTYPE)
+        ratio = quotient(tl.where(k < 2, weight * (centre - anchor_centre), size), anchor_size)
+        target = tl.where(k < 2, ratio, weight * tl.log(ratio))
+        errors = tl.load(anchor_values(deltas, image, anchor), mask, other=0.0).to(DTYPE) - target
+    return errors
 
 
 @triton.jit

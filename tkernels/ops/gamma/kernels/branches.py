@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.dense import any_lane
+from tkernels.blocks.numerics import reciprocal
 from tkernels.ops.gamma import borders, coefficients
-from tkernels.ops.gamma.kernels.elementary import atanh_excess, erfcx, expm1, reciprocal
+from tkernels.ops.gamma.kernels.elementary import atanh_excess, erfcx, expm1
 from tkernels.ops.gamma.kernels.prefactor import normal_peak, reciprocal_gamma_excess, relative_gap
 
 SMALL_BELOW = tl.constexpr(borders.SMALL_BELOW)

@@ -30,16 +30,6 @@ def smallest_normal(like):
 
 
 @triton.jit
-def reciprocal(u):
-    """1 / u for u from 2^-63 to 2^63; beyond, float32 gives 0. That takes 2 instructions, where a division takes 8."""
-    if u.dtype == tl.float64:
-        inverse = 1 / u
-    else:
-        inverse = tl.rsqrt(u * u)
-    return inverse
-
-
-@triton.jit
 def log_any(u):
     """log(u) for a subnormal u too, which a GPU's float32 logarithm takes for 0."""
     subnormal = u < smallest_normal(u)
