@@ -1,4 +1,5 @@
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ from triton.runtime import interpreter
 
 import tkernels as tk
 from tests.offline.toys import apply, launch, launch_copy
+from tkernels.launcher.execute import recording
+from tkernels.offline.compiler import compile_launch
 
 
 def applied(function, left, right, dtype=None):
@@ -45,6 +48,16 @@ def plain_maximum(x, y):
 @triton.jit
 def nan_maximum(x, y):
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def exponential(x, y):
+    return tl.exp(x)
+
+
+@triton.jit
+def square_plus(x, y):
+    return tl.fma(x, x, y)
 
 
 @triton.jit
@@ -100,6 +113,20 @@ def test_a_plain_maximum_drops_nan_as_a_gpu_does():
     x, zeros = torch.tensor([math.nan, 1.0]), torch.zeros(2)
     assert applied(plain_maximum, x, zeros).tolist() == [0, 1]
     assert applied(nan_maximum, x, zeros).isnan().tolist() == [True, False]
+
+
+def test_fma_rounds_once():
+    x = torch.tensor([1 + 2**-20])
+    assert applied(square_plus, x, -x * x).item() == 2**-40
+
+
+def test_exp_rounds_its_exponent_as_the_compiled_code_does():
+    x = torch.linspace(-80, 80, 128)
+    with recording() as launches:
+        applied(exponential, x, x)
+    ptx = compile_launch(*launches, "sm_90").text("ptx")
+    assert re.search(r"mul.f32\s+(%\w+), %\w+, 0f3FB8AA3B;\s+ex2\S+\s+%\w+, \1;", ptx)
+    torch.testing.assert_close(applied(exponential, x, x), (x * math.log2(math.e)).exp2(), rtol=3e-7, atol=0)
 
 
 def test_scalar_arguments_have_their_gpu_types():

@@ -1,7 +1,8 @@
 """Make Triton's interpreter compute what a GPU computes.
 
 Left alone, it does arithmetic on the bits of a bfloat16 as if they were an integer, truncates when it rounds to
-one, lets NaN win a plain maximum, and fills masked lanes with zeros that a GPU does not promise.
+one, lets NaN win a plain maximum, and fills masked lanes with zeros that a GPU does not promise. Its float32 fma
+rounds twice, and its exp is more accurate than a GPU's.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,8 @@ Method = Callable[..., Any]
 def install(replace: Callable[[Any, str, Any], None]) -> None:
     """Apply every repair through `replace(owner, name, value)`, which is the caller's to undo."""
     builder = InterpreterBuilder
+    replace(builder, "create_fma", _fused(builder.create_fma))
+    replace(builder, "create_exp", _through_exp2(builder.create_exp))
     for name in ("binary_op", "unary_op", "create_fma", "create_dot"):
         replace(builder, name, _through_float32(getattr(builder, name)))
     replace(builder, "cast_impl", _cast(builder.cast_impl))
@@ -64,6 +67,26 @@ def _through_float32(original: Method) -> Method:
         return _to_bfloat16(result.data) if _is_bfloat16(last) and result.data.dtype != bool else result
 
     return compute
+
+
+def _fused(original: Method) -> Method:
+    def fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+        if not z.dtype.scalar.is_fp32():
+            return original(builder, x, y, z)
+        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
+
+    return fma
+
+
+def _through_exp2(original: Method) -> Method:
+    """On NVIDIA's GPUs, rounding x log2(e) costs a float32 exp(x) up to |x| ulp."""
+
+    def exp(builder: Any, x: Any) -> Any:
+        if not x.dtype.scalar.is_fp32():
+            return original(builder, x)
+        return builder.unary_op(x, lambda values: np.exp2(values * np.float32(np.log2(np.e))))
+
+    return exp
 
 
 def _cast(original: Method) -> Method:
