@@ -113,11 +113,12 @@ def ssd_loss(
         DetectionLoss(classification=tensor(1.3863), regression=tensor(1.1157))
     """
     options = parsing.ssd_options(negative_ratio, ceil_mode, min_negatives, background, box_weights, reduction)
-    inputs = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
+    batch = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
     if options.background >= class_logits.shape[2]:
         raise ValueError(f"background must be below the class count, {class_logits.shape[2]}; got {background}")
-    loss = ssd.LOSS.values if uses_kernels(class_logits) else reference_losses.ssd_loss
-    return DetectionLoss(*loss(class_logits, box_deltas, *inputs, options))
+    if uses_kernels(class_logits):
+        return DetectionLoss(*ssd.LOSS.values(*batch, options))
+    return DetectionLoss(*reference_losses.ssd_loss(batch, options))
 
 
 def retinanet_loss(
@@ -158,6 +159,7 @@ def retinanet_loss(
         DetectionLoss(classification=tensor(0.1733), regression=tensor(0.3231))
     """
     options = parsing.retinanet_options(alpha, gamma, box_weights, reduction)
-    inputs = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
-    loss = retinanet.LOSS.values if uses_kernels(class_logits) else reference_losses.retinanet_loss
-    return DetectionLoss(*loss(class_logits, box_deltas, *inputs, options))
+    batch = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
+    if uses_kernels(class_logits):
+        return DetectionLoss(*retinanet.LOSS.values(*batch, options))
+    return DetectionLoss(*reference_losses.retinanet_loss(batch, options))

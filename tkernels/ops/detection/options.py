@@ -1,5 +1,7 @@
 from typing import NamedTuple
 
+from torch import Tensor
+
 BACKGROUND = -1
 IGNORED = -2
 # What an anchor is matched with when its input is bad and checks are off. No image has such a box, so whatever
@@ -11,6 +13,18 @@ PADDLE_RULES = ("bipartite", "per_prediction")
 # Paddle adds the first to every union, and pairs nothing whose IoU is under the second.
 PADDLE_EPSILON = 1e-10
 PADDLE_LEAST_IOU = 1e-6
+
+
+class Batch(NamedTuple):
+    """The tensors that a loss takes, in its order."""
+
+    logits: Tensor
+    deltas: Tensor
+    matches: Tensor
+    boxes: Tensor
+    labels: Tensor
+    offsets: Tensor
+    anchors: Tensor
 
 
 class MatchOptions(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tkernels._settings import checks_values
 from tkernels.ops import arguments
-from tkernels.ops.detection.options import IGNORED, RULES, MatchOptions, RetinaNetOptions, SSDOptions
+from tkernels.ops.detection.options import IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
 from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
 from tkernels.ops.ragged import parse_offsets
@@ -65,8 +65,7 @@ def match_inputs(truth: GroundTruth, anchors: Tensor) -> tuple[Tensor, Tensor, T
 
 def loss_inputs(
     class_logits: Tensor, box_deltas: Tensor, matches: Tensor, truth: GroundTruth, anchors: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Matches, boxes, labels, offsets and anchors, which are as for `match_inputs`."""
+) -> Batch:
     images, count, classes = require_predictions(class_logits, box_deltas, anchors)
     boxes, labels, offsets = _truth(truth, images, class_logits, "class_logits")
     arguments.require_constant("truth.boxes", truth.boxes)
@@ -82,7 +81,7 @@ def loss_inputs(
         bad = (matches.long() < IGNORED) | (matches.long() >= owned)
         rule = "a match is from -2 to below its image's box count, {}"
         matches = reject(matches, bad, "IndexError", "matches", rule, owned)
-    return matches, boxes, labels, offsets, _anchors(anchors, images)
+    return Batch(class_logits, box_deltas, matches, boxes, labels, offsets, _anchors(anchors, images))
 
 
 def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tensor) -> tuple[int, int, int]:

@@ -1,14 +1,11 @@
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import operand
 from tkernels.ops.detection.kernels.focal import FOCAL_GRADIENTS, FOCAL_LOSSES
 from tkernels.ops.detection.operators import stages
-from tkernels.ops.detection.options import RetinaNetOptions
-from tkernels.ops.registration import Differentiable, Operator, Outputs
+from tkernels.ops.detection.options import Batch, RetinaNetOptions
+from tkernels.ops.registration import Operator, Outputs
 
 
 @Operator
@@ -22,7 +19,7 @@ def retinanet_loss(
     anchors: Tensor,
     options: RetinaNetOptions,
 ) -> Outputs:
-    batch = stages.Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
+    batch = Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
     totals = stages.empty_totals(batch, options.reduction)
     yield [*totals]
 
@@ -64,16 +61,4 @@ def _focus(options: RetinaNetOptions) -> dict[str, object]:
     return {"alpha": options.alpha, "gamma": options.gamma, "SQUARE": options.gamma == 2}
 
 
-def _gradients(upstreams: Sequence[Tensor | None], kept: Sequence[Any], state: Any) -> list[Tensor | None]:
-    (*tensors, divisors), (options, for_logits, for_deltas) = kept, state
-    batch, (of_classes, of_boxes) = stages.Batch(*tensors), upstreams
-    grads: list[Tensor | None] = [None, None]
-    if for_logits and of_classes is not None:
-        inputs = batch.logits, batch.matches, batch.labels, batch.offsets
-        (grads[0],) = focal_loss_backward(*inputs, divisors, of_classes, options)
-    if for_deltas and of_boxes is not None:
-        grads[1] = stages.box_gradient(batch, divisors, of_boxes, options, smooth=False)
-    return grads
-
-
-LOSS = Differentiable(retinanet_loss, stages.keep, _gradients, values=2)
+LOSS = stages.differentiable(retinanet_loss, focal_loss_backward, smooth=False)

@@ -1,6 +1,3 @@
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,8 +6,8 @@ from tkernels.launcher.plan import Problem
 from tkernels.ops.detection.kernels.cross_entropy import ANCHOR_ENTROPIES, ENTROPY_GRADIENTS
 from tkernels.ops.detection.kernels.mining import MINE_NEGATIVES
 from tkernels.ops.detection.operators import stages
-from tkernels.ops.detection.options import SSDOptions
-from tkernels.ops.registration import Differentiable, Operator, Outputs
+from tkernels.ops.detection.options import Batch, SSDOptions
+from tkernels.ops.registration import Operator, Outputs
 
 
 @Operator
@@ -25,7 +22,7 @@ def ssd_loss(
     options: SSDOptions,
 ) -> Outputs:
     """The losses and divisors, then each anchor's softmax peak and total, and whether it is a mined negative."""
-    batch = stages.Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
+    batch = Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
     results = stages.empty_totals(batch, options.reduction)
     peaks, totals = (results.divisors.new_empty(matches.shape) for _ in range(2))
     mined = torch.empty_like(peaks, dtype=torch.int8)
@@ -70,10 +67,10 @@ def mined_entropy_backward(
     matches: Tensor,
     labels: Tensor,
     offsets: Tensor,
+    divisors: Tensor,
     peaks: Tensor,
     totals: Tensor,
     mined: Tensor,
-    divisors: Tensor,
     upstream: Tensor,
     options: SSDOptions,
 ) -> Outputs:
@@ -96,16 +93,4 @@ def mined_entropy_backward(
     )
 
 
-def _gradients(upstreams: Sequence[Tensor | None], kept: Sequence[Any], state: Any) -> list[Tensor | None]:
-    (*tensors, divisors, peaks, totals, mined), (options, for_logits, for_deltas) = kept, state
-    batch, (of_classes, of_boxes) = stages.Batch(*tensors), upstreams
-    grads: list[Tensor | None] = [None, None]
-    if for_logits and of_classes is not None:
-        inputs = batch.logits, batch.matches, batch.labels, batch.offsets
-        (grads[0],) = mined_entropy_backward(*inputs, peaks, totals, mined, divisors, of_classes, options)
-    if for_deltas and of_boxes is not None:
-        grads[1] = stages.box_gradient(batch, divisors, of_boxes, options, smooth=True)
-    return grads
-
-
-LOSS = Differentiable(ssd_loss, stages.keep, _gradients, values=2)
+LOSS = stages.differentiable(ssd_loss, mined_entropy_backward, smooth=True)

@@ -13,20 +13,8 @@ from tkernels.launcher.plan import Plan, Problem
 from tkernels.ops.arguments import wide
 from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES
 from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
-from tkernels.ops.detection.options import LossOptions, box_weights
-from tkernels.ops.registration import Kept, Operator, Outputs
-
-
-class Batch(NamedTuple):
-    """The tensors that a loss takes, in its order."""
-
-    logits: Tensor
-    deltas: Tensor
-    matches: Tensor
-    boxes: Tensor
-    labels: Tensor
-    offsets: Tensor
-    anchors: Tensor
+from tkernels.ops.detection.options import Batch, LossOptions, box_weights
+from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 
 class Totals(NamedTuple):
@@ -173,12 +161,24 @@ def box_loss_backward(
     )
 
 
-def box_gradient(batch: Batch, divisors: Tensor, upstream: Tensor, options: LossOptions, *, smooth: bool) -> Tensor:
-    tensors = batch.deltas, batch.matches, batch.boxes, batch.offsets, batch.anchors, divisors, upstream
-    return box_loss_backward(*tensors, BoxOptions(smooth, **box_weights(options)))[0]
-
-
-def keep(outputs: Sequence[Tensor], *arguments: Any) -> Kept:
+def _keep(outputs: Sequence[Tensor], *arguments: Any) -> Kept:
     """The batch, then every output but the two losses; and the options, with which predictions need a gradient."""
     *batch, options = arguments
     return (*batch, *outputs[2:]), (options, batch[0].requires_grad, batch[1].requires_grad)
+
+
+def differentiable(loss: Operator, class_backward: Operator, *, smooth: bool) -> Differentiable:
+    """`class_backward` takes the logits, matches, labels and offsets, what was kept, and its upstream gradient."""
+
+    def gradients(upstreams: Sequence[Tensor | None], kept: Sequence[Any], state: Any) -> list[Tensor | None]:
+        logits, deltas, matches, boxes, labels, offsets, anchors, divisors, *per_anchor = kept
+        (of_classes, of_boxes), (options, for_logits, for_deltas) = upstreams, state
+        grads: list[Tensor | None] = [None, None]
+        if for_logits and of_classes is not None:
+            (grads[0],) = class_backward(logits, matches, labels, offsets, divisors, *per_anchor, of_classes, options)
+        if for_deltas and of_boxes is not None:
+            box_options = BoxOptions(smooth, **box_weights(options))
+            (grads[1],) = box_loss_backward(deltas, matches, boxes, offsets, anchors, divisors, of_boxes, box_options)
+        return grads
+
+    return Differentiable(loss, _keep, gradients, values=2)

@@ -6,7 +6,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from tkernels.ops.arguments import wide
-from tkernels.ops.detection.options import BACKGROUND, IGNORED, LossOptions, RetinaNetOptions, SSDOptions, box_weights
+from tkernels.ops.detection.options import (
+    BACKGROUND,
+    IGNORED,
+    Batch,
+    LossOptions,
+    RetinaNetOptions,
+    SSDOptions,
+    box_weights,
+)
 from tkernels.ops.detection.reference.geometry import encode, is_box
 from tkernels.ops.ragged import spans
 
@@ -22,19 +30,8 @@ class Assigned(NamedTuple):
     health: Tensor
 
 
-def ssd_loss(
-    class_logits: Tensor,
-    box_deltas: Tensor,
-    matches: Tensor,
-    boxes: Tensor,
-    labels: Tensor,
-    offsets: Tensor,
-    anchors: Tensor,
-    options: SSDOptions,
-) -> tuple[Tensor, ...]:
-    logits, errors, label, positive, negative, health = _assign(
-        class_logits, box_deltas, matches, boxes, labels, offsets, anchors, options
-    )
+def ssd_loss(batch: Batch, options: SSDOptions) -> tuple[Tensor, ...]:
+    logits, errors, label, positive, negative, health = _assign(batch, options)
     target = torch.where(positive, label, options.background)
     losses = -logits.log_softmax(2).gather(2, target[..., None])[..., 0]
 
@@ -49,19 +46,8 @@ def ssd_loss(
     return tuple(_reduce(sums, divisor, options.reduction) for sums in (classification, regression))
 
 
-def retinanet_loss(
-    class_logits: Tensor,
-    box_deltas: Tensor,
-    matches: Tensor,
-    boxes: Tensor,
-    labels: Tensor,
-    offsets: Tensor,
-    anchors: Tensor,
-    options: RetinaNetOptions,
-) -> tuple[Tensor, ...]:
-    logits, errors, label, positive, negative, health = _assign(
-        class_logits, box_deltas, matches, boxes, labels, offsets, anchors, options
-    )
+def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...]:
+    logits, errors, label, positive, negative, health = _assign(batch, options)
     is_target = torch.where(positive, label, -1)[..., None] == torch.arange(logits.shape[2], device=logits.device)
     right = torch.where(is_target, logits, -logits)
     # Through the logarithm, the slope of a power under 1 stays finite where 1 - p underflows.
@@ -76,16 +62,8 @@ def retinanet_loss(
     return tuple(_reduce(sums, divisors, options.reduction) for sums in (classification, regression))
 
 
-def _assign(
-    class_logits: Tensor,
-    box_deltas: Tensor,
-    matches: Tensor,
-    boxes: Tensor,
-    labels: Tensor,
-    offsets: Tensor,
-    anchors: Tensor,
-    options: LossOptions,
-) -> Assigned:
+def _assign(batch: Batch, options: LossOptions) -> Assigned:
+    class_logits, box_deltas, matches, boxes, labels, offsets, anchors = batch
     dtype = wide(torch.promote_types(class_logits.dtype, box_deltas.dtype))
     rows, match, labels, boxes = boxes.shape[0], matches.long(), labels.long(), boxes.to(dtype)
     first, owned, sound = spans(offsets, rows)
