@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.arguments import wide
-from tkernels.ops.cross_entropy import reference, sharding
+from tkernels.ops.cross_entropy import reference
 from tkernels.ops.cross_entropy.operators import passes
 from tkernels.ops.cross_entropy.options import Batch, Options
 from tkernels.ops.linear_cross_entropy import planner, scaling
 from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Wanted
 from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, scale_rows
+from tkernels.ops.linear_cross_entropy.sums import empty_gradients, empty_sums, present, settle, spread
 from tkernels.ops.reduction import reduce
 from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
@@ -43,8 +44,8 @@ def linear_cross_entropy(
     elif schedule == RECOMPUTED:
         held = [losses.new_empty((tokens, 3))]
     elif schedule == EARLY:
-        sums = _empty_sums(layer, Wanted(for_input, for_weight, for_bias), gain is not None, True, options)
-        held = _present(sums)
+        sums = empty_sums(layer, Wanted(for_input, for_weight, for_bias), gain is not None, True, options)
+        held = present(sums)
     yield [loss, *held]
 
     chunks = planner.chunks(tokens, most_rows)
@@ -77,8 +78,8 @@ def linear_cross_entropy_from_slopes(
 ) -> Outputs:
     """The tokens' factors go into the input, which is small. The slopes stay as they are, for a second backward."""
     layer, wanted = Layer(input, linear_weight, linear_bias), Wanted(for_input, for_weight, for_bias)
-    grads = _empty_like(layer, wanted, (input.dtype,) * 3)
-    yield _present(grads)
+    grads = empty_gradients(layer, wanted, (input.dtype,) * 3)
+    yield present(grads)
 
     # In float16, only factors of at most 1 are safe in a product. The rest comes after it, in float32.
     narrow = input.dtype == torch.float16
@@ -86,9 +87,9 @@ def linear_cross_entropy_from_slopes(
     relative = factors if largest is None else factors / largest
     scaled = scale_rows(input, relative, torch.empty_like(input)) if for_weight else input
     ones = relative.to(input.dtype).expand(len(input), 1).contiguous() if for_bias else None
-    sums = _empty_sums(layer, wanted, narrow, narrow, options, unless=grads)
+    sums = empty_sums(layer, wanted, narrow, narrow, options, unless=grads)
     Layer(scaled, linear_weight, None).pull_back(slopes, slice(0, None), sums, ones)
-    _settle(sums, grads, factors, largest, options)
+    settle(sums, grads, factors, largest, options)
 
 
 @Operator
@@ -102,11 +103,11 @@ def linear_cross_entropy_from_sums(
 ) -> Outputs:
     sums = Gradients(input_sum, weight_sum, bias_sum)
     grads = Gradients(*[None if total is None else torch.empty_like(total, dtype=dtype) for total in sums])
-    yield _present(grads)
+    yield present(grads)
     # The ranks add up in place, and a second backward needs this rank's share again.
     if options.group is not None and input_sum is not None:
         sums = sums._replace(input=input_sum.clone())
-    _settle(sums, grads, factors, factors, options)
+    settle(sums, grads, factors, factors, options)
 
 
 @Operator
@@ -125,62 +126,18 @@ def linear_cross_entropy_recomputed(
     options: Options,
 ) -> Outputs:
     layer, wanted = Layer(input, linear_weight, linear_bias), Wanted(for_input, for_weight, for_bias)
-    grads = _empty_like(layer, wanted, (input.dtype,) * 3)
-    yield _present(grads)
+    grads = empty_gradients(layer, wanted, (input.dtype,) * 3)
+    yield present(grads)
 
     chunks = planner.chunks(len(input), most_rows)
-    sums = _empty_sums(layer, wanted, False, True, options, unless=grads)
+    sums = empty_sums(layer, wanted, False, True, options, unless=grads)
     workspace, kept = layer.empty_logits(chunks[0].stop), kept.contiguous()
     for rows in chunks:
         logits = layer.logits(rows, workspace)
         batch = Batch(logits, target[rows], weight, None, options)
         passes(options).backward(batch, kept[rows], upstream[rows], 1.0, logits)
         layer.pull_back(logits, rows, sums)
-    _settle(sums, grads, None, None, options)
-
-
-def _present(gradients: Gradients) -> list[Tensor]:
-    return [tensor for tensor in gradients if tensor is not None]
-
-
-def _spread(tensors: Sequence[Tensor], wanted: Wanted) -> Gradients:
-    remaining = iter(tensors)
-    return Gradients(*[next(remaining) if want else None for want in wanted])
-
-
-def _empty_like(layer: Layer, wanted: Sequence[bool], dtypes: Sequence[torch.dtype]) -> Gradients:
-    parts = zip(layer, wanted, dtypes, strict=True)
-    return Gradients(
-        *[torch.empty_like(x, dtype=dtype) if want and x is not None else None for x, want, dtype in parts]
-    )
-
-
-def _empty_sums(
-    layer: Layer, wanted: Wanted, wide_input: bool, wide_head: bool, options: Options, unless: Gradients | None = None
-) -> Gradients:
-    """Where the products go: to wide accumulators, `unless` a gradient already has the type that is asked for."""
-    own, ready = layer.input.dtype, unless or Gradients(None, None, None)
-    head = wide(own) if wide_head else own
-    dtypes = wide(own) if wide_input or options.group is not None else own, head, head
-    missing = [want and (grad is None or dtype != own) for want, grad, dtype in zip(wanted, ready, dtypes, strict=True)]
-    fresh = _empty_like(layer, missing, dtypes)
-    return Gradients(*[grad if new is None else new for new, grad in zip(fresh, ready, strict=True)])
-
-
-def _settle(
-    sums: Gradients, grads: Gradients, token_factors: Tensor | None, head_factor: Tensor | None, options: Options
-) -> None:
-    """Scale each sum and round it into its gradient, in one pass."""
-    if options.group is not None and sums.input is not None:
-        sums = sums._replace(input=sharding.added_up(sums.input, options.group))
-    bias_factor = None if head_factor is None else head_factor[:, 0]
-    for total, grad, factor in zip(sums, grads, (token_factors, head_factor, bias_factor), strict=True):
-        if total is None or grad is None:
-            continue
-        if factor is not None:
-            scale_rows(total, factor, grad)
-        elif total is not grad:
-            grad.copy_(total)
+    settle(sums, grads, None, None, options)
 
 
 class _State(NamedTuple):
@@ -210,8 +167,8 @@ def _gradients(upstream: Tensor, saved: Sequence[Any], state: _State) -> Gradien
         grads = linear_cross_entropy_from_slopes(*layer, *held, factors, *wanted, options)
     else:
         factors = scaling.remaining(upstream, gain, divisor_tensor, options)
-        grads = linear_cross_entropy_from_sums(*_spread(held, wanted), factors, dtype, options)
-    return _spread(grads, wanted)
+        grads = linear_cross_entropy_from_sums(*spread(held, wanted), factors, dtype, options)
+    return spread(grads, wanted)
 
 
 def _differentiable_gradients(upstream: Tensor, saved: Sequence[Any], state: _State) -> Gradients | None:
@@ -223,7 +180,7 @@ def _differentiable_gradients(upstream: Tensor, saved: Sequence[Any], state: _St
     with torch.autocast(upstream.device.type, enabled=False):
         loss = reference.cross_entropy(Batch(torch.nn.functional.linear(*layer), *saved[3:6], state.options))  # type: ignore[arg-type, call-arg]
     leaves = [tensor for tensor, want in zip(layer, state.wanted, strict=True) if want and tensor is not None]
-    return _spread(torch.autograd.grad(loss, leaves, upstream, create_graph=True), state.wanted)
+    return spread(torch.autograd.grad(loss, leaves, upstream, create_graph=True), state.wanted)
 
 
 LOSS = Differentiable(linear_cross_entropy, _keep, _gradients, _differentiable_gradients)
