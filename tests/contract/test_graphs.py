@@ -11,8 +11,10 @@ from tests.support import (
     each_op,
     filled_like_value,
     has_normalizer,
+    is_detection,
     is_quick,
     is_sample,
+    map_tensors,
     plainest,
     upstream_for,
 )
@@ -42,6 +44,22 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     with recording() as launches:
         op.step(compiled, arguments, upstream)
     assert bool(launches) == (backend.name != "reference")
+
+
+@each_op(lambda op: op.differentiable and not is_detection(op), routine=is_sample)
+def test_fullgraph_with_rows_that_a_mask_picks(backend, op):
+    arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
+    mask = torch.arange(len(arguments[op.lead]), device=backend.device) % 3 > 0
+
+    def masked(function):
+        def call(**whole):
+            rows = mask.nonzero()[:, 0]
+            return function(**map_tensors(lambda x: x[rows] if x.shape[:1] == mask.shape else x, whole)).sum()
+
+        return call
+
+    compiled = torch.compile(masked(op.function), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(op.step(compiled, arguments, None), op.step(masked(op.function), arguments, None))
 
 
 @each_op(lambda op: 0 in op.ranks)

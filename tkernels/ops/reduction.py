@@ -58,4 +58,5 @@ def reduce(
     if isinstance(count, Tensor):
         count = count.to(losses.dtype)
         return losses.sum() / torch.where(count == 0, math.inf, count)
-    return losses.sum() / (math.inf if count == 0 else count)
+    # A count of elements may depend on the data, and a trace cannot branch on that.
+    return losses.sum() / (max(count, 1) if divisor is None else math.inf if count == 0 else count)

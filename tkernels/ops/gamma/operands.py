@@ -67,6 +67,9 @@ def _gather_on_one_device(tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _broadcast_shape(tensors: dict[str, Tensor]) -> list[int]:
+    # Torch's own is slow, but it takes sizes that depend on the data, which a trace cannot compare with 1.
+    if torch.compiler.is_compiling():
+        return list(torch.broadcast_shapes(*[tensor.shape for tensor in tensors.values()]))
     shape: list[int] = []
     for name, tensor in tensors.items():
         joined = [1] * (tensor.ndim - len(shape)) + shape
