@@ -40,11 +40,11 @@ def is_sample(op):
 
 
 def is_loss(op):
-    return op.name.endswith(("_loss", "cross_entropy"))
+    return "reduction" in inspect.signature(op.eager).parameters or has_normalizer(op)
 
 
 def has_normalizer(op):
-    return is_loss(op) and not is_detection(op)
+    return "normalizer" in inspect.signature(op.function).parameters
 
 
 def exhaustive_unless(routine):
