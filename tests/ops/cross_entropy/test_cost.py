@@ -63,6 +63,14 @@ def test_a_shifted_slice_of_an_odd_vocabulary_keeps_wide_accesses(interpreted):
     assert (backward.loads[128], backward.stores[128], backward.spill_bytes) == (2, 2, 0)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, pytest.param(0.1, marks=pytest.mark.exhaustive)])
+def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing):
+    forward, *_ = launches(*sketch(4096, 50257), label_smoothing=smoothing)
+    loop = compile_launch(forward, "sm_90").busiest_loop
+    assert not [opcode for opcode in loop if opcode.startswith(("BAR", "SHFL"))]
+    assert sum(opcode.startswith("MUFU.EX2") for opcode in loop) == 16 + 1
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("turn", "shape"),

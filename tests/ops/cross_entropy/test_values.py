@@ -57,6 +57,18 @@ def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape):
     )
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("config", [x for x in schedules.ROWS.schedule.space if x.kwargs["ROWS"] == 1], ids=str)
+def test_every_configuration_for_long_rows_streams_several_tiles(kernels, config, dtype):
+    classes = min(3 * config.kwargs["COLUMNS"], schedules.LONGEST_UNSPLIT) - 101
+    input, weight = 3 * normal(1, classes, device=kernels.device, dtype=dtype), normal(classes, device=kernels.device)
+    with choosing(lambda kernel, problem, gpu: config if config in kernel.schedule.space else None):
+        assert_both_ways_exact(
+            kernels, input, target=kernels.tensor([classes // 2]), weight=weight.exp(), label_smoothing=0.3
+        )
+
+
 def test_a_vocabulary_of_102400(kernels):
     input = normal(2, 102400, device=kernels.device, dtype=torch.bfloat16)
     assert_both_ways_exact(kernels, input, target=kernels.tensor([102399, 65536]))
