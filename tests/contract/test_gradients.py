@@ -89,6 +89,24 @@ def test_backward_uses_the_backend_of_its_forward(backend, op):
     assert grad.any()
 
 
+@each_case(differentiable)
+def test_the_backends_agree_on_which_other_arguments_get_a_gradient(kernels, op, case):
+    arguments = kernels.arguments(case, shape=tuple(min(size, 3) for size in case.shape))
+
+    def outcome(backend, name):
+        leaf = arguments[name].detach().requires_grad_()
+        try:
+            with tk.configure(backend=backend):
+                value = op.function(**{**arguments, name: leaf})
+        except ValueError as refusal:
+            return str(refusal)
+        return value.requires_grad and torch.autograd.grad(value.sum(), leaf, allow_unused=True)[0] is not None
+
+    floats = [name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
+    others = [name for name in floats if name not in op.differentiable]
+    assert [outcome("triton", name) for name in others] == [outcome("reference", name) for name in others]
+
+
 @each_op(differentiable)
 def test_value_may_be_changed_in_place(backend, op):
     arguments = backend.arguments(plainest(op))

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tkernels as tk
+from tests.contract.test_layouts import LAYOUTS
 from tests.support import (
     assert_accurate,
     each_case,
@@ -19,6 +20,7 @@ from tests.support import (
     upstream_for,
 )
 from tkernels.launcher.execute import recording
+from tkernels.ops.mean.options import Options as MeanOptions
 from tkernels.ops.registration import Operator
 
 
@@ -80,7 +82,7 @@ def test_fused_fullgraph(backend, op):
 @each_op(routine=is_sample)
 def test_inductor_with_a_transposed_input(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
-    arguments[op.lead] = arguments[op.lead].mT.contiguous().mT
+    arguments[op.lead] = LAYOUTS["transposed"](arguments[op.lead])
     upstream = upstream_for(op, arguments)
     compiled = torch.compile(op.function, fullgraph=True)
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
@@ -137,3 +139,16 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
 def test_the_check_passes_opcheck():
     labels = torch.arange(6).view(2, 3).mT
     torch.library.opcheck(torch.ops.tkernels.reject, (labels, labels < 0, "IndexError", "target", "rule", None))
+
+
+def test_an_operator_whose_arguments_have_no_schema_is_refused():
+    def without_options(input: torch.Tensor, delta: float):
+        yield [input]
+
+    def with_a_set(input: torch.Tensor, axes: set, options: MeanOptions):
+        yield [input]
+
+    with pytest.raises(TypeError, match="last argument of without_options must be a NamedTuple"):
+        Operator(without_options)
+    with pytest.raises(TypeError, match=r"axes of with_a_set must be one of .*; got <class 'set'>"):
+        Operator(with_a_set)

@@ -9,10 +9,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import tkernels as tk
-from tests.support import assert_step_accurate, each_case, map_tensors, upstream_for
+from tests.support import assert_step_accurate, each_case, map_tensors, plainest, upstream_for
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.accesses import Trace
 from tkernels.offline.interpreter import interpret
+from tkernels.ops.spec import Sampler
 
 
 def far_apart(near, axis):
@@ -20,6 +21,10 @@ def far_apart(near, axis):
     strides = list(near.stride())
     strides[axis] = 2**31 // max(near.shape[axis] - 1, 2) + near.numel()
     return torch.empty_strided(near.shape, strides, dtype=near.dtype, device=near.device).copy_(near)
+
+
+def has_other_tensors(op):
+    return sum(map(torch.is_tensor, plainest(op).make(Sampler(torch.float32, "meta"), plainest(op).shape).values())) > 1
 
 
 def tiny(backend, case):
@@ -34,7 +39,7 @@ def test_offsets_past_2_to_the_31(kernels, op, case, axis):
 
 
 @pytest.mark.parametrize("axis", [0, -1])
-@each_case(lambda op: op.labels)
+@each_case(has_other_tensors)
 def test_offsets_past_2_to_the_31_in_every_other_argument(interpreted, op, case, axis):
     """In the narrowest types, since each takes gigabytes of address space."""
     arguments = tiny(interpreted, case)

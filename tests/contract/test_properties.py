@@ -1,6 +1,5 @@
 """Drawn calls against the oracle, and costs that grow no faster than the work."""
 
-import inspect
 import math
 import random
 
@@ -15,8 +14,8 @@ from tests.support import (
     exhaustive_unless,
     is_costly,
     is_detection,
+    is_loss,
     map_tensors,
-    oracle,
     plainest,
     upstream_for,
 )
@@ -24,25 +23,6 @@ from tkernels.offline.meter import Meter
 from tkernels.ops.spec import Sampler
 
 SIZES = [1, 2, 3, 8, 17, 64, 67, 260]
-# Exact in every type, so that the oracle has the same kinks and thresholds.
-OPTIONS = {
-    "reduction": ["none", "sum", "mean"],
-    "margin": [0.0, 0.5, 2.0],
-    "squared": [False, True],
-    "keepdim": [False, True],
-    "mismatch_value": [-3, 7],
-    "label_smoothing": [0.25, 1.0],
-    "logit_scale": [-0.5, 1.5],
-    "softcap": [1.5, 30.0],
-    "z_loss": [0.0, 0.125],
-    "threshold": [0.5, 0.625],
-    "negative_ratio": [0.5, 7.0],
-    "ceil_mode": [False, True],
-    "min_negatives": [1, 1000],
-    "alpha": [0.5, 0.75],
-    "gamma": [0.0, 1.5],
-    "box_weights": [(1.0, 2.0, 3.0, 4.0)],
-}
 
 
 def draw_arguments(draw, op, device):
@@ -52,11 +32,9 @@ def draw_arguments(draw, op, device):
     while math.prod(shape) > (1500 if is_costly(op) else 20000) or (is_detection(op) and shape[0] > 2):
         shape = tuple(draw.choices(SIZES, k=len(case.shape)))
     arguments = case.make(Sampler(draw.choice(DTYPES), device, draw.randrange(1000)), shape)
-    known = {*inspect.signature(op.function).parameters, *inspect.signature(oracle(op)).parameters}
-    known -= {"reduction"} if "normalizer" in arguments else set()
-    return arguments | {
-        name: draw.choice(values) for name, values in OPTIONS.items() if name in known and draw.random() < 0.5
-    }
+    reductions = {"reduction": ["none", "sum", "mean"]} if is_loss(op) and "normalizer" not in arguments else {}
+    options = {**reductions, **op.options}
+    return arguments | {name: draw.choice(values) for name, values in options.items() if draw.random() < 0.5}
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=exhaustive_unless(seed < 3)) for seed in range(16)])

@@ -5,6 +5,7 @@ launches directly, under a bare autograd.Function, and only tracing goes through
 """
 
 import functools
+import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -46,15 +47,13 @@ class Operator:
 
     def __init__(self, steps: Callable[..., Outputs]) -> None:
         self._steps = steps
-        *leading, (_, self._options), _ = typing.get_type_hints(steps).items()
-        self._leading = len(leading)
-        parameters = [*leading, *typing.get_type_hints(self._options).items()]
+        self._options, self._leading, parameters = _signature(steps)
         self.name = steps.__name__
         self.registered = torch.library.custom_op(
             f"tkernels::{self.name}",
             lambda *flat: self.run(*self.regroup(flat)),
             mutates_args=(),
-            schema=f"({', '.join(f'{_SCHEMA_TYPES[kind]} {name}' for name, kind in parameters)}) -> Tensor[]",
+            schema=f"({', '.join(parameters)}) -> Tensor[]",
         )
         self.registered.register_fake(lambda *flat: next(steps(*self.regroup(flat))))
 
@@ -91,6 +90,19 @@ class Operator:
     def regroup(self, flat: Sequence[Any]) -> tuple[Any, ...]:
         values = [tuple(value) if isinstance(value, list) else value for value in flat]
         return (*values[: self._leading], self._options(*values[self._leading :]))
+
+
+def _signature(steps: Callable[..., Outputs]) -> tuple[Any, int, list[str]]:
+    """The class of the options, how many arguments come before them, and the schema's parameters."""
+    hints = typing.get_type_hints(steps)
+    *leading, (_, options) = [(name, hints.get(name)) for name in inspect.signature(steps).parameters]
+    if not hasattr(options, "_fields"):
+        raise TypeError(f"the last argument of {steps.__name__} must be a NamedTuple of options; got {options}")
+    parameters = [*leading, *typing.get_type_hints(options).items()]
+    for name, kind in parameters:
+        if kind not in _SCHEMA_TYPES:
+            raise TypeError(f"{name} of {steps.__name__} must be one of {list(_SCHEMA_TYPES)}; got {kind}")
+    return options, len(leading), [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in parameters]
 
 
 class Differentiable:

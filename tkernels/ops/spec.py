@@ -93,11 +93,13 @@ class Op:
         eager: The same call as a torch user would write it. It is the baseline, with and without
             torch.compile. It shares no code with the op, so in float64 it is also the oracle, unless the tests
             hold a better one. Its backward raises NotImplementedError for a gradient that torch lacks.
-        cases: Together they reach every variant of the kernels. The first is the plainest.
+        cases: Together they reach every variant of the kernels. The first is the plainest: it sets no options.
         floor_bytes: The least traffic that gives the value and the gradients for these arguments.
         axes: What a case's shape means, and `ranks`, how many axes it may have.
         differentiable: The arguments that get a gradient.
         labels: The arguments that hold labels or indices, each with a value that is bad for any shape.
+        options: Values for the property tests to draw. Each is exact in every type, so that the oracle has the
+            same kinks and thresholds.
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
         routine_cases: For kernels that are slow to interpret and compile, how many of the cases every test run
             covers. The others are left to the exhaustive run. None means all, and 0 suits a variant of another op.
@@ -118,6 +120,7 @@ class Op:
     module: type[torch.nn.Module] | None = None
     differentiable: tuple[str, ...] = ("input",)
     labels: tuple[tuple[str, int], ...] = ()
+    options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()

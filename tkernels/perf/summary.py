@@ -41,8 +41,7 @@ def write_page(report: Report, folder: Path) -> list[Path]:
         escaped(f"Written by tkernels bench, with {versions}, at commit {report.commit or 'unknown'}."),
         escaped(_method(report)),
         *(f"![{picture.stem}]({picture.name})" for picture in pictures),
-        "## Timed targets",
-        for_markdown(_verdicts(report)),
+        *(["## Timed targets", for_markdown(_verdicts(report))] if report.verdicts else []),
         "## All runs",
         for_markdown(_runs(report, everything, notes=True)),
     ]

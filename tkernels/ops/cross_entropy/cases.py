@@ -120,6 +120,12 @@ CROSS_ENTROPY = Op(
     axes="rows, classes and any further axes",
     ranks=range(2, 65),
     labels=(("target", -(10**9)),),
+    options={
+        "label_smoothing": [0.25, 1.0],
+        "logit_scale": [-0.5, 1.5],
+        "softcap": [1.5, 30.0],
+        "z_loss": [0.0, 0.125],
+    },
     flops=lambda arguments: 6 * arguments["input"].numel(),
     peers={"Liger": _liger},
     goals=[

@@ -147,6 +147,7 @@ MATCH_BOXES = Op(
     axes="images and anchors",
     ranks=range(2, 3),
     differentiable=(),
+    options={"threshold": [0.5, 0.625]},
     flops=lambda arguments: 12 * len(arguments["boxes"]) * arguments["anchors"].shape[-2],
     peers={"torchvision": peers.torchvision_matcher},
     routine_cases=1,
@@ -168,6 +169,12 @@ SSD_LOSS = _loss_op(
         ),
         "from boxes": Case((2, 37, 65), _unmatched),
     },
+    options={
+        "negative_ratio": [0.5, 7.0],
+        "ceil_mode": [False, True],
+        "min_negatives": [1, 1000],
+        "box_weights": [(1.0, 2.0, 3.0, 4.0)],
+    },
     flops=lambda arguments: 5 * arguments["class_logits"].numel(),
     peers={"torchvision": peers.torchvision_ssd},
 )
@@ -181,6 +188,7 @@ RETINANET_LOSS = _loss_op(
         ),
         "from boxes": Case((2, 37, 65), _unmatched),
     },
+    options={"alpha": [0.5, 0.75], "gamma": [0.0, 1.5], "box_weights": [(1.0, 2.0, 3.0, 4.0)]},
     flops=lambda arguments: 30 * arguments["class_logits"].numel(),
     peers={"torchvision": peers.torchvision_retinanet},
 )

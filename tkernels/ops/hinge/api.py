@@ -107,6 +107,7 @@ def _parse(
     margin, squared = arguments.finite_number("margin", margin), arguments.flag("squared", squared)
     reduction = parse_reduction(reduction)
     divisor, divisor_tensor = parse_normalizer(normalizer, reduction, input)
+    # The kernels give labels no gradient, so the reference must not.
     if target.requires_grad:
         target = target.detach()
     if checks_values(target):

@@ -86,6 +86,7 @@ HINGE_LOSS = Op(
     ranks=range(65),
     labels=(("target", 2),),
     # A product, a difference, a maximum and a sum, and the gradient's product.
+    options={"margin": [0.0, 0.5, 2.0], "squared": [False, True]},
     flops=lambda arguments: 5 * arguments["input"].numel(),
     peers={"torch op": lambda: _ranking_loss},
     goals=[

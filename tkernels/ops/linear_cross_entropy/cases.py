@@ -123,6 +123,7 @@ LINEAR_CROSS_ENTROPY = Op(
     schedule=_schedule,
     differentiable=("linear_weight", "input"),
     labels=(("target", -(10**9)),),
+    options=unfused.CROSS_ENTROPY.options,
     flops=lambda arguments: 6 * len(arguments["input"]) * arguments["linear_weight"].numel(),
     peers={
         "Liger": _liger,

@@ -41,6 +41,7 @@ MEAN = Op(
     floor_bytes=_floor_bytes,
     axes="the shape of the input",
     ranks=range(65),
+    options={"keepdim": [False, True]},
     flops=lambda arguments: arguments["input"].numel(),
     goals=[
         Goal(case, against, speedup, LARGE)

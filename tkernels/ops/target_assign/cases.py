@@ -77,6 +77,7 @@ TARGET_ASSIGN = Op(
         )
     ],
     floor_bytes=_floor_bytes,
+    options={"mismatch_value": [-3, 7]},
     axes="images, priors and values per prior",
     ranks=range(3, 4),
     differentiable=(),
