@@ -7,7 +7,7 @@ import torch
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import EVERY_OPTION, labels, normal, step
-from tests.support import DTYPES
+from tests.support import DTYPES, each_dtype
 from tkernels.launcher.execute import recording
 from tkernels.launcher.plan import H100, Gpu, planning_for
 from tkernels.offline.compiler import TARGETS, compile_launch
@@ -69,6 +69,14 @@ def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing
     loop = compile_launch(forward, "sm_90").busiest_loop
     assert not [opcode for opcode in loop if opcode.startswith(("BAR", "SHFL"))]
     assert sum(opcode.startswith("MUFU.EX2") for opcode in loop) == 16 + 1
+
+
+@pytest.mark.exhaustive
+@each_dtype
+def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, dtype):
+    input, target = sketch(4096, 50257, dtype=dtype)
+    found = launches(input, target, weight=input.new_empty(50257), **EVERY_OPTION)
+    assert {compile_launch(launch, "sm_90").spill_bytes for launch in found} == {0}
 
 
 @pytest.mark.exhaustive

@@ -24,7 +24,7 @@ _SHORT = _tiles(
     (256, 4, 4), (256, 4, 8), (128, 4, 4), (128, 8, 4), (128, 16, 4), (128, 32, 4), (64, 16, 4), (32, 32, 4)
 )
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
-_LONG = _tiles((1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
+_LONG = _tiles((1, 2048, 8), (1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
 _HELD = _tiles((1, 16384, 16), (1, 32768, 16))
 
 
@@ -45,7 +45,7 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
     if problem.variant.startswith("down") and problem.dtype == torch.float64:
-        return config(8, ROWS=256, COLUMNS=4)
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=4)
     if not problem.variant.startswith("across"):
         return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= 32 else 16)
     if width == 4096:
@@ -54,10 +54,14 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """For a gradient, the whole row if registers can hold it. A "rich" one, as with a cap, would spill."""
+    """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
     _, columns = problem.bucket
     if problem.variant == "across gradient" and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
+    if problem.variant == "across gradient rich" and columns >= 4096 and problem.dtype.itemsize > 2:
+        return config(8, ROWS=1, COLUMNS=2048)
+    if problem.variant.startswith("down gradient") and columns > 32 and problem.dtype != torch.float64:
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=8)
     return _streamed_tile(problem, gpu)
 
 
@@ -70,6 +74,7 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 
 # Each problem is (rows, classes). Its variant is "few" or the matrix's direction, then "gradient", "rich" or "unsplit".
+# A rich gradient has a cap, smoothing, z-loss, probabilities or strides of its own.
 ROWS = Kernel(entry.cross_entropy_rows, Schedule(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
 _STREAMED = Schedule(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
 BACKWARD = Kernel(entry.cross_entropy_backward, _STREAMED)
