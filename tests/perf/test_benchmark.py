@@ -1,4 +1,5 @@
 import dataclasses
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -115,6 +116,11 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
     assert statuses(measured(OPS["mean"], StandIn(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
+
+
+def test_a_reference_that_outgrows_its_estimate_does_not_end_the_benchmark(monkeypatch):
+    monkeypatch.setattr("tkernels.ops.mean.reference.wide_mean", Mock(side_effect=torch.OutOfMemoryError))
+    assert statuses(measured(OPS["mean"], StandIn())) == {("tkernels", "forward"): "out of memory"}
 
 
 def test_a_step_that_waits_for_the_host_is_told_from_one_that_fails():

@@ -86,14 +86,17 @@ def _measure(job: Job, rig: Rig | None) -> Result:
         [],
         op.elements(shape),
     )
+    too_large = Run(OURS, FORWARD, "out of memory", "too large to check on this device")
     if rig and bytes_to_check(op.floor_bytes(sketch), workload.dtype) > rig.free_bytes():
-        result.runs.append(Run(OURS, FORWARD, "out of memory", "too large to check on this device"))
-        return result
+        return dataclasses.replace(result, runs=[too_large])
 
     device = rig.device if rig else torch.device("cpu")
-    arguments = make(Sampler(workload.dtype, device), shape)
-    with tkernels.configure(backend="reference"):
-        expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
+    try:
+        arguments = make(Sampler(workload.dtype, device), shape)
+        with tkernels.configure(backend="reference"):
+            expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
+    except torch.OutOfMemoryError:
+        return dataclasses.replace(result, runs=[too_large])
     for name, load in _implementations(op, rig).items():
         for passes in passes_of(op):
             if passes != FUSED or name == OURS:
