@@ -26,6 +26,7 @@ PROBLEMS = [
     ("nll_loss", "rows", torch.float32, (2**20, 10)),
     ("target_assign", "shared rows", torch.float32, (32, 8732, 4)),
     ("gammaincc", "transition", torch.float32, (2**24,)),
+    ("gamma_nll_loss", "censored", torch.float32, (2**24,)),
     ("cross_entropy", "rows", torch.bfloat16, (8192, 32000)),
     ("cross_entropy", "rows", torch.bfloat16, (4096, 50257)),
     ("cross_entropy", "rows", torch.bfloat16, (8, 262144)),
@@ -33,8 +34,6 @@ PROBLEMS = [
     ("ssd_loss", "from boxes", torch.float32, (32, 8732, 91)),
     ("retinanet_loss", "from boxes", torch.float32, (8, 120087, 91)),
 ]
-# Launches that move less than this share of the call's largest are bookkeeping.
-LEAST_SHARE = 0.02
 
 HEADERS = [
     *("problem", "pass", "kernel", "programs per SM", "registers", "spills"),
@@ -45,7 +44,7 @@ Compiled for sm_90 by `scripts/read_machine_code.py` with Triton {version} and t
 {multiprocessors} multiprocessors (SM). Nothing ran. Instructions are counted as they stand, with every branch, in the
 loop that moves the most bytes, or in the whole kernel if it streams without a loop. A lane is one place of the
 configuration's tile. The 64-bit column counts a thread's carries and widening multiplies in the same code, and the
-last two its global accesses, as count x bits."""
+last two its global accesses, as count x bits. In matching, a lane is a box with an anchor."""
 
 
 def describe(launch: Launch) -> list[str]:
@@ -72,9 +71,9 @@ def main(folder: Path) -> None:
     rows = []
     for name, case, dtype, shape in PROBLEMS:
         launches = launches_of(OPS[name], OPS[name].cases[case].make(Sampler(dtype, "meta"), shape))
-        most = max(launch.least_bytes for _, launch in launches)
         title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}"
-        rows += [[title, passes, *describe(x)] for passes, x in launches if x.least_bytes >= LEAST_SHARE * most]
+        # A lone program only adds up partial sums.
+        rows += [[title, passes, *describe(x)] for passes, x in launches if math.prod(x.plan.grid) > 1]
     release = ".".join(triton.__version__.split(".")[:2])
     method = METHOD.format(version=triton.__version__, multiprocessors=H100.multiprocessors)
     page = f"# Machine code, Triton {release}\n\n{method}\n\n{for_markdown((HEADERS, rows))}\n"
