@@ -161,8 +161,10 @@ def test_every_configuration_of_each_search_space_is_right(kernels, op):
         for kernel in {launch.kernel for launch in launches(op, case, torch.float32, case.shape)} - seen:
             seen.add(kernel)
             for config in kernel.schedule.space:
+                # A few steps along a row show as much as the thousands that a narrow tile would take.
+                shape = (*case.shape[:-1], min(case.shape[-1], 4 * config.kwargs.get("COLUMNS", math.inf) + 3))
                 with override(kernel, config):
-                    assert_step_accurate(kernels, op, kernels.arguments(case))
-                    found = [x for x in launches(op, case, torch.float32, case.shape) if x.kernel is kernel]
+                    assert_step_accurate(kernels, op, kernels.arguments(case, shape=shape))
+                    found = [x for x in launches(op, case, torch.float32, shape) if x.kernel is kernel]
                 assert found[-1].plan.source == "override"
                 assert compile_launch(found[-1], "sm_90").registers > 0

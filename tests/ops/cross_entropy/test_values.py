@@ -57,18 +57,6 @@ def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape):
     )
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("config", [x for x in schedules.ROWS.schedule.space if x.kwargs["ROWS"] == 1], ids=str)
-def test_every_configuration_for_long_rows_streams_several_tiles(kernels, config, dtype):
-    classes = min(3 * config.kwargs["COLUMNS"], schedules.LONGEST_UNSPLIT) - 101
-    input, weight = 3 * normal(1, classes, device=kernels.device, dtype=dtype), normal(classes, device=kernels.device)
-    with choosing(lambda kernel, problem, gpu: config if config in kernel.schedule.space else None):
-        assert_both_ways_exact(
-            kernels, input, target=kernels.tensor([classes // 2]), weight=weight.exp(), label_smoothing=0.3
-        )
-
-
 def test_a_vocabulary_of_102400(kernels):
     input = normal(2, 102400, device=kernels.device, dtype=torch.bfloat16)
     assert_both_ways_exact(kernels, input, target=kernels.tensor([102399, 65536]))
@@ -212,13 +200,19 @@ def test_bad_options_are_named(options, message):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("turn", range(len(schedules.ROWS.schedule.space)))
+@pytest.mark.parametrize(
+    ("turn", "split"),
+    [
+        (turn, x is schedules.SHARES)
+        for x in (schedules.ROWS, schedules.SHARES)
+        for turn in range(len(x.schedule.space))
+    ],
+)
 def test_every_configuration_is_right_when_fused_in_place_and_when_split(kernels, turn, split, monkeypatch):
     def choose(kernel, problem, gpu):
         return kernel.schedule.space[turn % len(kernel.schedule.space)]
 
-    classes = max(3 * choose(schedules.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
+    classes = max(5 * choose(schedules.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
     input = 3 * normal(3, classes, device=kernels.device)
     others = {"target": kernels.tensor([0, -100, classes - 1]), "weight": input[0].exp(), **EVERY_OPTION}
     expected = exact({"input": input}, **others)
