@@ -9,6 +9,10 @@ READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup
 
+# Slow exhaustive tests that say little about a version.
+NEWEST_ONLY = every_configuration or grow_linearly or draws_again or drawn or golden or example or reference \
+	or opcheck or checks_stay or sm_80 or sm_100 or gfx942
+
 .PHONY: demo test test-exhaustive test-oldest test-install rehearse lint
 
 demo: $(READY)
@@ -23,7 +27,7 @@ test-exhaustive: $(READY)
 
 test-oldest:
 	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*" \
-		SELECT="-k 'not (every_configuration or grow_linearly or draws_again or example or sm_80 or sm_100)'"
+		SELECT="-k 'not ($(NEWEST_ONLY))'"
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh
