@@ -40,12 +40,15 @@ def run_on_gpu(launch: "Launch") -> None:
 def _traits(values: Sequence[Any]) -> list[Any]:
     """At least all that Triton compiles for, of values that are not constexpr."""
     traits: list[Any] = []
-    for value in values:
+    # A tuple's items join the end of the queue, which is quicker than a call for each tuple.
+    queue = [*values]
+    for value in queue:
         kind = type(value)
         if kind is int:
             traits.append(_integer_traits(value))
         elif kind is tuple:
-            traits += (len(value), *_traits(value))
+            traits.append(len(value))
+            queue += value
         elif value is None or not isinstance(value, Tensor):
             traits.append(kind)
         else:
