@@ -20,23 +20,13 @@ def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 
 
-def is_costly(op):
-    return op.routine_cases is not None
-
-
 def is_detection(op):
-    """These have no normalizer, and their element is an image. tests/ops/detection holds them to the rest."""
-    return "boxes" in inspect.signature(op.function).parameters
+    """These have no normalizer. tests/ops/detection holds them to the rest."""
+    return "per image" in op.traits
 
 
-def is_quick(op):
-    """For the slowest tests. A detection op takes ten seconds to trace with dynamic shapes."""
-    return op.routine_cases != 0 and not is_detection(op)
-
-
-def is_sample(op):
-    """For slow tests of what all ops get from shared code."""
-    return op.name == "hinge_loss"
+def has_matmul(op):
+    return "matmul" in op.traits
 
 
 def is_loss(op):
@@ -47,28 +37,69 @@ def has_normalizer(op):
     return "normalizer" in inspect.signature(op.function).parameters
 
 
-def exhaustive_unless(routine):
-    return [] if routine else [pytest.mark.exhaustive]
+def every(op):
+    return True
 
 
-def all_cases(where=lambda op: True):
-    """Each op and case, with a title, and whether every run covers it."""
+def no(op):
+    return False
+
+
+def is_original(op):
+    """A variant differs from another op in a constant, so CI asks it only for values and binaries."""
+    return "variant" not in op.traits
+
+
+def leads_family(op):
+    """For what the ops of one folder get from the same code."""
+    return op is next(other for other in OPS.values() if other.eager.__module__ == op.eager.__module__)
+
+
+def is_sample(op):
+    """For what all ops get from the same code."""
+    return op is next(iter(OPS.values()))
+
+
+def tier(*, quick=True, ci=True, versions=False):
+    """The marks of a test that `make test` runs, or only CI, or only the check before a release."""
+    if not ci:
+        return [pytest.mark.exhaustive]
+    return [pytest.mark.slow] * (not quick) + [pytest.mark.versions] * versions
+
+
+def all_cases(where=every):
+    """Each op and case, with a title, and whether it is the op's first."""
     for op in filter(where, OPS.values()):
         for index, (name, case) in enumerate(op.cases.items()):
-            yield op, case, f"{op.name}: {name}", not is_costly(op) or index < op.routine_cases
+            yield op, case, f"{op.name}: {name}", index == 0
 
 
-def each_op(where=lambda op: True, routine=lambda op: op.routine_cases != 0):
-    ops = [pytest.param(op, id=op.name, marks=exhaustive_unless(routine(op))) for op in OPS.values() if where(op)]
+def each_op(where=every, *, quick=every, ci=is_original, versions=no):
+    ops = [
+        pytest.param(op, id=op.name, marks=tier(quick=quick(op), ci=ci(op), versions=versions(op)))
+        for op in filter(where, OPS.values())
+    ]
     return pytest.mark.parametrize("op", ops)
 
 
-def each_case(where=lambda op: True, routine=lambda op: True):
+def each_case(where=every, *, quick=every, ci=is_original, later_cases=True):
+    """`make test` has each op's first case. CI has its `later_cases` too."""
     cases = [
-        pytest.param(op, case, id=title, marks=exhaustive_unless(covered and routine(op)))
-        for op, case, title, covered in all_cases(where)
+        pytest.param(op, case, id=title, marks=tier(quick=first and quick(op), ci=ci(op) and (first or later_cases)))
+        for op, case, title, first in all_cases(where)
     ]
     return pytest.mark.parametrize(("op", "case"), cases)
+
+
+def rotation(name, choices, *, first_meets_all=False, ci=is_original, where=every):
+    """Each case with each of `choices`. In CI a case meets one, in turn, but an op's first may meet them all."""
+    pairs = []
+    for turn, (op, case, title, first) in enumerate(all_cases(where)):
+        for index, (label, choice) in enumerate(choices.items()):
+            own = index == turn % len(choices)
+            marks = tier(quick=own, ci=ci(op) and (own or (first and first_meets_all)))
+            pairs.append(pytest.param(op, case, choice, id=f"{title}-{label}", marks=marks))
+    return pytest.mark.parametrize(("op", "case", name), pairs)
 
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -174,7 +205,7 @@ def assert_accurate(op, arguments, upstream, actual):
         assert not got[wanted == 0].any()
         floor = floor_ulps(op, got.dtype) * torch.finfo(got.dtype).eps * wanted.double().norm()
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
-        dtype = arguments[op.lead].dtype if op.schedule else got.dtype
+        dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
         if op.name.endswith("cross_entropy") and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.

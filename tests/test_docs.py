@@ -11,7 +11,7 @@ import typer
 import tkernels as tk
 from scripts import write_api_reference
 from tests.cli.support import tkernels
-from tests.support import ROOT, exhaustive_unless
+from tests.support import ROOT, tier
 from tkernels.cli import app
 from tkernels.ops.catalog import OPS
 from tkernels.tuning import tune
@@ -56,7 +56,7 @@ def blocks(language):
 @pytest.mark.parametrize(
     "code",
     [
-        pytest.param(code, id=page.name, marks=exhaustive_unless(page.name not in SLOW_PAGES))
+        pytest.param(code, id=page.name, marks=tier(quick=page.name not in SLOW_PAGES))
         for page, code in blocks("python")
     ],
 )

@@ -5,7 +5,7 @@ import torch
 import triton
 
 from tests.cli.support import tkernels
-from tests.support import each_op, is_detection, plainest, upstream_for
+from tests.support import each_op, has_matmul, is_detection, plainest, upstream_for
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
@@ -31,7 +31,7 @@ def test_explain_reads_a_shape_as_people_type_it(shape):
     )
 
 
-@each_op(lambda op: not is_detection(op) and not op.schedule)
+@each_op(lambda op: not is_detection(op) and not has_matmul(op))
 def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpreted, op):
     arguments = plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)
     interpreted.run(op.step, op.function, arguments, upstream_for(op, arguments))

@@ -28,7 +28,7 @@ def pictures(folder):
     return {name: (folder / name).read_bytes() for name in names}
 
 
-@pytest.mark.parametrize("names", [["mean", "linear_cross_entropy"], pytest.param([], marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("names", [["mean", "linear_cross_entropy"], pytest.param([], marks=pytest.mark.slow)])
 def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench, tmp_path, names):
     result = bench(*names)
     assert result.exit_code == 0

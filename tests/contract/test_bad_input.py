@@ -1,5 +1,6 @@
 """Wrong arguments raise at once. Bad labels raise or show as NaN, and never reach memory."""
 
+import inspect
 import re
 
 import pytest
@@ -10,21 +11,27 @@ from tests.support import (
     all_cases,
     each_case,
     each_op,
-    exhaustive_unless,
     filled_like_value,
     has_normalizer,
     is_detection,
     plainest,
+    tier,
     upstream_for,
 )
 from tkernels.ops.spec import Sampler
 
+
+def holds_labels(op, arguments, name):
+    """Where a loss takes classes, floats in their place are probabilities."""
+    takes_classes = "ignore_index" in inspect.signature(op.function).parameters
+    return name in arguments and not (takes_classes and arguments[name].is_floating_point())
+
+
 BAD_LABELS = [
-    pytest.param(op, case, name, bad, id=f"{title}: {name}", marks=exhaustive_unless(routine))
-    for op, case, title, routine in all_cases()
+    pytest.param(op, case, name, bad, id=f"{title}: {name}", marks=tier(quick=first))
+    for op, case, title, first in all_cases()
     for name, bad in op.labels
-    if name in case.make(Sampler(torch.float32, "meta"), case.shape)
-    and not title.startswith("cross_entropy: probabilities")
+    if holds_labels(op, case.make(Sampler(torch.float32, "meta"), case.shape), name)
 ]
 
 

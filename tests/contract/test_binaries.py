@@ -7,17 +7,21 @@ import re
 import pytest
 import torch
 
+from tests.offline import toys
 from tests.support import (
     DTYPES,
     all_cases,
     assert_step_accurate,
     each_op,
-    exhaustive_unless,
-    is_costly,
+    every,
+    has_matmul,
+    is_original,
     is_sample,
     name_of,
     plainest,
+    tier,
 )
+from tkernels.launcher.execute import recording
 from tkernels.launcher.kernel import override
 from tkernels.offline.compiler import TARGETS, compile_launch
 from tkernels.ops.catalog import OPS
@@ -34,32 +38,43 @@ def large(case):
     return (2**22 // math.prod(case.shape[1:]) | 1, *case.shape[1:])
 
 
-def is_cheap(op):
-    return not is_costly(op)
-
-
 def has_own_kernels(op):
-    """An op with no routine case is a variant of another, and one with a schedule borrows another's kernels."""
-    return op.routine_cases != 0 and not op.schedule
+    return is_original(op) and not has_matmul(op)
 
 
 def assert_compiles(launch, target):
     binary = compile_launch(launch, target)
     assert binary.registers > 0
-    assert target != "sm_90" or binary.spill_bytes == 0
+    if target == "sm_90":
+        assert binary.spill_bytes == 0
+        # A CPU adds in one order whatever the kernel does, so only the code can show that a GPU's bits would vary.
+        assert float_atomics(binary.text("ptx")) == []
+
+
+def float_atomics(ptx):
+    return re.findall(r"\b(?:atom|red)\.[\w.:]*\.b?f(?:16|32|64)\w*", ptx)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int32], ids=name_of)
+def test_float_atomics_are_found_and_integer_ones_are_not(dtype):
+    with recording() as found:
+        toys.launch(toys.add_atomically, values=torch.empty(1024, dtype=dtype), COUNT=1024)
+    assert bool(float_atomics(compile_launch(found[0], "sm_90").text("ptx"))) == dtype.is_floating_point
 
 
 def targets_and_types():
-    """Every case meets every target and every type, and all pairs of the two. Every run has sm_90.
-
-    A costly op has sm_90, where spills are judged. Its routine cases meet the other targets in the exhaustive run.
-    """
-    for turn, (op, case, title, routine) in enumerate(all_cases()):
-        for (row, target), (column, dtype) in itertools.product(enumerate(TARGETS), enumerate(DTYPES)):
-            first_kind = (row + turn) % len(DTYPES) == column
-            if not is_costly(op) or (first_kind and (routine or target == "sm_90")):
-                marks = exhaustive_unless(first_kind and routine and (target == "sm_90" or is_sample(op)))
-                yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
+    """In CI a case compiles for sm_90 in two types, and for one other target. Cases take turns at both."""
+    others = [target for target in TARGETS if target != "sm_90"]
+    for turn, (op, case, title, first) in enumerate(all_cases()):
+        for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
+            distance = (index - turn) % len(DTYPES)
+            if target == "sm_90":
+                in_ci = distance == 0 or (distance == 1 and is_original(op))
+                marks = tier(quick=distance == 0 and first and is_original(op), ci=in_ci, versions=True)
+            else:
+                marks = tier(quick=False, ci=distance == 2 and target == others[turn % len(others)] and is_original(op))
+            yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
 @pytest.mark.parametrize(("op", "case", "target", "dtype"), list(targets_and_types()))
@@ -68,13 +83,31 @@ def test_every_variant_compiles(op, case, target, dtype):
         assert_compiles(launch, target)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
+def test_every_kernel_meets_every_target(target):
+    """The test above has compiled most of these, and Triton's cache has them."""
+    chosen = [x.values for x in targets_and_types() if x.values[2] == target and pytest.mark.slow in x.marks]
+    met = {x.kernel for op, case, _, dtype in chosen for x in launches(op, case, dtype, large(case))}
+    for op, case, _, _ in all_cases():
+        for launch in launches(op, case, torch.float32, large(case)):
+            if launch.kernel not in met:
+                met.add(launch.kernel)
+                assert_compiles(launch, target)
+
+
 @pytest.mark.parametrize(
     ("op", "case", "target"),
     [
-        pytest.param(op, case, target, marks=exhaustive_unless(routine and target == "sm_90"), id=f"{title}-{target}")
-        for op, case, title, routine in all_cases()
+        pytest.param(
+            op,
+            case,
+            target,
+            marks=tier(quick=is_sample(op), ci=target == "sm_90" and is_original(op), versions=first),
+            id=f"{title}-{target}",
+        )
+        for op, case, title, first in all_cases()
         for target in TARGETS
-        if not is_costly(op) or (routine and target == "sm_90")
     ],
 )
 def test_sizes_and_strides_of_one_compile(op, case, target):
@@ -83,14 +116,14 @@ def test_sizes_and_strides_of_one_compile(op, case, target):
         assert_compiles(launch, target)
 
 
-@each_op(has_own_kernels, routine=is_cheap)
+@each_op(has_own_kernels, quick=is_sample, versions=every)
 def test_sizes_past_2_to_the_31_compile(op):
     case = plainest(op)
     for launch in launches(op, case, torch.bfloat16, (3, 2**31 + 1, *case.shape[2:])):
         assert_compiles(launch, "sm_90")
 
 
-@each_op(has_own_kernels, routine=is_cheap)
+@each_op(has_own_kernels, quick=is_sample, versions=every)
 def test_transposed_and_sliced_arguments_compile(op):
     case = plainest(op)
     arguments = case.make(Sampler(torch.float32, "meta"), large(case))
@@ -103,6 +136,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         assert_compiles(launch, "sm_90")
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),
     [
@@ -140,6 +174,7 @@ def test_bulk_traffic_is_128_bits_wide_at_odd_sizes(name, case, dtype, shape, ke
         assert widths[128] > 0
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "case", "shape"), [("mean", "first axis", (999, 1001)), ("nll_loss", "rows", (9, 21, 49, 49))]
 )
@@ -153,18 +188,35 @@ def test_threads_follow_memory_even_where_no_vector_is_aligned(name, case, shape
     assert set(binary.stores) == {32}
 
 
-@pytest.mark.exhaustive
-@each_op(has_own_kernels)
-def test_every_configuration_of_each_search_space_is_right(kernels, op):
-    seen = set()
-    for case in op.cases.values():
-        for kernel in {launch.kernel for launch in launches(op, case, torch.float32, case.shape)} - seen:
-            seen.add(kernel)
-            for config in kernel.schedule.space:
-                # A few steps along a row show as much as the thousands that a narrow tile would take.
-                shape = (*case.shape[:-1], min(case.shape[-1], 4 * config.kwargs.get("COLUMNS", math.inf) + 3))
-                with override(kernel, config):
-                    assert_step_accurate(kernels, op, kernels.arguments(case, shape=shape))
-                    found = [x for x in launches(op, case, torch.float32, shape) if x.kernel is kernel]
-                assert found[-1].plan.source == "override"
-                assert compile_launch(found[-1], "sm_90").registers > 0
+def first_users():
+    """Each kernel, with the first case that launches it."""
+    users = {}
+    for op, case, _, _ in all_cases(has_own_kernels):
+        for launch in launches(op, case, torch.float32, case.shape):
+            users.setdefault(launch.kernel, (op, case))
+    return users
+
+
+@pytest.mark.parametrize(
+    ("kernel", "op", "case", "config"),
+    [
+        pytest.param(
+            kernel,
+            op,
+            case,
+            config,
+            id=f"{op.name}: {kernel.name}-{index}",
+            marks=pytest.mark.slow,
+        )
+        for kernel, (op, case) in first_users().items()
+        for index, config in enumerate(kernel.schedule.space)
+    ],
+)
+def test_every_configuration_of_each_search_space_is_right(kernels, kernel, op, case, config):
+    # A few steps along a row show as much as the thousands that a narrow tile would take.
+    shape = (*case.shape[:-1], min(case.shape[-1], 4 * config.kwargs.get("COLUMNS", math.inf) + 3))
+    with override(kernel, config):
+        assert_step_accurate(kernels, op, kernels.arguments(case, shape=shape))
+        found = [x for x in launches(op, case, torch.float32, shape) if x.kernel is kernel]
+    assert found[-1].plan.source == "override"
+    assert compile_launch(found[-1], "sm_90").registers > 0

@@ -9,9 +9,10 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
-    is_costly,
+    has_matmul,
     is_detection,
     plainest,
+    rotation,
     upstream_for,
 )
 
@@ -22,7 +23,7 @@ def differentiable(op):
 
 def backward(backend, op, *args, **kwargs):
     """Under the meter, unless it is only matrix products, and so has no kernel to meter."""
-    return torch.autograd.grad(*args, **kwargs) if op.schedule else backend.run(torch.autograd.grad, *args, **kwargs)
+    return torch.autograd.grad(*args, **kwargs) if has_matmul(op) else backend.run(torch.autograd.grad, *args, **kwargs)
 
 
 def with_leaves(op, arguments):
@@ -75,11 +76,11 @@ def test_double_backward_of_the_reference_is_right(interpreted, op, case):
         assert torch.autograd.gradgradcheck(
             lambda *values: op.function(**{**arguments, **dict(zip(op.differentiable, values, strict=True))}),
             leaves,
-            fast_mode=is_costly(op),
+            fast_mode=sum(leaf.numel() for leaf in leaves) > 27,
         )
 
 
-@each_op(lambda op: op.differentiable and not op.schedule)
+@each_op(lambda op: op.differentiable and not has_matmul(op))
 def test_backward_uses_the_backend_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
@@ -118,7 +119,7 @@ def test_value_may_be_changed_in_place(backend, op):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@each_op(lambda op: op.differentiable and not op.schedule)
+@each_op(lambda op: op.differentiable and not has_matmul(op))
 def test_no_gradient_is_paid_for_unless_required(kernels, op):
     arguments = kernels.arguments(plainest(op))
     allowed = op.eager(**arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
@@ -133,8 +134,12 @@ def test_no_gradient_is_paid_for_unless_required(kernels, op):
     assert kernels.meter.peak_bytes < allowed
 
 
-@pytest.mark.parametrize("kind", ["number", "scalar", "per element"])
-@each_case(lambda op: op.fused)
+@rotation(
+    "kind",
+    {kind: kind for kind in ("number", "scalar", "per element")},
+    where=lambda op: op.fused,
+    first_meets_all=True,
+)
 def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind):
     arguments = backend.arguments(case, torch.float64 if kind == "number" else torch.float32)
     upstream = upstream_for(op, arguments)

@@ -13,9 +13,10 @@ from tests.support import (
     filled_like_value,
     has_normalizer,
     is_detection,
-    is_quick,
     is_sample,
+    leads_family,
     map_tensors,
+    no,
     plainest,
     upstream_for,
 )
@@ -34,7 +35,8 @@ def small(case, growth=0):
     return tuple(9 + 2 * axis + growth * (axis == 0) for axis in range(len(case.shape)))
 
 
-@each_case(routine=is_quick)
+@pytest.mark.versions
+@each_case(quick=is_sample, later_cases=False)
 def test_fullgraph_with_dynamic_shapes(backend, op, case):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
@@ -48,7 +50,7 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert bool(launches) == (backend.name != "reference")
 
 
-@each_op(lambda op: op.differentiable and not is_detection(op), routine=is_sample)
+@each_op(lambda op: op.differentiable and not is_detection(op), quick=is_sample)
 def test_fullgraph_with_rows_that_a_mask_picks(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     mask = torch.arange(len(arguments[op.lead]), device=backend.device) % 3 > 0
@@ -72,14 +74,14 @@ def test_fullgraph_with_no_axes(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.fused, routine=is_sample)
+@each_op(lambda op: op.fused, quick=is_sample)
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_accurate(op, arguments, filled_like_value(op, arguments, 2.0), compiled(**arguments, grad_output=2.0))
 
 
-@each_op(routine=is_sample)
+@each_op(quick=no, ci=leads_family)
 def test_inductor_with_a_transposed_input(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
     arguments[op.lead] = LAYOUTS["transposed"](arguments[op.lead])
@@ -88,7 +90,7 @@ def test_inductor_with_a_transposed_input(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.labels, routine=is_sample)
+@each_op(lambda op: op.labels, quick=is_sample, ci=leads_family)
 def test_checks_stay_in_a_compiled_graph(backend, op):
     name, bad = op.labels[0]
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
@@ -103,7 +105,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
 
 
 @pytest.mark.parametrize("kind", [int, float])
-@each_op(has_normalizer, routine=is_sample)
+@each_op(has_normalizer, quick=is_sample)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     counter = CompileCounterWithBackend("aot_eager")
@@ -113,7 +115,7 @@ def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     assert counter.frame_count <= 2
 
 
-@each_case(routine=is_quick)
+@each_case(quick=is_sample, ci=leads_family, later_cases=False)
 def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
     calls = {}
     run = Operator.run

@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 
 from tests.support import (
@@ -11,11 +10,13 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
+    has_matmul,
     is_detection,
     is_loss,
     map_tensors,
     oracle,
     plainest,
+    rotation,
     upstream_for,
 )
 
@@ -44,13 +45,12 @@ def assert_read_in_place(backend, op):
     allowed = ["add"] if is_detection(op) and op.differentiable else []
     torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
     # cuBLAS has its own rules for the operands of a product.
-    assert backend.name == "reference" or op.schedule or torch_ops == allowed
+    assert backend.name == "reference" or has_matmul(op) or torch_ops == allowed
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@each_case()
+@rotation("layout", LAYOUTS, first_meets_all=True)
 def test_strided_arguments(backend, op, case, layout):
-    arguments = map_tensors(LAYOUTS[layout], backend.arguments(case))
+    arguments = map_tensors(layout, backend.arguments(case))
     assert_step_accurate(backend, op, arguments)
     assert_read_in_place(backend, op)
 

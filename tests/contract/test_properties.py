@@ -11,12 +11,12 @@ from tests.support import (
     DTYPES,
     assert_accurate,
     each_op,
-    exhaustive_unless,
-    is_costly,
+    has_matmul,
     is_detection,
     is_loss,
     map_tensors,
     plainest,
+    tier,
     upstream_for,
 )
 from tkernels.offline.meter import Meter
@@ -25,11 +25,16 @@ from tkernels.ops.spec import Sampler
 SIZES = [1, 2, 3, 8, 17, 64, 67, 260]
 
 
+def most_elements(op):
+    """An op that caps the size of its counted benchmark is slow to interpret."""
+    return 1500 if any(workload.most_counted is not None for workload in op.workloads) else 20000
+
+
 def draw_arguments(draw, op, device):
     case = draw.choice(list(op.cases.values()))
     shape = (math.inf,)
     # Every image has programs of its own.
-    while math.prod(shape) > (1500 if is_costly(op) else 20000) or (is_detection(op) and shape[0] > 2):
+    while math.prod(shape) > most_elements(op) or (is_detection(op) and shape[0] > 2):
         shape = tuple(draw.choices(SIZES, k=len(case.shape)))
     arguments = case.make(Sampler(draw.choice(DTYPES), device, draw.randrange(1000)), shape)
     reductions = {"reduction": ["none", "sum", "mean"]} if is_loss(op) and "normalizer" not in arguments else {}
@@ -37,7 +42,7 @@ def draw_arguments(draw, op, device):
     return arguments | {name: draw.choice(values) for name, values in options.items() if draw.random() < 0.5}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=exhaustive_unless(seed < 3)) for seed in range(16)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=tier(quick=n < 2, ci=n < 4)) for n in range(16)])
 @each_op()
 def test_drawn_shapes_layouts_types_options_and_upstreams(kernels, op, seed):
     draw = random.Random(f"{op.name} {seed}")
@@ -62,7 +67,7 @@ def cost(op, shape, device):
     return meter
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @each_op()
 def test_counted_bytes_and_memory_grow_linearly(interpreted, op):
     first, *rest = plainest(op).shape
@@ -76,4 +81,4 @@ def test_at_real_sizes_memory_grows_linearly_and_no_launch_is_added(interpreted,
     first, *rest = op.workloads[0].shape(2**26)
     usual, tenfold = (cost(op, (first * times, *rest), "meta") for times in (1, 10))
     assert 0 < tenfold.peak_bytes <= 10.5 * usual.peak_bytes
-    assert op.schedule or tenfold.launches <= usual.launches
+    assert has_matmul(op) or tenfold.launches <= usual.launches

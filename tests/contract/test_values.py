@@ -7,38 +7,58 @@ import pytest
 import torch
 
 from tests.support import (
+    DTYPES,
+    all_cases,
     assert_step_accurate,
     cpu_step,
     each_case,
-    each_dtype,
     each_op,
+    has_matmul,
     has_normalizer,
-    is_costly,
+    is_detection,
     is_loss,
+    is_original,
+    is_sample,
     map_tensors,
+    name_of,
     oracle,
     plainest,
+    tier,
     upstream_for,
 )
 from tkernels.ops.arguments import INTEGERS
+from tkernels.ops.catalog import OPS
 
 
-@each_dtype
-@each_case()
+def cases_and_types():
+    """CI has them all. `make test` and the oldest stack give each case one type, in turn, and a first case two."""
+    for turn, (op, case, title, first) in enumerate(all_cases()):
+        for index, dtype in enumerate(DTYPES):
+            distance = (index - turn) % len(DTYPES)
+            marks = tier(quick=distance == 0 or (first and distance == 1 and is_original(op)), versions=distance == 0)
+            yield pytest.param(op, case, dtype, id=f"{title}-{name_of(dtype)}", marks=marks)
+
+
+@pytest.mark.parametrize(("op", "case", "dtype"), list(cases_and_types()))
 def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case, dtype):
     arguments = backend.arguments(case, dtype)
     before = map_tensors(torch.clone, arguments)
     value, *rest = assert_step_accurate(backend, op, arguments)
 
     wide = torch.promote_types(dtype, torch.float32)
-    own = torch.int32 if op.name == "match_boxes" else arguments[op.lead].dtype
+    own = torch.int32 if is_detection(op) and not op.differentiable else arguments[op.lead].dtype
     assert value.dtype == (wide if is_loss(op) else own)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
 
 
+def reads_labels_itself(op):
+    """The first op, of those whose labels have one name and one bad value, stands for the code that they share."""
+    return op is next(other for other in OPS.values() if other.labels[:1] == op.labels[:1])
+
+
 @pytest.mark.parametrize("labels", sorted(INTEGERS.members, key=str), ids=str)
-@each_op(lambda op: op.labels, routine=lambda op: not is_costly(op))
+@each_op(lambda op: op.labels, quick=is_sample, ci=reads_labels_itself)
 def test_labels_may_have_any_integer_type(backend, op, labels):
     name = op.labels[0][0]
     arguments = backend.arguments(plainest(op))
@@ -56,7 +76,7 @@ def test_same_bits_on_every_run_and_under_autocast(backend, op):
     upstream = upstream_for(op, arguments)
     first = backend.run(op.step, op.function, arguments, upstream)
     # Autocast chooses the type of a matrix product, and of nothing else.
-    with torch.autocast(backend.device, torch.bfloat16 if op.schedule else torch.float16):
+    with torch.autocast(backend.device, torch.bfloat16 if has_matmul(op) else torch.float16):
         second = op.step(op.function, arguments, upstream)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
@@ -85,7 +105,7 @@ def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     expected = tuple(x.to(backend.device) / (float(normalizer) or math.inf) for x in summed)
     for got, wanted in zip(actual, expected, strict=True):
         # An entry of a matrix product is a sum that may cancel, so its error goes by the size of the others.
-        scale = float(wanted.abs().max()) if op.schedule else 0
+        scale = float(wanted.abs().max()) if has_matmul(op) else 0
         torch.testing.assert_close(got, wanted, rtol=1e-14, atol=1e-15 * scale)
 
 

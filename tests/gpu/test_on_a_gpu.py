@@ -8,7 +8,7 @@ import torch
 
 import tkernels as tk
 from gpu_visit.stand_in import StandIn
-from tests.support import assert_accurate, each_case, each_op, is_detection, is_loss, plainest, upstream_for
+from tests.support import assert_accurate, each_case, each_op, has_matmul, is_detection, is_loss, plainest, upstream_for
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
@@ -38,7 +38,7 @@ def test_small_cases_never_make_the_host_wait(rig, op, case):
 
 
 @pytest.mark.gpu
-@each_op(lambda op: not is_detection(op) and not op.schedule)
+@each_op(lambda op: not is_detection(op) and not has_matmul(op))
 def test_a_captured_step_follows_its_inputs(rig, op):
     arguments, upstream, step = prepared(rig, op, plainest(op))
     replay, results = rig.capture(step)
@@ -83,7 +83,7 @@ def test_a_step_with_matrix_products_can_be_captured(rig, case):
 
 
 @pytest.mark.huge
-@each_op(lambda op: not op.schedule)
+@each_op(lambda op: not has_matmul(op))
 def test_real_tensors_past_2_to_the_31_elements(rig, op):
     """Rows are independent, so the reference needs only the last few, whose offsets are the ones that could wrap."""
     case = plainest(op)

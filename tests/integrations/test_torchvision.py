@@ -87,7 +87,7 @@ def test_losses_and_parameter_gradients_equal_the_stock_models(backend, make):
     assert_trains_alike(training_step(model, backend.device), training_step(make(), backend.device))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("builder", "options"),
     [(detection.ssdlite320_mobilenet_v3_large, {}), (detection.retinanet_resnet50_fpn, {"min_size": 64})],

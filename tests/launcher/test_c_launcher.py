@@ -69,7 +69,7 @@ def launch_every_kernel(library):
     return [(x.kernel.name, received_calls(libcuda, x), expected_call(x)) for x in launches.values()]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real libcuda is loaded")
 def test_each_kernel_receives_its_grid_stream_and_parameters(tmp_path, monkeypatch):
     library, source = tmp_path / "libcuda.so.1", Path(__file__).with_name("libcuda_stub.c")

@@ -11,7 +11,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import native_specialize_impl
 
 from gpu_visit.stub_driver import StubDriver
-from tests.support import each_op, is_costly, plainest
+from tests.support import each_op, is_sample, plainest
 from tkernels.launcher.execute import Launch, run_on_device
 from tkernels.launcher.gpu import _integer_traits
 from tkernels.launcher.kernel import Kernel
@@ -22,7 +22,7 @@ from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
 
-@each_op(routine=lambda op: not is_costly(op))
+@each_op(quick=is_sample)
 def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkeypatch):
     driver = StubDriver()
     monkeypatch.setattr(torch.cuda, "device", driver.switch_to)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import each_op
+from tests.support import each_op, has_matmul
 from tkernels.launcher.execute import recording
 from tkernels.launcher.kernel import plan
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem
@@ -24,7 +24,7 @@ def test_a_plan_is_frozen_and_reused():
         chosen.grid = (1,)
 
 
-@each_op(lambda op: not op.schedule)
+@each_op(lambda op: not has_matmul(op))
 @given(data=st.data())
 def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]

@@ -30,3 +30,9 @@ def launch_copy(source, destination, programs=1, count=16, read_step=16, write_s
 def apply(left, right, out, FUNCTION: tl.constexpr, COUNT: tl.constexpr):
     lane = tl.arange(0, COUNT)
     tl.store(out + lane, FUNCTION(tl.load(left + lane), tl.load(right + lane)))
+
+
+@triton.jit
+def add_atomically(values, COUNT: tl.constexpr):
+    lane = tl.arange(0, COUNT)
+    tl.atomic_add(values + lane, lane.to(values.dtype.element_ty))

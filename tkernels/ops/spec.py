@@ -101,8 +101,9 @@ class Op:
         options: Values for the property tests to draw. Each is exact in every type, so that the oracle has the
             same kinks and thresholds.
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
-        routine_cases: For kernels that are slow to interpret and compile, how many of the cases every test run
-            covers. The others are left to the exhaustive run. None means all, and 0 suits a variant of another op.
+        traits: What sets the op apart for the tests. "matmul": its kernels run between matrix products.
+            "per image": its element is an image of a ragged batch. "variant": it runs another op's kernels with
+            one constant changed.
         peers: Other implementations to time, each as a function that imports and returns it.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
@@ -124,7 +125,7 @@ class Op:
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
-    routine_cases: int | None = None
+    traits: tuple[Literal["matmul", "per image", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
     schedule: Callable[[Arguments], str] | None = None

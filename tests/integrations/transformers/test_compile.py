@@ -5,7 +5,7 @@ import torch
 
 from tests.integrations.transformers.support import VOCABULARY, assert_same_step, batch, pair
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

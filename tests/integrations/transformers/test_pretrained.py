@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tests.integrations.transformers.support import step, transformers, with_patched_copy
 from tests.test_package import python
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.slow
 
 MODEL = "distilbert/distilgpt2"
 

@@ -35,7 +35,7 @@ def test_a_wrong_loss_fails_the_survey(monkeypatch, tmp_path):
     assert "1 differ" in page
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_nine_in_ten_model_types_are_fused_and_none_differs(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path)
     known, run, fused = map(

@@ -24,7 +24,7 @@ def sketch(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta"), torch.empty(shape[:1] + shape[2:], device="meta").long()
 
 
-@pytest.mark.parametrize("classes", [1000, 32768, 50257, pytest.param(128256, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("classes", [1000, 32768, 50257, pytest.param(128256, marks=pytest.mark.slow)])
 def test_bytes_and_launches(interpreted, classes):
     input, target, upstream = normal(2, classes, dtype=torch.bfloat16), labels((2,), classes), torch.tensor(0.3)
     # Two rows are to this GPU what hundreds are to a real one.
@@ -63,7 +63,7 @@ def test_a_shifted_slice_of_an_odd_vocabulary_keeps_wide_accesses(interpreted):
     assert (backward.loads[128], backward.stores[128], backward.spill_bytes) == (2, 2, 0)
 
 
-@pytest.mark.parametrize("smoothing", [0.0, pytest.param(0.1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("smoothing", [0.0, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing):
     forward, *_ = launches(*sketch(4096, 50257), label_smoothing=smoothing)
     loop = compile_launch(forward, "sm_90").busiest_loop
@@ -71,7 +71,7 @@ def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing
     assert sum(opcode.startswith("MUFU.EX2") for opcode in loop) == 16 + 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @each_dtype
 def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, dtype):
     input, target = sketch(4096, 50257, dtype=dtype)
@@ -79,7 +79,7 @@ def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, 
     assert {compile_launch(launch, "sm_90").spill_bytes for launch in found} == {0}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("turn", "shape"),
     list(enumerate([(4097, 32000), (2**20 + 1, 10), (9, 262145), (4097, 8191), (9, 21, 513, 513), (3, 150, 128, 128)])),

@@ -169,7 +169,7 @@ def test_a_group_keeps_its_ranks_apart_from_the_others(ranks):
         assert_close([found["alone"]], exact({"input": normal(2, 3 + rank)}, target=torch.tensor([0, 0]))[:1])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_both_losses_compile_to_one_graph():
     first, second = on_two_ranks(run_compiled)
     for name in first:

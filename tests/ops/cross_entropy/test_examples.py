@@ -14,7 +14,7 @@ def test_the_digits_example_follows_torchs_loss_curve():
     assert min(map(float, re.findall(r"([\d.]+)%", accuracies))) > 85
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_sharded_example_starts_with_torchrun_and_follows_the_unsplit_loss():
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     output = python(*torchrun, "examples/train_sharded_head.py", GLOO_SOCKET_IFNAME="lo")

@@ -12,7 +12,7 @@ from tkernels.ops.cross_entropy.kernels import schedules
 
 
 def slow(value):
-    return pytest.param(value, marks=pytest.mark.exhaustive)
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def assert_both_ways_exact(backend, input, upstream=0.75, **others):
@@ -84,7 +84,7 @@ def test_logits_that_feed_two_losses_are_unchanged_and_their_gradients_add(backe
     assert_close([grad], [exact({"input": input}, target=first)[1] + exact({"input": input}, 3, target=second)[1]])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_float16_mean_over_more_rows_than_float16_can_count(backend):
     input = torch.zeros(70000, 4, dtype=torch.float16, device=backend.device)
     assert float(tk.cross_entropy(input, labels((70000,), 4, backend.device))) == pytest.approx(math.log(4), rel=1e-6)
@@ -170,7 +170,7 @@ def test_ignored_rows_may_hold_anything_and_a_mean_over_none_is_zero(backend, op
     assert not grad.any()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_schedule_of_options_needs_no_new_graph_for_each_value(backend):
     torch.compiler.reset()
     compiled = torch.compile(tk.cross_entropy, backend="aot_eager", fullgraph=True)
@@ -199,7 +199,7 @@ def test_bad_options_are_named(options, message):
         tk.cross_entropy(**{"input": torch.zeros(2, 3), "target": torch.tensor([0, 1]), **options})
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("turn", "split"),
     [

@@ -41,7 +41,7 @@ def test_checked_bad_input_raises_with_its_value_and_position(loss, fault):
 @pytest.mark.parametrize(
     ("loss", "fault"),
     [
-        pytest.param(loss, fault, id=f"{loss.__name__}-{fault}", marks=[pytest.mark.exhaustive] * ((row + turn) % 2))
+        pytest.param(loss, fault, id=f"{loss.__name__}-{fault}", marks=[pytest.mark.slow] * ((row + turn) % 2))
         for row, loss in enumerate(LOSSES)
         for turn, fault in enumerate(FAULTS)
     ],

@@ -64,7 +64,7 @@ def test_the_logits_are_read_twice_and_ssds_backward_reads_only_the_chosen(inter
     assert 2 * scene.class_logits.nbytes < interpreted.meter.bytes <= passes * scene.class_logits.nbytes
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "dtype"), [(80, torch.bfloat16), (91, torch.float32), (81, torch.float64)])
 @pytest.mark.parametrize("name", ["ssd_loss", "retinanet_loss"])
 def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype):

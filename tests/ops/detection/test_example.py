@@ -6,7 +6,7 @@ import pytest
 from tests.support import ROOT
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_patched_detector_learns_in_step_with_the_stock_one(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["train_detector.py", str(tmp_path / "anchors.png")])
     runpy.run_path(str(ROOT / "examples" / "train_detector.py"), run_name="__main__")

@@ -23,11 +23,11 @@ MATCHERS = {
     "plain": {"rule": "threshold", "background_threshold": 0.4},
 }
 SCENES = ["coco", "coco_unit", "coco_81", "coco_fpn", "ties", "crowded", "empty", "flat", "saturated"]
-each_type = pytest.mark.parametrize("kind", ["f32", pytest.param("f64", marks=pytest.mark.exhaustive)])
+each_type = pytest.mark.parametrize("kind", ["f32", pytest.param("f64", marks=pytest.mark.slow)])
 
 
-def each_case(routine, *others):
-    return pytest.mark.parametrize("case", [routine, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in others)])
+def each_case(quick, *others):
+    return pytest.mark.parametrize("case", [quick, *(pytest.param(x, marks=pytest.mark.slow) for x in others)])
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def test_the_reference_gives_torchvisions_matches_on_every_scene(matcher, kind):
         matched(scene_of(case, TYPES[kind], "cpu"), expected, **MATCHERS[matcher])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "matcher"),
     [*(("ties", matcher) for matcher in MATCHERS), ("coco", "rpn"), ("ssd300", "ssd"), ("retina", "retina")],
@@ -139,7 +139,7 @@ def test_paddles_ssd_loss(backend, case):
         assert_matches_golden(grad_cls, golden["grad_cls"])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_paddle_differs_by_its_cap_on_cross_entropy_and_its_nan_without_a_match(backend):
     golden, loss, _, grad_box = paddle_step(backend, "saturated")
     assert (loss.cpu() > golden["loss"] + 1).all()
@@ -149,7 +149,7 @@ def test_paddle_differs_by_its_cap_on_cross_entropy_and_its_nan_without_a_match(
     assert not loss.any()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_torchvision_differs_by_matching_far_boxes_and_counting_positives_twice(backend):
     far = scene_of("far", torch.float32, backend.device)
     for matcher in ("ssd", "retina"):

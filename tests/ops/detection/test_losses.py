@@ -51,8 +51,8 @@ def mined(backend, scene, **options):
     [
         ([5, 0, 2], 6, 4, torch.float32, 2e-5),
         ([3], 7, 91, torch.float32, 2e-5),
-        pytest.param([9, 1], 21, 3, torch.float64, 1e-11, marks=pytest.mark.exhaustive),
-        pytest.param([1] * 35, 3, 3, torch.float32, 2e-5, marks=pytest.mark.exhaustive),
+        pytest.param([9, 1], 21, 3, torch.float64, 1e-11, marks=pytest.mark.slow),
+        pytest.param([1] * 35, 3, 3, torch.float32, 2e-5, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -228,7 +228,7 @@ def test_a_module_matches_and_then_computes_its_loss(module, loss, matching, opt
     assert all(f"{name}={value!r}" in repr(criterion) for name, value in (matching | (options or {})).items())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_step_from_lists_compiles_whole_and_follows_the_number_of_boxes(kernels):
     def loss(logits, deltas, boxes, labels, anchors):
         return tk.nn.SSDLoss()(logits, deltas, tk.GroundTruth.from_lists(boxes, labels), anchors)

@@ -40,8 +40,8 @@ def greedy_matches(iou, threshold):
         ("threshold", 0.5, 0.4, torch.float32),
         ("low_quality", 0.7, 0.3, torch.float32),
         ("ssd", 0.5, None, torch.float32),
-        pytest.param("low_quality", 0.5, 0.4, torch.float64, marks=pytest.mark.exhaustive),
-        pytest.param("ssd", 0.45, None, torch.float64, marks=pytest.mark.exhaustive),
+        pytest.param("low_quality", 0.5, 0.4, torch.float64, marks=pytest.mark.slow),
+        pytest.param("ssd", 0.45, None, torch.float64, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -64,7 +64,7 @@ def test_indices_equal_torchvisions(backend, rule, threshold, background_thresho
         ("bipartite", [6, 0], 3),
         ("per_prediction", [5], 21),
         pytest.param("bipartite", [5], 1, id="more boxes than anchors"),
-        pytest.param("per_prediction", [70], 8, marks=pytest.mark.exhaustive),
+        pytest.param("per_prediction", [70], 8, marks=pytest.mark.slow),
     ],
 )
 def test_paddles_rules_pair_from_the_highest_iou_down(backend, rule, counts, cells):
@@ -173,8 +173,8 @@ def inexact_instructions(launch):
     ("rule", "dtype"),
     [
         ("low_quality", torch.float32),
-        *(pytest.param(rule, torch.float32, marks=pytest.mark.exhaustive) for rule in RULES if rule != "low_quality"),
-        pytest.param("per_prediction", torch.float64, marks=pytest.mark.exhaustive),
+        *(pytest.param(rule, torch.float32, marks=pytest.mark.slow) for rule in RULES if rule != "low_quality"),
+        pytest.param("per_prediction", torch.float64, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -182,14 +182,14 @@ def test_iou_has_no_fused_multiply_add_and_no_approximate_division(rule, dtype):
     assert [inexact_instructions(launch) for launch in launches(rule, dtype)] == [set()] * len(launches(rule))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_ptx_check_would_notice_fusion():
     (launch,) = launches("threshold")
     fused = launch._replace(arguments={**launch.arguments, "enable_fp_fusion": True})
     assert "fma.rn.f32" in inexact_instructions(fused)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_pairings_threads_wait_for_each_other_between_every_load_and_store():
     """The interpreter has no threads, so only the compiled code can show this."""
     code = compile_launch(launches("bipartite")[-1], "sm_90").text("ttgir")

@@ -73,7 +73,7 @@ def border_points(dtype, seed):
     return a, x, scoring.truth_at(a, x)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @each_function
 @each_precision
 def test_along_the_borders(backend, name, dtype, seed):

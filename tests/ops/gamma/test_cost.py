@@ -75,7 +75,7 @@ def float64_launch(function, inputs):
     ("function", "inputs"),
     [
         (tk.log_gammaincc, lambda tensor: (tensor, 0.1)),
-        pytest.param(tk.gammaincc, lambda tensor: (0.1, tensor), marks=pytest.mark.exhaustive),
+        pytest.param(tk.gammaincc, lambda tensor: (0.1, tensor), marks=pytest.mark.slow),
         (tk.gamma_nll_loss, lambda tensor: (tensor, 0.1, 0.3, tensor.bool())),
     ],
     ids=["log_gammaincc", "gammaincc", "gamma_nll_loss"],

@@ -132,5 +132,4 @@ CROSS_ENTROPY = Op(
         *(goal for classes in VOCABULARIES for goal in _goals(f"{classes} classes")),
         Goal("10 classes", "eager", 1 / 1.5, SMALL, clock="wall"),
     ],
-    routine_cases=1,
 )

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.arguments import wide
+from tkernels.ops.blockwise import row_blocks
 from tkernels.ops.cross_entropy import sharding
 from tkernels.ops.cross_entropy.options import Batch
 from tkernels.ops.cross_entropy.reference import adjusted, weigh
 from tkernels.ops.labels import classify
 from tkernels.ops.reduction import reduce
-
-# Logits in a block. A CPU's stay in its cache; other devices want fewer launches.
-CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
 
 
 def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor) -> None:
@@ -81,10 +79,9 @@ def _blocks(batch: Batch) -> Iterator[tuple[slice | EllipsisType, Tensor, Tensor
     options, dtype = batch.options, wide(batch.logits.dtype)
     *_, on_target, spread = options.current
     logits = batch.logits.movedim(options.dim, -1)
-    step = max((CPU_BLOCK if logits.is_cpu else DEVICE_BLOCK) // max(math.prod(logits.shape[1:]), 1), 1)
     classes = torch.arange(batch.classes, device=logits.device)
-    places: list[slice | EllipsisType] = [slice(start, start + step) for start in range(0, len(logits), step)]
-    for rows in places if batch.rows else [...]:
+    places: list[slice | EllipsisType] = [*row_blocks(logits)] if batch.rows else [...]
+    for rows in places:
         masses = (batch.target[rows].long()[..., None] == classes).to(dtype) * on_target + spread
         if batch.weight is not None:
             masses *= batch.weight.to(dtype)

@@ -124,7 +124,7 @@ def _loss_op(function: Callable[..., Tensor], eager: Callable[..., Tensor], mode
         differentiable=("class_logits", "box_deltas"),
         labels=(("matches", BOXES_PER_IMAGE), ("labels", -1)),
         goals=[Goal("from boxes", "torchvision", 10, range(elements, elements + 1))],
-        routine_cases=1,
+        traits=("per image",),
         **fields,
     )
 
@@ -150,7 +150,7 @@ MATCH_BOXES = Op(
     options={"threshold": [0.5, 0.625]},
     flops=lambda arguments: 12 * len(arguments["boxes"]) * arguments["anchors"].shape[-2],
     peers={"torchvision": peers.torchvision_matcher},
-    routine_cases=1,
+    traits=("per image",),
 )
 SSD_LOSS = _loss_op(
     _training_loss(api.ssd_loss, rule="ssd"),

@@ -114,7 +114,7 @@ def _op(function: Callable[..., Tensor], eager: Callable[..., Tensor], **fields:
         "cases": {"mixed": _MIXED},
         "workloads": _workloads("mixed"),
         "differentiable": ("a", "x"),
-        "routine_cases": 0,
+        "traits": ("variant",),
     }
     axes = "the shape to which the arguments broadcast"
     return Op(function, eager, floor_bytes=_floor_bytes, axes=axes, ranks=range(65), **(defaults | fields))
@@ -133,7 +133,7 @@ GAMMAINCC = _op(
         "transition": Case((3, 35), _transition),
         "upper tail": Case((3, 35), _upper_tail),
     },
-    routine_cases=1,
+    traits=(),
     workloads=_workloads("mixed", "transition", "upper tail"),
     goals=[
         goal
@@ -150,7 +150,7 @@ GAMMA_NLL_LOSS = _op(
     fused=api.fused_gamma_nll_loss,
     module=GammaNLLLoss,
     cases={"censored": Case((11, 95), _censored), "shared parameters": Case((5, 67), _shared)},
-    routine_cases=1,
+    traits=(),
     workloads=_workloads("censored"),
     differentiable=("concentration", "rate"),
     labels=(("event", 2),),

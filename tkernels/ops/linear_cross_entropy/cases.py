@@ -137,5 +137,5 @@ LINEAR_CROSS_ENTROPY = Op(
         Goal("large head", "Liger", 1.0, _FULL_SIZE),
         Goal("large head", "torch op", 1.0, _FULL_SIZE),
     ],
-    routine_cases=1,
+    traits=("matmul",),
 )
