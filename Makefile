@@ -2,38 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for the environment, such as exact versions.
 PINS ?=
-# Options that narrow the exhaustive run.
-SELECT ?=
 BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup
+OLDEST = VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*"
+# torch pins its Triton, so the newest release goes in front of that one.
+NEWEST_TRITON = build/newest-triton
 
-# Slow exhaustive tests that say little about a version.
-NEWEST_ONLY = every_configuration or grow_linearly or draws_again or drawn or golden or example or reference \
-	or opcheck or checks_stay or sm_80 or sm_100 or gfx942
-
-.PHONY: demo test test-exhaustive test-oldest test-install rehearse lint
+.PHONY: demo real-batch lint test test-slow test-compiled test-exhaustive test-versions test-oldest \
+	test-newest-triton rehearse rehearse-oldest install install-checked install-oldest install-newest-triton
 
 demo: $(READY)
 	$(BIN)/python examples/train_svm.py
 	$(BIN)/tkernels bench --quick
 
-test: $(READY)
-	$(PYTEST)
-
-test-exhaustive: $(READY)
-	$(PYTEST) -m exhaustive $(SELECT)
-
-test-oldest:
-	$(MAKE) test test-exhaustive rehearse VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*" \
-		SELECT="-k 'not ($(NEWEST_ONLY))'"
-
-test-install:
-	PYTHON=$(PYTHON) scripts/check_install.sh
-
-rehearse: $(READY)
-	for stage in tests sweep bench; do $(BIN)/python -m gpu_visit run $$stage --rehearse --out build/rehearsal || exit; done
+real-batch: $(READY)
+	$(BIN)/python -m scripts.check_real_batch
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -41,7 +26,52 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+test: $(READY)
+	$(PYTEST)
+
+test-slow: $(READY)
+	$(PYTEST) -m "slow and not (exhaustive or compiled)"
+
+test-compiled: $(READY)
+	$(PYTEST) -m "compiled and not exhaustive"
+
+test-exhaustive: $(READY)
+	$(PYTEST) -m exhaustive
+
+test-versions: $(READY)
+	$(PYTEST) -m "versions and not exhaustive"
+
+test-oldest:
+	$(MAKE) test-versions $(OLDEST)
+
+test-newest-triton: $(READY) install-newest-triton
+	PYTHONPATH=$(NEWEST_TRITON) $(PYTEST) -m "versions and not (slow or exhaustive or compiled)" \
+		--ignore=tests/integrations --ignore=tests/contract/test_graphs.py
+
+rehearse: $(READY)
+	for stage in headline tests sweep bench; do \
+		$(BIN)/python -m gpu_visit run $$stage --op hinge_loss --rehearse --out build/rehearsal || exit; \
+	done
+
+rehearse-oldest:
+	$(MAKE) rehearse $(OLDEST)
+
+install: $(READY)
+
+install-checked:
+	PYTHON=$(PYTHON) scripts/check_install.sh $(VENV)
+	$(MAKE) install
+
+install-oldest:
+	$(MAKE) install $(OLDEST)
+
+install-newest-triton: $(NEWEST_TRITON)
+
+$(NEWEST_TRITON): | $(READY)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ triton
+
+# Few of the modules are ever imported, and Python compiles those then.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]" $(PINS:%="%")
+	$(BIN)/python -m pip install --no-compile --editable ".[dev]" $(PINS:%="%")
 	touch $@

@@ -5,6 +5,7 @@ LIBLINEAR solves the same problem by another method, so its optimum checks the l
 """
 
 import torch
+from numpy import ndarray
 from sklearn.datasets import load_breast_cancer
 from sklearn.preprocessing import StandardScaler, add_dummy_feature
 from sklearn.svm import LinearSVC
@@ -13,11 +14,17 @@ from torch import Tensor
 import tkernels as tk
 
 STEPS = 500
+LEARNING_RATE = 0.01
+
+
+def load_table() -> tuple[ndarray, ndarray]:
+    measurements, diagnoses = load_breast_cancer(return_X_y=True)
+    return add_dummy_feature(StandardScaler().fit_transform(measurements)), diagnoses
 
 
 def train(features: Tensor, labels: Tensor) -> Tensor:
     weights = torch.zeros_like(features[0], requires_grad=True)
-    optimizer = torch.optim.SGD([weights], lr=0.01, momentum=0.95, nesterov=True)
+    optimizer = torch.optim.SGD([weights], lr=LEARNING_RATE, momentum=0.95, nesterov=True)
     # The optimum sits on kinks, where the gradient never vanishes, so the step has to.
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1e-3 ** (1 / STEPS))
     for step in range(STEPS):
@@ -40,8 +47,7 @@ def main() -> None:
     where = f"on {torch.cuda.get_device_name()}" if device == "cuda" else "interpreted on the CPU (there is no GPU)"
     print(f"Training a linear SVM through the Triton kernels, {where}")
 
-    measurements, diagnoses = load_breast_cancer(return_X_y=True)
-    table = add_dummy_feature(StandardScaler().fit_transform(measurements))
+    table, diagnoses = load_table()
     features, labels = torch.tensor(table, device=device), torch.tensor(diagnoses, device=device)
     with tk.configure(backend="triton"):
         weights = train(features, labels)

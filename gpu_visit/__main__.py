@@ -1,13 +1,17 @@
+import contextlib
 import signal
+import typing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpu_visit import filing, stages
-from gpu_visit.archive import Archive
+from gpu_visit.archive import Archive, StageName
 from gpu_visit.stand_in import StandIn
+from gpu_visit.wheels import importing_from
 from tkernels.cli.inputs import choose, refuse, refusing
+from tkernels.ops.catalog import OPS
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.rig import local_rig
 
@@ -18,17 +22,25 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 def run(
     stage: Annotated[str, typer.Argument(help=", ".join(stages.STAGES))],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the stage's archive goes.")],
+    op: Annotated[list[str] | None, typer.Option(help="Only this op. May be repeated.")] = None,
+    wheel: Annotated[
+        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A peer, such as Liger. May be repeated.")
+    ] = None,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run on the CPU, with a stand-in clock.")] = False,
 ) -> None:
     """Run one stage. Its archive is brought up to date as it goes."""
-    name = choose("stage", stage, {name: name for name in stages.STAGES})
+    name = choose("stage", stage, {name: name for name in typing.get_args(StageName)})
+    ops = [choose("op", each, OPS) for each in op or OPS]
     rig = StandIn() if rehearse else local_rig()
     if rig is None:
         refuse("there is no GPU; --rehearse runs a stage without one")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(stages.ALARM_SECONDS * (10 if rehearse else 1))
-    with Archive(name, rig, out) as archive:
-        passed = stages.STAGES[name](rig, archive)
+    signal.alarm(stages.STAGES[name].alarm_seconds * (10 if rehearse else 1))
+    with contextlib.ExitStack() as stack:
+        with refusing():
+            stack.enter_context(importing_from(wheel or []))
+            archive = stack.enter_context(Archive(name, rig, out))
+        passed = stages.STAGES[name].run(rig, archive, ops)
     typer.echo(f"Wrote {archive.path}")
     raise typer.Exit(0 if passed else 1)
 

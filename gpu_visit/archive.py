@@ -1,8 +1,8 @@
 """The one file that a stage leaves."""
 
-import hashlib
 import shutil
 import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -14,34 +14,46 @@ from tkernels.perf.rig import Rig
 VERSION = 1
 MANIFEST = "manifest.json"
 
+StageName = Literal["headline", "tests", "sweep", "bench"]
+
 
 @dataclass(frozen=True)
 class Manifest:
     """`source` identifies the code even where the checkout came without its history."""
 
-    stage: Literal["tests", "sweep", "bench"]
+    stage: StageName
     gpu: str
     rehearsal: bool
     source: str
     versions: dict[str, str]
 
 
-def source_digest() -> str:
-    files = sorted((provenance.CHECKOUT / "tkernels").rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+def unpack(path: Path, folder: Path) -> Manifest:
+    try:
+        with zipfile.ZipFile(path) as packed:
+            packed.extractall(folder)
+        return _stored.load(folder / MANIFEST, VERSION, Manifest)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is not a stage's archive: {error}") from None
 
 
 class Archive:
-    """A folder to work in, which `save` packs. It is packed once more at the end, however the stage ends."""
+    """A folder to work in, which `save` packs. It is packed once more at the end, however the stage ends.
 
-    def __init__(self, stage: str, rig: Rig, out: Path) -> None:
+    `earlier` is a folder with what the archive held before, if anything.
+    """
+
+    def __init__(self, stage: StageName, rig: Rig, out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         self.path = out / f"{stage}.zip"
         self._scratch = Path(tempfile.mkdtemp())
-        self.folder = self._scratch / stage
+        self.folder, self.earlier = self._scratch / stage, self._scratch / "earlier"
         self.folder.mkdir()
-        manifest = Manifest(stage, rig.gpu.name, rig.device.type != "cuda", source_digest(), provenance.versions())  # type: ignore[arg-type]
-        _stored.write(self.folder / MANIFEST, VERSION, manifest)
+        if self.path.exists():
+            unpack(self.path, self.earlier)
+        rehearsal = rig.device.type != "cuda"
+        self.manifest = Manifest(stage, rig.gpu.name, rehearsal, provenance.source_digest(), provenance.versions())
+        _stored.write(self.folder / MANIFEST, VERSION, self.manifest)
 
     def __enter__(self) -> Self:
         self.save()

@@ -81,4 +81,6 @@ class StandIn(Rig):
         with recording() as launches:
             arguments[0]()
         milliseconds = (3 + sum(map(self.made_up_us, launches))) / 1e3
-        return [milliseconds * (0.99 + 0.02 * quantile) for quantile in options["quantiles"]]
+        # As many samples as Triton would take, up to a number that is enough for quantiles.
+        count = min(max(int(options["rep"] / milliseconds), 1), 21)
+        return [milliseconds * (0.99 + 0.001 * index) for index in range(count)]

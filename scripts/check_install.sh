@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# Install the working tree as a user would, from a wheel and from a git URL, in a clean environment outside it.
+# Build a wheel of the working tree from a git URL, install it as a user would into a new environment, and use it.
+# The environment is made afresh at the path given, and is left with the dependencies alone.
 set -euo pipefail
 tree=$(cd "$(dirname "$0")/.." && pwd)
+environment=$(realpath "${1:?give a folder for the environment}")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
@@ -13,11 +15,21 @@ git -C source --work-tree="$tree" add --all
 git -C source -c user.name=check -c user.email= commit --quiet --message "The working tree"
 url=git+file://$scratch/source
 
-"${PYTHON:-python3}" -m venv environment
-PATH=$scratch/environment/bin:$PATH
+if [ -e "$environment" ] && [ ! -f "$environment/pyvenv.cfg" ]; then
+    echo "$environment is not a virtual environment, and would be overwritten" >&2
+    exit 2
+fi
+"${PYTHON:-python3}" -m venv --clear "$environment"
+PATH=$environment/bin:$PATH
+pip wheel --quiet --no-deps --wheel-dir wheels "$url"
+pip install --quiet --no-compile wheels/*.whl
 
 use_the_ops() {
     TKERNELS_BACKEND=$1 python - <<'PYTHON'
+import os, sys
+
+if os.environ["TKERNELS_BACKEND"] == "auto":
+    sys.modules["triton"] = None
 import torch, tkernels as tk
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
@@ -30,22 +42,12 @@ for op in OPS.values():
 PYTHON
 }
 
-use_everything() {
-    use_the_ops triton
-    tkernels bench cross_entropy --quick --out "$1"
-    tkernels plot "$1/results.json"
-    tkernels tune --recipe recipe.toml --target sm_90 --out "$1/screened"
-}
-
-printf 'ops = ["mean"]\nshapes = [[4096]]\n' >recipe.toml
-pip wheel --quiet --no-deps --wheel-dir wheels "$url"
-pip install --quiet wheels/*.whl
-use_everything from-wheel
+use_the_ops triton
+use_the_ops auto
+tkernels bench mean --quick --out report
+tkernels plot report/results.json
+printf 'ops = ["target_assign"]\nshapes = [[2, 64, 4]]\n' >recipe.toml
+tkernels tune --recipe recipe.toml --target sm_90 --out screened
 
 pip uninstall --quiet --yes tkernels
-pip install --quiet "$url"
-use_everything from-git
-
-pip uninstall --quiet --yes triton
-use_the_ops auto
-echo "The wheel and the git URL install and work, and so does the reference without Triton."
+echo "The wheel installs and works, and so does its reference without Triton."

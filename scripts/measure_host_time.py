@@ -64,7 +64,7 @@ def replay(launches: Sequence[Launch], scratch: Sequence[Tensor]) -> None:
     for tensor in scratch:
         torch.empty_like(tensor)
     for launch in launches:
-        launch.kernel.function[launch.plan.grid](**launch.arguments, **launch.plan.keywords)
+        launch.kernel.function[launch.plan.grid](**launch.keywords)
 
 
 def measure(op: Op, shape: tuple[int, ...], driver: StubDriver) -> tuple[float, float]:

@@ -1,4 +1,6 @@
+import contextlib
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,7 +9,8 @@ from hypothesis import HealthCheck, settings
 os.environ.pop("TRITON_INTERPRET", None)
 
 import tkernels as tk
-from tests.support import BACKENDS, Backend
+from tests.emulator import adapter
+from tests.support import BACKENDS, EMULATED, Backend
 
 settings.register_profile(
     "seeded",
@@ -28,6 +31,9 @@ def pytest_collection_modifyitems(items):
         ]
         if on_cuda:
             item.add_marker(pytest.mark.gpu)
+        # These lean on Triton's private names.
+        if item.path.parent.name in ("launcher", "offline"):
+            item.add_marker(pytest.mark.versions)
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +43,18 @@ def own_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "empty-cache"))
 
 
+@contextlib.contextmanager
+def _running(name):
+    """The emulator brings its own poison for unwritten memory."""
+    if name == "interpreted" and EMULATED:
+        with mock.patch("tkernels.offline.meter.PoisonedMemory", adapter.Poisoning), adapter.executing(EMULATED):
+            yield
+    else:
+        yield
+
+
 def _use(name):
-    with tk.configure(backend="reference" if name == "reference" else "triton", check=False):
+    with tk.configure(backend="reference" if name == "reference" else "triton", check=False), _running(name):
         yield Backend(name)
 
 
@@ -56,4 +72,6 @@ def kernels(request):
 
 @pytest.fixture
 def interpreted():
-    yield from _use("interpreted")
+    """The interpreter itself, whose accesses the meter can count."""
+    with tk.configure(backend="triton", check=False):
+        yield Backend("interpreted")

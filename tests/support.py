@@ -1,4 +1,5 @@
 import inspect
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from tkernels.ops.spec import Sampler
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["interpreted", "cuda"] if torch.cuda.is_available() else ["interpreted"]
+# How approximate instructions err, if the "interpreted" backend is to run the kernels' PTX instead.
+EMULATED = os.environ.get("EMULATE")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
@@ -35,6 +38,11 @@ def is_loss(op):
 
 def has_normalizer(op):
     return "normalizer" in inspect.signature(op.function).parameters
+
+
+def most_elements(op):
+    """For a shape that a test makes up. An op that caps its counted benchmark is slow to interpret, or to judge."""
+    return 1500 if all(workload.most_counted is not None for workload in op.workloads) else 20000
 
 
 def every(op):
@@ -149,9 +157,14 @@ class Backend:
         return self.run(step)
 
 
+def eager_value(op, arguments):
+    """By way of the CPU, which has ops in types that CUDA lacks, such as torch.igammac in 16 bits."""
+    return op.eager(**map_tensors(torch.Tensor.cpu, arguments)).to(arguments[op.lead].device)
+
+
 def filled_like_value(op, arguments, number):
     """An upstream gradient that is one number, expanded."""
-    value = op.eager(**arguments)
+    value = eager_value(op, arguments)
     return torch.tensor(number, device=value.device).expand_as(value)
 
 
@@ -159,7 +172,7 @@ def upstream_for(op, arguments):
     """Not 1, and different for each element."""
     if not op.differentiable:
         return None
-    value = op.eager(**arguments)
+    value = eager_value(op, arguments)
     return Sampler(torch.bfloat16, value.device, seed=1).uniform(value.shape, 0.5, 2).to(value.dtype)
 
 
@@ -187,23 +200,27 @@ def torch_error(op, arguments, upstream, dtype, index, wanted):
     return (result.double() - wanted).norm().nan_to_num(0, 0)
 
 
-def floor_ulps(op, dtype):
-    """The gamma ops are exp(y) times a sum, and one rounding of y costs them |y| ulp of their arithmetic's type."""
-    return 8 if op.name in ORACLES and dtype.itemsize >= 4 else 2
+def floor_ulps(op, dtype, approximate):
+    """The gamma ops are exp(y) times a sum, and one rounding of y costs them |y| ulp of their arithmetic's type.
+
+    A GPU's `approximate` exponential and division, which float32 uses, may each be 2 ulp off.
+    """
+    return 8 if op.name in ORACLES and dtype.itemsize >= 4 else 3 if approximate and dtype == torch.float32 else 2
 
 
-def assert_accurate(op, arguments, upstream, actual):
-    """Against float64, by relative norm: within twice torch's error in the same type, or a few ulp."""
+def errors_and_limits(op, arguments, upstream, actual, approximate):
+    """Each result's error against float64 by relative norm, and its limit: twice torch's in that type, or a few ulp."""
     exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
     for index, (got, wanted) in enumerate(zip(actual, exact, strict=True)):
         got = got.cpu()
         assert got.shape == wanted.shape
         if not got.is_floating_point():
-            assert torch.equal(got, wanted)
+            yield float(not torch.equal(got, wanted)), 0.0
             continue
         # Where the truth is 0, as off a label, no tolerance applies.
         assert not got[wanted == 0].any()
-        floor = floor_ulps(op, got.dtype) * torch.finfo(got.dtype).eps * wanted.double().norm()
+        info, size = torch.finfo(got.dtype), float(wanted.double().norm())
+        floor = floor_ulps(op, got.dtype, approximate) * info.eps * size
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
         dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
@@ -211,8 +228,14 @@ def assert_accurate(op, arguments, upstream, actual):
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
             allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
         # A gradient that is subnormal in its type can be no closer than half a step of that type.
-        allowed += torch.finfo(got.dtype).smallest_normal * torch.finfo(got.dtype).eps * got.numel() ** 0.5 / 2
-        assert (got.double() - wanted).norm() <= allowed
+        allowed += info.smallest_normal * info.eps * got.numel() ** 0.5 / 2
+        yield float((got.double() - wanted).norm()) / (size or 1), float(allowed) / (size or 1)
+
+
+def assert_accurate(op, arguments, upstream, actual, approximate=False):
+    approximate = approximate or actual[0].is_cuda or EMULATED
+    for error, limit in errors_and_limits(op, arguments, upstream, actual, approximate):
+        assert error <= limit
 
 
 def assert_step_accurate(backend, op, arguments):

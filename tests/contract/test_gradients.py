@@ -8,6 +8,7 @@ from tests.support import (
     assert_accurate,
     each_case,
     each_op,
+    eager_value,
     filled_like_value,
     has_matmul,
     is_detection,
@@ -41,7 +42,7 @@ def test_expanded_upstream(backend, op, case):
 def test_float16_loss_scale_neither_overflows_nor_underflows(backend, op):
     arguments = backend.arguments(plainest(op), torch.float16)
     # A value that is not yet a scalar gets its share of a scaled mean.
-    share = 65536.0 / op.eager(**arguments).numel()
+    share = 65536.0 / eager_value(op, arguments).numel()
     scale = filled_like_value(op, arguments, share)
     value, *grads = backend.run(op.fused, **arguments, grad_output=share)
     assert_accurate(op, arguments, scale, (value, *grads))
@@ -122,7 +123,7 @@ def test_value_may_be_changed_in_place(backend, op):
 @each_op(lambda op: op.differentiable and not has_matmul(op))
 def test_no_gradient_is_paid_for_unless_required(kernels, op):
     arguments = kernels.arguments(plainest(op))
-    allowed = op.eager(**arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
+    allowed = eager_value(op, arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
     if is_detection(op):
         # Mining needs three floats and a flag for each anchor, which is less than the smaller gradient.
         allowed = arguments["box_deltas"].nbytes

@@ -72,7 +72,7 @@ def last_programs(interpreted, monkeypatch):
             lambda self, axis: scalar(grid[axis] - part[axis] + self.grid_idx[axis]),
         )
         with Trace(launch.kernel.name, launch.tensors).watching():
-            interpret(launch.kernel.function, part, {**launch.arguments, **launch.plan.keywords})
+            interpret(launch.kernel.function, part, launch.keywords)
 
     with executing_with(execute):
         yield

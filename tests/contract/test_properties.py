@@ -15,6 +15,7 @@ from tests.support import (
     is_detection,
     is_loss,
     map_tensors,
+    most_elements,
     plainest,
     tier,
     upstream_for,
@@ -23,11 +24,6 @@ from tkernels.offline.meter import Meter
 from tkernels.ops.spec import Sampler
 
 SIZES = [1, 2, 3, 8, 17, 64, 67, 260]
-
-
-def most_elements(op):
-    """An op that caps the size of its counted benchmark is slow to interpret."""
-    return 1500 if any(workload.most_counted is not None for workload in op.workloads) else 20000
 
 
 def draw_arguments(draw, op, device):

@@ -1,4 +1,4 @@
-"""What only a GPU can prove. Without one, these run on the stand-in, which proves just that they can run."""
+"""What only a GPU can prove. A rehearsal runs these on the stand-in, which proves just that they can run."""
 
 import functools
 import math
@@ -7,19 +7,10 @@ import pytest
 import torch
 
 import tkernels as tk
-from gpu_visit.stand_in import StandIn
 from tests.support import assert_accurate, each_case, each_op, has_matmul, is_detection, is_loss, plainest, upstream_for
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
-from tkernels.perf.rig import local_rig
-
-
-@pytest.fixture
-def rig():
-    chosen = local_rig() or StandIn()
-    with chosen.session(), tk.configure(backend="triton", check=False):
-        yield chosen
 
 
 def prepared(rig, op, case, dtype=torch.float32):

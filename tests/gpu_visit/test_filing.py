@@ -11,6 +11,7 @@ import torch
 from gpu_visit import filing, stages
 from gpu_visit.archive import Archive
 from gpu_visit.stand_in import STAND_IN, StandIn
+from gpu_visit.testing import Step, run_logged
 from tests.support import ROOT
 from tkernels.launcher import tables
 from tkernels.launcher.plan import Gpu
@@ -28,12 +29,12 @@ def no_plots(monkeypatch):
 
 def archive_of(stage, rig, out, gpu=CARD.gpu.name):
     with Archive(stage, rig, out) as archive:
-        if stage == "tests":
+        if stage in ("tests", "headline"):
             (archive.folder / "tests.md").write_text("passed")
-        elif stage == "bench":
+        if stage in ("bench", "headline"):
             report = Report.load(ROOT / "tests" / "stored" / "results-1.json")
             dataclasses.replace(report, gpu=gpu, commit=None).save(archive.folder / "results.json")
-        else:
+        if stage == "sweep":
             record = Record.load(ROOT / "tests" / "stored" / "sweep-1.json")
             record.gpu, record.outcomes[0].winner = gpu, 1
             (archive.folder / "record").mkdir()
@@ -41,15 +42,13 @@ def archive_of(stage, rig, out, gpu=CARD.gpu.name):
     return archive.path
 
 
-def test_archives_land_in_their_three_places(tmp_path):
+def test_archives_land_in_their_places(tmp_path):
     archives = [archive_of(stage, CARD, tmp_path / "out") for stage in stages.STAGES]
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["bench.zip", "sweep.zip", "tests.zip"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(f"{x}.zip" for x in stages.STAGES)
     filing.file_all(archives, tmp_path)
-    assert {path.name for path in (tmp_path / "perf_reports" / "test-card-1").iterdir()} == {
-        "README.md",
-        "results.json",
-        "tests.md",
-    }
+    reports, files = tmp_path / "perf_reports" / "test-card-1", {"README.md", "results.json", "tests.md"}
+    assert {path.name for path in reports.iterdir()} == {*files, "headline"}
+    assert {path.name for path in (reports / "headline").iterdir()} == files
     assert Report.load(tmp_path / "perf_reports" / "test-card-1").commit == provenance.commit()
     (outcome,) = Record.load(tmp_path / "autotune" / "test-card-1" / "sweep.json").outcomes
     (table,) = (tmp_path / tables.SHIPPED.relative_to(ROOT)).iterdir()
@@ -88,4 +87,11 @@ def test_a_stage_that_dies_leaves_its_archive_and_an_empty_one_is_refused(tmp_pa
 )
 def test_a_test_step_that_goes_wrong_is_reported(tmp_path, command, seconds, verdict):
     with Archive("tests", CARD, tmp_path) as archive:
-        assert stages._run_logged(command, {}, seconds, archive, "step") == verdict
+        assert run_logged(Step("step", command, seconds), archive) == verdict
+
+
+def test_a_file_that_is_no_archive_is_not_overwritten(tmp_path):
+    (tmp_path / "bench.zip").write_text("mine")
+    with pytest.raises(ValueError, match=r"bench\.zip is not a stage's archive"):
+        Archive("bench", CARD, tmp_path)
+    assert (tmp_path / "bench.zip").read_text() == "mine"

@@ -19,6 +19,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) ANSWER(value, 48 * 1024)
 CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr pointer)
     ANSWER((CUdeviceptr *)data, pointer)
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) ANSWER(status, CU_STREAM_CAPTURE_STATUS_NONE)
 
 CUresult cuModuleUnload(CUmodule module) { return CUDA_SUCCESS; }
 

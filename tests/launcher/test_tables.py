@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import warnings
 
@@ -6,16 +7,23 @@ import torch
 import triton
 
 import tkernels as tk
+from tests.cli.support import tkernels
+from tests.support import plainest
 from tkernels.blocks import numerics
 from tkernels.launcher import tables
 from tkernels.launcher.execute import recording
+from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.kernel import Kernel, override, plan, table_key
 from tkernels.launcher.plan import H100, Gpu, Problem
 from tkernels.launcher.schedules import config
+from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge import kernels
 from tkernels.ops.hinge.kernels import HINGE
+from tkernels.ops.spec import Sampler
+from tkernels.perf.launches import launches_of
 
 PROBLEM = Problem((10**6,), torch.float32, "forward")
+META = Sampler(torch.float32, "meta")
 FILE = "nvidia-h100-80gb-hbm3.json"
 
 
@@ -77,23 +85,48 @@ def test_an_op_launches_with_the_stored_configuration(store, interpreted):
     assert (launches[0].plan.grid, launches[0].plan.keywords["num_warps"]) == ((74,), 8)
 
 
-def test_an_entry_serves_its_bucket_and_its_gpu_only(store):
+def test_an_entry_serves_its_gpu_only(store):
     store("user", table(4096))
-    sizes = [2**19, 2**19 + 1, 2**20, 2**20 + 1]
-    assert [chosen(PROBLEM._replace(shape=(size,)))[0] == "user cache" for size in sizes] == [
-        False,
-        True,
-        True,
-        False,
-    ]
     assert chosen(gpu=Gpu("NVIDIA H200", 132))[0] == "heuristic"
+
+
+def test_the_exact_entry_comes_first_then_another_tritons_then_the_nearest_rows(store):
+    def origin(*tables):
+        entries = [entry for each in tables for entry in json.loads(each)["entries"]]
+        store("shipped", json.dumps({"version": 1, "entries": entries}).encode())
+        result = plan(HINGE, PROBLEM, H100)
+        return result.origin, result.config.kwargs["BLOCK"]
+
+    far, near = table(1024, bucket=[2**26]), table(2048, bucket=[2**18], triton="2.0")
+    assert origin(far) == ("shipped table (bucket [67108864])", 1024)
+    assert origin(far, near) == ("shipped table (Triton 2.0, bucket [262144])", 2048)
+    assert origin(far, near, table(4096, triton="2.0")) == ("shipped table (Triton 2.0)", 4096)
+    store("user", table(1024, triton="2.0"))
+    assert origin(far, near, table(4096, triton="2.0")) == ("user cache (Triton 2.0)", 1024)
+    assert origin(far, near, table(8192)) == ("shipped table", 8192)
+
+
+def test_work_for_one_program_borrows_from_no_other_size(store):
+    store("user", table(1024))
+    assert [chosen(PROBLEM._replace(shape=(size,)))[0] for size in (8192, 8193)] == ["heuristic", "user cache"]
+
+
+def test_explain_says_which_entry_serves_and_other_classes_get_none(store):
+    def explained(shape):
+        return tkernels("explain", "nll_loss", "--shape", shape).output
+
+    launch = dict(launches_of(OPS["nll_loss"], plainest(OPS["nll_loss"]).make(META, (4096, 1000))))["backward"]
+    entry = table_key(launch.kernel, launch.plan.problem)._replace(triton="2.0")._asdict()
+    store("shipped", json.dumps({"version": 1, "entries": [entry | {"config": launch.plan.keywords}]}).encode())
+    assert "shipped table (Triton 2.0)" in explained("4000,1001")
+    assert "shipped table (Triton 2.0, bucket [4096, 1024])" in explained("300,1000")
+    assert "shipped table" not in explained("4096,2000")
 
 
 @pytest.mark.parametrize(
     "change",
     [
         {"fingerprint": "0"},
-        {"triton": "2.0"},
         {"dtype": "float16"},
         {"variant": "gradient"},
         {"config": {"BLOCK": 3}},
@@ -118,6 +151,7 @@ def test_a_table_saved_on_windows_reads_the_same(store, encoding):
         (b'{"version": 1, "entr', "Unterminated string"),
         (b'{"version": 2}', "format version is 2, and this release reads 1"),
         (b'{"version": 1, "entries": [{}]}', "lacks the field 'kernel'"),
+        (table(4096, bucket=["many"]), "cannot be interpreted as an integer"),
         (b"[]", "no format version"),
     ],
 )
@@ -134,3 +168,39 @@ def test_the_fingerprint_covers_the_device_functions_that_a_kernel_calls(monkeyp
     assert Kernel(HINGE.function, HINGE.schedule).fingerprint == HINGE.fingerprint
     monkeypatch.setattr(kernels, "at_least", triton.jit(numerics.divide.fn))
     assert Kernel(HINGE.function, HINGE.schedule).fingerprint != HINGE.fingerprint
+
+
+SOURCE = """
+import triton
+import triton.language as tl
+
+STEP = tl.constexpr(2)
+
+@triton.jit
+def twice(x):
+    return STEP * x
+
+def kernel(out, LANES: tl.constexpr):
+    first, second = [twice(lane) for lane in (0, 1)]
+    tl.store(out, first - second, None)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("", "", True),
+        ("    return", "    # A comment.\n    return", True),
+        ("    first,", '    """A docstring."""\n\n    first,', True),
+        ("(out, first", "(\n        out,  first", True),
+        ("first - second", "second - first", False),
+        ("STEP * x", "STEP + x", False),
+        ("constexpr(2)", "constexpr(2.0)", False),
+        (", None)", ", False)", False),
+    ],
+)
+def test_the_fingerprint_is_of_the_code_alone_under_any_python(tmp_path, old, new, same):
+    (tmp_path / "toy.py").write_text(SOURCE.replace(old, new, 1))
+    toy = importlib.util.module_from_spec(importlib.util.spec_from_file_location("toy", tmp_path / "toy.py"))
+    toy.__spec__.loader.exec_module(toy)
+    assert (fingerprint(toy.kernel) == "05c3a2bf8f5d1806") == same

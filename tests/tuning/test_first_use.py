@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels as tk
 from gpu_visit.stand_in import STAND_IN, StandIn
@@ -114,3 +115,28 @@ def test_looking_at_a_call_never_swallows_another_threads_launches(interpreted):
         thread.start()
         thread.join()
     assert (results, launches) == ([1], [])
+
+
+def test_a_bucket_that_only_borrows_an_entry_is_tuned_too(rig):
+    loss(20_000)
+    assert planned(40_000).origin == "user cache (bucket [32768])"
+    loss(40_000)
+    assert planned(40_000).origin == "user cache"
+
+
+class RealProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.aten.mm.out and not args[0].is_meta
+        return op(*args, **(kwargs or {}))
+
+
+def test_a_new_token_count_runs_the_linear_losss_products_once(rig):
+    def products_for(tokens):
+        with RealProducts() as products:
+            tk.linear_cross_entropy(torch.ones(tokens, 4), torch.ones(8, 4), torch.zeros(tokens, dtype=torch.long))
+        return products.count
+
+    products_for(5)
+    assert products_for(6) == 1

@@ -54,7 +54,7 @@ def _describe(launch: "Launch", target: str | None) -> dict[str, object]:
         "kernel": launch.kernel.name,
         "grid": str(launch.plan.grid),
         "configuration": " ".join(f"{name}={value}" for name, value in settings.items()),
-        "source": launch.plan.source,
+        "source": launch.plan.origin,
         "bytes": launch.least_bytes,
     }
     if target is None:

@@ -23,6 +23,11 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
     @property
+    def keywords(self) -> dict[str, Any]:
+        """All that Triton is given. Its own default for fusing a product with a sum changes between releases."""
+        return {"enable_fp_fusion": True, **self.arguments, **self.plan.keywords}
+
+    @property
     def tensors(self) -> dict[str, torch.Tensor]:
         leading = {name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()}
         return {name: value for name, value in leading.items() if isinstance(value, torch.Tensor)}
@@ -48,7 +53,7 @@ def run_on_device(launch: Launch) -> None:
     elif kind in ("cpu", "cuda"):
         from tkernels.offline.interpreter import interpret
 
-        interpret(launch.kernel.function, launch.plan.grid, {**launch.arguments, **launch.plan.keywords})
+        interpret(launch.kernel.function, launch.plan.grid, launch.keywords)
     elif kind != "meta":
         raise ValueError(f"the 'triton' backend takes GPU or CPU tensors; got a tensor on {launch.device}")
 

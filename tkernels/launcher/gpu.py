@@ -21,12 +21,12 @@ Getter = Callable[[dict[str, Any]], Sequence[Any]]
 
 def run_on_gpu(launch: "Launch") -> None:
     """Triton takes longer to find a binary than a small kernel takes to run, so a plan remembers what it found."""
-    kernel, plan, device, arguments = launch
+    kernel, plan, device, _ = launch
     # Triton takes the current device and its current stream, wherever the tensors are.
     if device.index != torch.cuda.current_device():
         with torch.cuda.device(device.index):
             return run_on_gpu(launch)
-    named = arguments | plan.keywords
+    named = launch.keywords
     in_order, constants, variables = _getters(kernel)
     key = (kernel, device.index, constants(named), *_traits(variables(named)))
     if run := plan.binaries.get(key):

@@ -1,8 +1,7 @@
 """A Triton kernel together with everything needed to plan it."""
 
 import functools
-import hashlib
-import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import triton
 
 from tkernels.launcher import tables
 from tkernels.launcher.execute import Launch, execute
+from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Plan, Problem, Source, gpu_for
 
 
@@ -42,8 +42,7 @@ class Kernel:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with the source of the kernel or of any device function or constant that it uses."""
-        return hashlib.sha256("".join(_sources(self.function.fn, set())).encode()).hexdigest()[:16]
+        return fingerprint(self.function.fn)
 
     def plan(self, problem: Problem, device: torch.device) -> Plan:
         return plan(self, problem, gpu_for(device))
@@ -59,11 +58,11 @@ _choosers: list[Chooser] = []
 
 @functools.lru_cache(maxsize=4096)
 def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
-    config, source = _choose_config(kernel, problem, gpu)
+    config, source, borrowed = _choose_config(kernel, problem, gpu)
     grid = kernel.schedule.grid(problem, config, gpu)
     if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
         raise ValueError(f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}")
-    return Plan(grid, config, source, problem)
+    return Plan(grid, config, source, problem, borrowed)
 
 
 @contextmanager
@@ -88,26 +87,18 @@ def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
     return tables.Key(kernel.name, kernel.fingerprint, release, dtype, problem.variant, problem.bucket)
 
 
-def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source]:
+def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source, str]:
     for chooser in reversed(_choosers):
         if config := chooser(kernel, problem, gpu):
-            return config, "override"
-    for source, path in tables.search_path(gpu):
-        if table := tables.read(path):
-            stored = table.get(table_key(kernel, problem), {}).get("config")
+            return config, "override", ""
+    schedule, heuristic = kernel.schedule, kernel.schedule.heuristic(problem, gpu)
+    if any(tables.read(path) for _, path in tables.search_path(gpu)):
+        key = table_key(kernel, problem)
+        # One program needs no second launch. What won at a larger size could split the work, and lose that.
+        is_small = math.prod(schedule.grid(problem, heuristic, gpu)) <= 1
+        for source, found, entry in tables.nearest_first(key, gpu, other_rows=not is_small):
             # Only the search space is known to be correct, so an entry outside it is stale.
-            for config in kernel.schedule.space:
-                if config.all_kwargs() == stored:
-                    return config, source
-    return kernel.schedule.heuristic(problem, gpu), "heuristic"
-
-
-def _sources(function: Any, seen: set[Any]) -> Iterator[str]:
-    seen.add(function)
-    yield inspect.getsource(function)
-    for name in function.__code__.co_names:
-        value = function.__globals__.get(name)
-        if isinstance(value, triton.language.constexpr):
-            yield repr(value)
-        elif isinstance(value, triton.KernelInterface) and value.fn not in seen:
-            yield from _sources(value.fn, seen)
+            for config in schedule.space:
+                if config.all_kwargs() == entry.get("config"):
+                    return config, source, found.difference_from(key)
+    return heuristic, "heuristic", ""

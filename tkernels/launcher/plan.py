@@ -44,10 +44,17 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """`borrowed` says how the table's entry differs from the problem's own key, if it does."""
+
     grid: Grid
     config: triton.Config
     source: Source
     problem: Problem
+    borrowed: str = ""
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source} ({self.borrowed})" if self.borrowed else self.source
 
     @functools.cached_property
     def keywords(self) -> dict[str, int]:

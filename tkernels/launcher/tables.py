@@ -4,6 +4,7 @@ A table only buys speed. So one that cannot be read or written costs a single wa
 """
 
 import functools
+import operator
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -28,6 +29,10 @@ class Key(NamedTuple):
     variant: str
     bucket: tuple[int, ...]
 
+    def difference_from(self, other: "Key") -> str:
+        triton = [f"Triton {self.triton}"] * (self.triton != other.triton)
+        return ", ".join(triton + [f"bucket {list(self.bucket)}"] * (self.bucket != other.bucket))
+
 
 # The fields of a Key, "config", and whatever else the writer knew.
 Entry = Mapping[str, Any]
@@ -42,6 +47,27 @@ def user_table(gpu: Gpu) -> Path:
 
 def search_path(gpu: Gpu) -> list[tuple[Source, Path]]:
     return [("user cache", user_table(gpu)), ("shipped table", SHIPPED / f"{gpu.slug}.json")]
+
+
+def nearest_first(key: Key, gpu: Gpu, other_rows: bool) -> list[tuple[Source, Key, Entry]]:
+    """The entries that can serve `key`: its own, then another Triton's, then those for `other_rows`, near to far."""
+
+    def kin(other: Key) -> Key:
+        return other._replace(triton="", bucket=other.bucket[1:] if other_rows else other.bucket)
+
+    def distance(other: Key) -> tuple[int, bool, int]:
+        doublings = other.bucket[0].bit_length() - key.bucket[0].bit_length()
+        return abs(doublings), other.triton != key.triton, -doublings
+
+    wanted = kin(key)
+    found = [
+        (source, other, entry)
+        for source, path in search_path(gpu)
+        for other, entry in read(path).items()
+        if other.bucket and kin(other) == wanted
+    ]
+    # The sort is stable, so the user's cache wins a tie.
+    return sorted(found, key=lambda item: distance(item[1]))
 
 
 @functools.cache
@@ -88,7 +114,7 @@ def _parse(path: Path) -> dict[Key, Entry]:
 
 def _key(entry: Entry) -> Key:
     key = Key._make(entry[field] for field in Key._fields)
-    return key._replace(bucket=tuple(key.bucket))
+    return key._replace(bucket=tuple(map(operator.index, key.bucket)))
 
 
 def _warn_once(path: Path, action: str, error: Exception) -> None:

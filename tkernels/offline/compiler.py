@@ -59,7 +59,7 @@ def compile_launch(launch: Launch, target: str | Target) -> Binary:
     )
     # The driver is one for all threads, so it is left alone where the launch's own GPU can answer.
     with LANGUAGE_LOCK, nullcontext() if launch.device.type == "cuda" else active_driver(driver):
-        compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.arguments, **launch.plan.keywords)
+        compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.keywords)
     binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
     threads = compiled.metadata.num_warps * gpu.warp_size
     if binary.shared_bytes > shared_limit or threads > MOST_THREADS:

@@ -31,6 +31,7 @@ def install(replace: Callable[[Any, str, Any], None]) -> None:
     replace(builder, "create_maxnumf", lambda self, left, right: self.binary_op(left, right, np.fmax))
     replace(builder, "create_minnumf", lambda self, left, right: self.binary_op(left, right, np.fmin))
     replace(builder, "create_masked_load", _poisoning(builder.create_masked_load))
+    replace(builder, "create_splat", _keeping_truth_values(builder.create_splat))
     replace(ReduceOps, "sum", _sum(ReduceOps.sum))
     replace(interpreter, "_implicit_cvt", _with_wide_integers(interpreter._implicit_cvt))
 
@@ -117,6 +118,15 @@ def _poisoning(original: Method) -> Method:
         return original(builder, pointers, mask, other, *options, **named)
 
     return load
+
+
+def _keeping_truth_values(original: Method) -> Method:
+    """A comparison keeps the tag of its operands, so a splat of one would be an integer, which is no mask."""
+
+    def splat(builder: Any, kind: Any, value: Any) -> Any:
+        return original(builder, kind, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    return splat
 
 
 def _sum(original: Method) -> Method:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import tkernels
 from tkernels.launcher.layout import footprint
-from tkernels.launcher.plan import H100, planning_for
+from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Arguments, Op, Sampler, Workload
+from tkernels.ops.spec import Arguments, Goal, Op, Sampler, Workload
 from tkernels.perf import provenance
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
@@ -24,8 +24,7 @@ from tkernels.perf.rig import Rig
 from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.perf.text import first_line
 
-# Elements. Timed sizes go from bound by the host to many times the L2, with those that the targets need first,
-# in case the run is cut short. Counts settle long before that.
+# Elements. Timed sizes go from bound by the host to many times the L2. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
 QUICK_COUNTED, FULL_COUNTED = (2**12, 2**14), (2**12, 2**14, 2**16, 2**18)
 # Above this the wall time is the device time.
@@ -47,7 +46,23 @@ def plan_jobs(ops: Sequence[Op], rig: Rig | None, quick: bool) -> list[Job]:
                 continue
             shape = workload.shape(size if rig else min(size, workload.most_counted or size))
             jobs[op.name, workload, shape] = Job(op, workload, shape)
-    return list(jobs.values())
+    return _goals_first(list(jobs.values())) if rig else list(jobs.values())
+
+
+def one_for_each_goal(jobs: Sequence[Job]) -> list[Job]:
+    firsts = {(job.op.name, goal): index for index, job in reversed([*enumerate(jobs)]) for goal in _goals_of(job)}
+    return [jobs[index] for index in sorted(set(firsts.values()))]
+
+
+def _goals_first(jobs: list[Job]) -> list[Job]:
+    """In case the run is cut short: one job for each timed target, then the targets' other sizes, then the rest."""
+    firsts = one_for_each_goal(jobs)
+    return sorted(jobs, key=lambda job: (job not in firsts, not _goals_of(job)))
+
+
+def _goals_of(job: Job) -> list[Goal]:
+    elements = job.op.elements(job.shape)
+    return [goal for goal in job.op.goals if goal.case == job.workload.name and elements in goal.elements]
 
 
 def identity(rig: Rig | None) -> tuple[Literal["counted", "timed"], str]:
@@ -55,39 +70,55 @@ def identity(rig: Rig | None) -> tuple[Literal["counted", "timed"], str]:
     return ("timed", rig.gpu.name) if rig else ("counted", H100.name)
 
 
-def run(jobs: Sequence[Job], rig: Rig | None) -> Generator[Report, None, None]:
-    """Time the jobs on `rig`, or count them if there is none. After each, yield the report so far."""
-    ops = list({job.op.name: job.op for job in jobs}.values())
+def run(jobs: Sequence[Job], rig: Rig | None, earlier: Sequence[Report] = ()) -> Generator[Report, None, None]:
+    """Time the jobs on `rig`, or count them if there is none. After each, yield the report so far.
+
+    A result of an `earlier` report is taken over if its GPU, code, versions and configurations' sources are today's.
+    """
+    ops, versions = list({job.op.name: job.op for job in jobs}.values()), provenance.benchmark_versions()
+    alike = [old for old in earlier if (old.kind, old.gpu, old.versions) == (*identity(rig), versions)]
+    known = [result for old in alike for result in old.results]
     with (
         tkernels.configure(backend="triton", check=False, autotune=False),
         rig.session() if rig else contextlib.nullcontext(),
     ):
+        blanks = [blank_result(job, rig) for job in jobs]
+        found = [next((x for x in known if dataclasses.replace(x, runs=[]) == blank), None) for blank in blanks]
+        results = list(filter(None, found))
         ceilings = rig.ceilings() if rig else None
-        report = Report(*identity(rig), provenance.versions(), provenance.commit(), ceilings, [], len(jobs), [])
-        for job in jobs:
-            report = dataclasses.replace(report, results=[*report.results, _measure(job, rig)])
-            yield dataclasses.replace(report, verdicts=judge(ops, report))
+
+        def so_far() -> Report:
+            report = Report(*identity(rig), versions, provenance.commit(), ceilings, [], len(jobs), [*results])
+            return dataclasses.replace(report, verdicts=judge(ops, report))
+
+        if results:
+            yield so_far()
+        for job, blank, old in zip(jobs, blanks, found, strict=True):
+            if old is None:
+                results.append(_measure(job, blank, rig))
+                yield so_far()
 
 
-def _measure(job: Job, rig: Rig | None) -> Result:
+def blank_result(job: Job, rig: Rig | None) -> Result:
+    """All that is known of a job before it runs."""
     op, workload, shape = job
-    make = op.cases[workload.case].make
-    sketch = make(Sampler(workload.dtype, "meta"), shape)
-    with planning_for(rig.gpu if rig else H100):
-        sources: list[str] = sorted({launch.plan.source for _, launch in launches_of(op, sketch)})
-    result = Result(
-        op.name,
-        workload.name,
-        str(workload.dtype).removeprefix("torch."),
-        shape,
-        _floors(op, sketch),
-        op.flops(sketch),
-        sources,
-        [],
-        op.elements(shape),
-    )
+    sketch = op.cases[workload.case].make(Sampler(workload.dtype, "meta"), shape)
+    with planning_for(rig.gpu if rig else H100), tkernels.configure(backend="triton", check=False, autotune=False):
+        sources = sorted({_source(launch.plan) for _, launch in launches_of(op, sketch)})
+        floors = _floors(op, sketch)
+    dtype = str(workload.dtype).removeprefix("torch.")
+    return Result(op.name, workload.name, dtype, shape, floors, op.flops(sketch), sources, [], op.elements(shape))
+
+
+def _source(plan: Plan) -> str:
+    return f"{plan.source} (nearest entry)" if plan.borrowed else plan.source
+
+
+def _measure(job: Job, blank: Result, rig: Rig | None) -> Result:
+    op, workload, shape = job
+    make, result = op.cases[workload.case].make, dataclasses.replace(blank, runs=[])
     too_large = Run(OURS, FORWARD, "out of memory", "too large to check on this device")
-    if rig and bytes_to_check(op.floor_bytes(sketch), workload.dtype) > rig.free_bytes():
+    if rig and bytes_to_check(max(blank.floor_bytes.values()), workload.dtype) > rig.free_bytes():
         return dataclasses.replace(result, runs=[too_large])
 
     device = rig.device if rig else torch.device("cpu")

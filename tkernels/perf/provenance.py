@@ -1,7 +1,9 @@
 """What a stored figure was measured with."""
 
+import hashlib
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -10,10 +12,22 @@ import triton
 import tkernels
 
 CHECKOUT = Path(tkernels.__file__).parents[1]
+PEER_PACKAGES = ("liger-kernel", "torchvision")
 
 
 def versions() -> dict[str, str]:
     return {"tkernels": tkernels.__version__, "torch": str(torch.__version__), "triton": triton.__version__}
+
+
+def benchmark_versions() -> dict[str, str]:
+    """With the peers' packages that are installed, and the code itself, which may have changed since a commit."""
+    peers = {name: found.version for name in PEER_PACKAGES for found in [*metadata.distributions(name=name)][:1]}
+    return {**versions(), **peers, "source": source_digest()}
+
+
+def source_digest() -> str:
+    files = sorted((CHECKOUT / "tkernels").rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def commit() -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.testing
@@ -14,6 +15,8 @@ from tkernels.offline.compiler import Target
 from tkernels.perf.results import Ceilings, Spread
 
 Step = Callable[[], object]
+
+FEWEST_SAMPLES = 10
 
 
 class Rig:
@@ -69,9 +72,12 @@ class Rig:
         return graph.replay, results
 
     def device_us(self, step: Step, milliseconds: float = 60) -> Spread:
-        """By CUDA events, over `milliseconds` of runs that each start from a flushed L2."""
-        quantiles = self.do_bench(step, warmup=milliseconds / 4, rep=milliseconds, quantiles=[0.5, 0.2, 0.8])
-        return Spread(*(1e3 * quantile for quantile in quantiles))
+        """By CUDA events, over `milliseconds` of runs that each start from a flushed L2, or longer for a slow step."""
+        samples: list[float] = []
+        while missing := max(FEWEST_SAMPLES - len(samples), 0):
+            span = (missing + 1) * max(samples) if samples else milliseconds
+            samples += self.do_bench(step, warmup=milliseconds / 4, rep=span, return_mode="all")
+        return Spread(*(1e3 * np.quantile(samples, [0.5, 0.2, 0.8])).tolist())
 
     def wall_us(self, step: Step) -> Spread:
         """By the host's clock, per call, over five batches of calls made back to back."""

@@ -6,11 +6,12 @@ import time
 import warnings
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tkernels.launcher import tables
 from tkernels.launcher.execute import Launch
 from tkernels.launcher.kernel import plan
-from tkernels.launcher.plan import Gpu
+from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.ops.registration import Call
 from tkernels.perf.results import Spread
 from tkernels.perf.rig import Rig
@@ -65,12 +66,21 @@ def _signature(value: object) -> object:
     return float if isinstance(value, float) else value
 
 
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
 def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
+    # Recording skips only the kernels. With real tensors, the products between them would run.
+    sketch = functools.partial(call.func, *tree_map_only(torch.Tensor, _on_meta, call.args))
+
     def search() -> tuple[tables.Key, Launch] | None:
-        launches = trials.launches_by_key(call).items()
-        return next(
-            (item for item in launches if item[1].plan.source == "heuristic" and (gpu, item[0]) not in _attempted), None
-        )
+        with planning_for(gpu):
+            launches = trials.launches_by_key(sketch)
+        for key, launch in launches.items():
+            if (launch.plan.source == "heuristic" or launch.plan.borrowed) and (gpu, key) not in _attempted:
+                return key, launch
+        return None
 
     if search() is None:
         return None
@@ -81,8 +91,8 @@ def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
 
 
 def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
-    # An operator has no reference of its own, and the heuristic's answer is the one that the tests vouch for.
-    expected, outcome, target = call(), line_up(launch), rig.target()
+    # An operator has no reference of its own, and the tests vouch for the answer that it gives untuned.
+    expected, outcome, target = call(), line_up(launch, rig.gpu), rig.target()
 
     def screen(candidate: Candidate) -> None:
         candidate.become(trials.screened(call, key, candidate, target))

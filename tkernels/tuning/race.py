@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tkernels.launcher.execute import Launch
 from tkernels.launcher.kernel import table_key
+from tkernels.launcher.plan import Gpu
 from tkernels.perf.results import Spread
 from tkernels.tuning.record import Candidate, Outcome
 
@@ -22,9 +23,9 @@ class CandidateCrashError(RuntimeError):
     pass
 
 
-def line_up(launch: Launch) -> Outcome:
-    """The configuration of `launch`, which is the heuristic's, then the rest of the space from near to far."""
-    heuristic = launch.plan.keywords
+def line_up(launch: Launch, gpu: Gpu) -> Outcome:
+    """The heuristic's configuration, then the rest of the space from near to far."""
+    heuristic = launch.kernel.schedule.heuristic(launch.plan.problem, gpu).all_kwargs()
 
     def distance(config: Config) -> float:
         return sum(abs(math.log2((config.get(name) or 0.5) / (value or 0.5))) for name, value in heuristic.items())

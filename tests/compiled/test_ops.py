@@ -1,0 +1,118 @@
+"""Every op through the PTX that Triton emits for sm_90, with each approximate instruction at its worst."""
+
+import importlib
+import math
+import pkgutil
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests.compiled import calls
+from tests.compiled.calls import Call
+from tests.emulator.adapter import emulating
+from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
+from tkernels.launcher.kernel import Kernel
+from tkernels.ops.arguments import wide
+from tkernels.ops.catalog import OPS
+from tkernels.perf.launches import launches_of
+
+pytestmark = pytest.mark.compiled
+
+WORST_CASES = ("mixed", "high", "low")
+
+
+def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
+    """Each call in each type. In CI a call meets one type, and one way of being approximate."""
+    for turn, call in enumerate(group):
+        for index, dtype in enumerate(dtypes):
+            chosen = turn % ci_takes_every == 0 and index == turn // ci_takes_every % len(dtypes)
+            marks, mode = tier(ci=chosen, versions=versions), WORST_CASES[(turn + index) % len(WORST_CASES)]
+            yield pytest.param(call, dtype, mode, id=f"{call}-{name_of(dtype)}-{mode}", marks=marks)
+
+
+CALLS = [
+    *in_turn(calls.own_shapes(), versions=True),
+    *in_turn(calls.benchmark_shapes(), versions=True, dtypes=[torch.bfloat16, torch.float32]),
+    *in_turn(calls.stretched_shapes(), ci_takes_every=3),
+    *in_turn(calls.other_layouts(), ci_takes_every=11),
+]
+
+
+def assert_no_element_is_far(op, arguments, upstream, actual):
+    """A norm can hide a few wrong elements. Where terms cancel, the reference in the wide type shows by how much."""
+    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
+    with tk.configure(backend="reference", check=False):
+        yardsticks = op.step(op.function, arguments, upstream)
+    for got, wanted, yardstick in zip(actual, exact, yardsticks, strict=True):
+        info, wide_eps = torch.finfo(got.dtype), torch.finfo(wide(got.dtype)).eps
+        rounding = (info.eps + 64 * wide_eps) * wanted.abs() + info.smallest_normal * info.eps
+        seen = ((yardstick.double() - wanted).abs() - rounding).max()
+        assert ((got.double() - wanted).abs() <= rounding + max(4 * seen, 8 * wide_eps * wanted.abs().max())).all()
+
+
+def assert_right_when_compiled(call, dtype, mode, change=lambda arguments: arguments):
+    op, arguments = call.op, change(call.arguments(dtype))
+    upstream = upstream_for(op, arguments)
+    steps = [lambda given: op.step(op.function, given, upstream)]
+    steps += [lambda given: op.fused(**given, grad_output=upstream)] if op.fused else []
+    for step in steps:
+        with emulating(mode) as reports:
+            actual = step(arguments)
+        assert reports
+        assert_accurate(op, arguments, upstream, actual, approximate=True)
+        if op.differentiable:
+            assert_no_element_is_far(op, arguments, upstream, actual)
+        if call.may_be_in_place:
+            spare = change(call.arguments(dtype))
+            with emulating(mode):
+                value, _ = step(spare | {"inplace": True})
+            assert_accurate(op, arguments, upstream, (value, spare[op.lead]), approximate=True)
+
+
+@pytest.mark.parametrize(("call", "dtype", "mode"), CALLS)
+def test_compiled_code_is_right_and_has_no_hazard(call, dtype, mode):
+    assert_right_when_compiled(call, dtype, mode)
+
+
+def test_the_calls_of_each_stack_reach_every_kernel():
+    modules = [
+        importlib.import_module(module.name)
+        for package in ("tkernels.ops", "tkernels.blocks")
+        for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    ]
+    defined = {value.name for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
+    on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
+    reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}
+    assert reached == defined
+
+
+def with_labels_at_the_ends(arguments):
+    """Half of the classes are also masked out, and a row is ignored."""
+    logits, target = arguments["input"], arguments["target"]
+    target[0], target[1], target[2:] = 0, -100, logits.shape[1] - 1
+    logits[:, 1 : logits.shape[1] // 2] = -math.inf
+    return arguments
+
+
+def with_a_saturated_cap(arguments):
+    return arguments | {"input": 1400 * arguments["input"], "softcap": 47.0}
+
+
+def with_fractions(arguments):
+    """Coordinates whose areas round, so that a product fused with a sum would change the matches."""
+    return arguments | {name: arguments[name] * 1.37 + 0.1 for name in ("anchors", "boxes")}
+
+
+@pytest.mark.parametrize("mode", WORST_CASES)
+@pytest.mark.parametrize(
+    ("name", "case", "shape", "change"),
+    [
+        ("cross_entropy", "rows", (3, 50257), with_labels_at_the_ends),
+        ("cross_entropy", "rows", (4, 300), with_a_saturated_cap),
+        ("match_boxes", "low quality", (3, 2500), with_fractions),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_input_that_approximate_instructions_could_spoil(name, case, shape, change, mode):
+    assert_right_when_compiled(Call(OPS[name], case, shape), torch.float32, mode, change)

@@ -1,0 +1,91 @@
+"""The launches that language models make: bfloat16, real vocabularies, and enough rows that none is split."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import tkernels as tk
+from tkernels.ops.arguments import wide
+from tkernels.ops.catalog import OPS
+from tkernels.ops.spec import Sampler
+
+pytestmark = pytest.mark.gpu
+
+each_vocabulary = pytest.mark.parametrize("classes", [32000, 128256])
+UPSTREAM = 0.75
+
+
+def rows(rig):
+    return 300 if rig.device.type == "cuda" else 2
+
+
+def labels(draw, count, classes):
+    target = draw.integers((count,), 0, classes)
+    target[1::7], target[0] = -100, classes - 1
+    return target
+
+
+def torch_step(function, tensors, dtype):
+    leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
+    loss = function(*leaves)
+    return loss.detach(), *torch.autograd.grad(UPSTREAM * loss, leaves)
+
+
+def assert_as_near_as_torch(actual, function, tensors):
+    """The contract's limit, with float64 on the device, where a CPU would take seconds."""
+    exact, fair = (torch_step(function, tensors, dtype) for dtype in (torch.float64, torch.bfloat16))
+    for got, wanted, yardstick in zip(actual, exact, fair, strict=True):
+        floor = (3 if got.dtype == torch.float32 else 2) * torch.finfo(got.dtype).eps * wanted.norm()
+        assert (got - wanted).norm() <= max(2 * (yardstick - wanted).norm(), floor)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+@each_vocabulary
+def test_cross_entropy_at_a_real_vocabulary(rig, classes, fused, inplace):
+    """compute-sanitizer's memcheck runs these too."""
+    draw = Sampler(torch.bfloat16, rig.device)
+    logits, target = 2 * draw.normal((rows(rig), classes)), labels(draw, rows(rig), classes)
+    given, upstream = logits.clone(), torch.tensor(UPSTREAM, device=rig.device)
+    if fused:
+        loss, grad = tk.fused.cross_entropy(given, target, inplace=inplace, grad_output=upstream)
+    else:
+        op = OPS["cross_entropy"]
+        loss, grad = op.step(op.function, {"input": given, "target": target, "inplace": inplace}, upstream)
+    assert torch.equal(given, grad if inplace else logits)
+    assert not grad[1::7].any()
+    assert_as_near_as_torch((loss, grad), lambda z: F.cross_entropy(z.to(wide(z.dtype)), target), [logits])
+
+
+@pytest.mark.parametrize("chunks", [1, 2])
+@each_vocabulary
+def test_linear_cross_entropy_at_a_real_vocabulary(rig, classes, chunks):
+    draw, tokens = Sampler(torch.bfloat16, rig.device), chunks * rows(rig)
+    layer, target = [draw.normal((tokens, 64)), draw.normal((classes, 64)) / 4], labels(draw, tokens, classes)
+    budget = 2 * rows(rig) * classes
+    actual = torch_step(lambda x, w: tk.linear_cross_entropy(x, w, target, memory_budget=budget), layer, torch.bfloat16)
+    assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
+
+
+@pytest.fixture
+def one_rank(rig, tmp_path, monkeypatch):
+    """One GPU is enough to send the collectives through NCCL."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("nccl" if rig.device.type == "cuda" else "gloo", store=store, rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_sharded_cross_entropy_on_one_rank(rig):
+    draw = Sampler(torch.bfloat16, rig.device)
+    layer, target = [draw.normal((rows(rig), 64)), draw.normal((32000, 64)) / 4], labels(draw, rows(rig), 32000)
+    for loss in (
+        lambda x, w: tk.distributed.cross_entropy(x @ w.T, target, class_offset=0),
+        lambda x, w: tk.distributed.linear_cross_entropy(x, w, target, class_offset=0),
+    ):
+        actual = torch_step(loss, layer, torch.bfloat16)
+        assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
