@@ -27,7 +27,9 @@ def no_logits(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 def absorb(peak, total, logits, repeats):
     """The peak and total with a tile of logits that each count `repeats` times. A NaN goes only into the total."""
     higher = tl.maximum(peak, tl.max(logits, 1))
-    return higher, total * exp_below(peak, higher) + tl.sum(repeats * exp_below(logits, higher[:, None]), 1)
+    # A bare product would fuse into each thread's own addition, and the threads of a row would round apart.
+    terms = tl.fma(exp_below(logits, higher[:, None]), repeats, 0.0)
+    return higher, total * exp_below(peak, higher) + tl.sum(terms, 1)
 
 
 @triton.jit

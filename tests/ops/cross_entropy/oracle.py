@@ -2,6 +2,7 @@
 
 import torch
 
+import tkernels as tk
 from tkernels.ops.cross_entropy.cases import eager as unfused
 from tkernels.ops.linear_cross_entropy.cases import eager as unfused_linear
 
@@ -30,10 +31,21 @@ def step(function, leaves, upstream=None, **others):
     return value.detach(), *torch.autograd.grad(value, list(leaves.values()), seed)
 
 
-def exact(leaves, upstream=None, **others):
+def both_ways(backend, input, upstream=1.0, **others):
+    """The loss and its gradient through autograd, and then fused."""
+    yield backend.run(step, tk.cross_entropy, {"input": input}, upstream, **others)
+    yield backend.run(tk.fused.cross_entropy, input, grad_output=upstream, **others)
+
+
+def by_torch(leaves, upstream=None, **others):
     function = unfused_linear if "linear_weight" in leaves | others else unfused
-    others = {name: doubled(value) for name, value in others.items() if name not in ("inplace", "skip_ignored")}
-    return step(function, {name: doubled(leaf) for name, leaf in leaves.items()}, upstream, **others)
+    others = {name: value for name, value in others.items() if name not in ("inplace", "skip_ignored")}
+    return step(function, leaves, upstream, **others)
+
+
+def exact(leaves, upstream=None, **others):
+    leaves, others = ({name: doubled(value) for name, value in given.items()} for given in (leaves, others))
+    return by_torch(leaves, upstream, **others)
 
 
 def error(actual, expected):
@@ -45,3 +57,13 @@ def assert_close(actual, expected, ulps=8):
     """Each result within `ulps` of its own type, by norm."""
     for got, wanted in zip(actual, expected, strict=True):
         assert error(got, wanted) <= ulps * torch.finfo(got.dtype).eps
+
+
+def assert_rivals(actual, theirs, expected, ulps=4):
+    """Within twice the error of torch's results, or `ulps`. What a matrix product loses depends on the machine."""
+    for got, torchs, wanted in zip(actual, theirs, expected, strict=True):
+        assert error(got, wanted) <= max(2 * error(torchs, wanted), ulps * torch.finfo(got.dtype).eps)
+
+
+def assert_rivals_torch(actual, leaves, ulps=4, **others):
+    assert_rivals(actual, by_torch(leaves, **others), exact(leaves, **others), ulps)

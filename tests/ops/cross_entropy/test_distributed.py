@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import tkernels as tk
-from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, exact, labels, normal, step
+from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, assert_rivals_torch, exact, labels, normal, step
 from tests.ranks import on_two_ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -127,8 +127,7 @@ def assert_unsharded(name, by_rank):
         else:
             assert torch.equal(first, second)
             joined.append(first)
-    # Half-precision logits are rounded before the loss sees them.
-    assert_close([joined[0].to(joined[1].dtype), *joined[1:]], exact(leaves, **options))
+    assert_rivals_torch(joined, leaves, **options)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import (
     EVERY_OPTION,
-    assert_close,
+    assert_rivals,
+    assert_rivals_torch,
     error,
     exact,
     labels,
@@ -54,7 +55,7 @@ def test_every_option_in_each_schedule(backend, schedule):
     leaves["input"] = leaves["input"].view(2, -1, 16)
     options = {**options_of(schedule, leaves), "weight": normal(41, device=backend.device).exp(), **EVERY_OPTION}
     options["ignore_index"] = int(options["target"][0, 1])
-    assert_close(backend.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options))
+    assert_rivals_torch(backend.run(step, tk.linear_cross_entropy, leaves, **options), leaves, **options)
 
 
 @pytest.mark.parametrize("trained", ["input", "linear_weight", "linear_bias"])
@@ -63,9 +64,8 @@ def test_any_one_of_the_three_may_be_trained_alone(backend, schedule, trained):
     frozen = layer(backend)
     options = options_of(schedule, frozen)
     leaves = {trained: frozen.pop(trained)}
-    assert_close(
-        backend.run(step, tk.linear_cross_entropy, leaves, **frozen, **options), exact(leaves, **frozen, **options)
-    )
+    actual = backend.run(step, tk.linear_cross_entropy, leaves, **frozen, **options)
+    assert_rivals_torch(actual, leaves, **frozen, **options)
 
 
 @each_schedule
@@ -76,21 +76,21 @@ def test_a_tied_weight_gets_both_of_its_gradients(backend, schedule):
     def through(loss):
         return lambda table, **rest: loss(table[tokens.to(table.device)], table, **rest)
 
-    actual = step(through(tk.linear_cross_entropy), {"table": given["linear_weight"]}, **options)
+    leaves = {"table": given["linear_weight"]}
+    actual, theirs = (step(through(loss), leaves, **options) for loss in (tk.linear_cross_entropy, unfused_linear))
     options["target"] = options["target"].cpu()
-    assert_close(actual, step(through(unfused_linear), {"table": given["linear_weight"].cpu().double()}, **options))
+    assert_rivals(actual, theirs, step(through(unfused_linear), {"table": leaves["table"].cpu().double()}, **options))
 
 
 @each_schedule
 def test_a_second_backward_adds_the_same_gradient(backend, schedule):
     leaves = {name: leaf.requires_grad_() for name, leaf in layer(backend).items()}
     options = options_of(schedule, leaves)
-    _, *once = exact(leaves, **options)
     upstream = backend.tensor(options.pop("upstream"))
     loss = tk.linear_cross_entropy(**leaves, **options)
     for _ in range(2):
         loss.backward(upstream, retain_graph=True)
-    assert_close([leaf.grad / 2 for leaf in leaves.values()], once)
+    assert_rivals_torch([loss, *(leaf.grad / 2 for leaf in leaves.values())], leaves, upstream=upstream, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -156,7 +156,7 @@ def test_a_budget_that_is_too_small_is_refused_with_the_least_that_works(backend
     with pytest.raises(ValueError, match=r"memory_budget must be at least \d+ bytes.*; got 100") as refusal:
         tk.linear_cross_entropy(**leaves, **options, memory_budget=100)
     least = int(re.search(r"\d+", str(refusal.value))[0])
-    assert_close(step(tk.linear_cross_entropy, leaves, **options, memory_budget=least), exact(leaves, **options))
+    assert_rivals_torch(step(tk.linear_cross_entropy, leaves, **options, memory_budget=least), leaves, **options)
     with pytest.raises(ValueError, match=f"at least {least} bytes"):
         tk.linear_cross_entropy(**leaves, **options, memory_budget=least - 1)
 
@@ -211,13 +211,13 @@ def test_offsets_past_2_to_the_31_in_the_weight(kernels, schedule):
     near, options = leaves["linear_weight"], options_of(schedule, leaves)
     far = near.new_empty_strided(near.shape, (2**27 + 16, 1)).copy_(near)
     actual = step(tk.linear_cross_entropy, {**leaves, "linear_weight": far}, **options)
-    assert_close(actual[1:], exact(leaves, **options)[1:], ulps=1)
+    assert_rivals_torch(actual, leaves, ulps=1, **options)
 
 
 def test_a_vocabulary_of_102400(kernels):
     leaves = layer(kernels, tokens=2, hidden=4, classes=102400)
     options = {"target": kernels.tensor([102399, 65536])}
-    assert_close(kernels.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options), ulps=16)
+    assert_rivals_torch(kernels.run(step, tk.linear_cross_entropy, leaves, **options), leaves, **options)
 
 
 class TestCounted:

@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 
 import tkernels as tk
-from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, error, exact, labels, normal, step
+from tests.ops.cross_entropy.oracle import (
+    EVERY_OPTION,
+    assert_close,
+    both_ways,
+    doubled,
+    error,
+    exact,
+    labels,
+    normal,
+    step,
+)
 from tkernels.launcher.kernel import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.ops.cross_entropy.kernels import schedules
@@ -17,8 +27,8 @@ def slow(value):
 
 def assert_both_ways_exact(backend, input, upstream=0.75, **others):
     expected = exact({"input": input}, upstream, **others)
-    assert_close(backend.run(step, tk.cross_entropy, {"input": input}, upstream, **others), expected)
-    assert_close(backend.run(tk.fused.cross_entropy, input, grad_output=upstream, **others), expected)
+    for actual in both_ways(backend, input, upstream, **others):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("probabilities", [False, True])
@@ -154,9 +164,28 @@ def test_a_common_offset_costs_no_accuracy(backend, offset):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("softcap", [0.05, 2.0, 1e4])
-def test_a_cap_is_accurate_however_near_the_logits_come_to_it(backend, softcap, dtype):
-    input = 3 * normal(4, 300, device=backend.device, dtype=dtype)
-    assert_both_ways_exact(backend, input, target=labels((4,), 300, backend.device), softcap=softcap)
+def test_a_cap_is_accurate_however_near_the_logits_come_to_it(kernels, softcap, dtype):
+    input, target = 3 * normal(4, 300, device=kernels.device, dtype=dtype), labels((4,), 300, kernels.device)
+    # Torch's slope, 1 - tanh^2, cancels near the cap in float64 too.
+    x = doubled(input) / softcap
+    loss, grad = exact({"input": softcap * x.tanh()}, target=target)
+    for actual in both_ways(kernels, input, target=target, softcap=softcap):
+        assert_close(actual, (loss, grad / x.cosh().square()))
+
+
+@pytest.mark.parametrize("softcap", [47.0, 0.3, 30.0])
+def test_a_logit_far_beyond_the_cap_has_no_slope(backend, softcap):
+    """47 * (1 / 47) is not 1 in float32."""
+    input, target = softcap * backend.tensor([[60.0, -60.0, 0.9, math.inf, -math.inf]]), backend.tensor([1])
+    for _, grad in both_ways(backend, input, target=target, softcap=softcap):
+        assert (grad != 0).tolist() == [[False, False, True, False, False]]
+
+
+def test_the_kernels_keep_the_small_slope_of_a_label_near_the_cap(kernels):
+    input = 2 * kernels.tensor([[-3.0, 0.0], [-6.0, 0.0], [-9.0, 0.0], [-12.0, 0.0]])
+    others = {"target": kernels.tensor([0] * 4), "softcap": 2.0}
+    _, grad = kernels.run(step, tk.cross_entropy, {"input": input}, **others)
+    torch.testing.assert_close(grad.cpu().double(), exact({"input": input}, **others)[1], rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "every option"])

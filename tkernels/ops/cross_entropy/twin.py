@@ -63,7 +63,7 @@ def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, 
         power = (z - peak).exp()
         slope = (rate * power - masses).addcmul_(z_rate, power)
         if options.softcap is not None:
-            slope *= 1 - (z / softcap).square()
+            slope *= (softcap - z) * (softcap + z) / softcap**2
         slope *= factors.expand(batch.rows)[rows][..., None]
         grad.movedim(options.dim, -1)[rows] = torch.where(wanted[rows][..., None], slope, 0.0)
 

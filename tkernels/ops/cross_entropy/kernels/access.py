@@ -43,20 +43,26 @@ def tile_to_read(
 
 @triton.jit
 def read_logits(addresses, mask, dials, FORM: tl.constexpr, EVICT: tl.constexpr):
-    """FORM is "raw", "scaled" or "capped". Raw logits take their -inf from the load, a vector at a time."""
+    """The logits z and the cap's slope at them. FORM is "raw", "scaled" or "capped".
+
+    Raw logits take their -inf from the load, a vector at a time.
+    """
+    cap_slope = tl.full((), 1, dials.softcap.dtype)
     if FORM == "raw":
         z = widen(tl.load(addresses, mask, other=float("-inf"), eviction_policy=EVICT))
     else:
-        z = widen(tl.load(addresses, mask, eviction_policy=EVICT)) * dials.logit_scale
-        z = tl.where(mask, soft_capped(z, dials.softcap) if FORM == "capped" else z, float("-inf"))
-    return z
+        z = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)) * dials.logit_scale
+        if FORM == "capped":
+            z, cap_slope = soft_capped(z, dials.softcap)
+        z = tl.where(mask, z, float("-inf"))
+    return z, cap_slope
 
 
 @triton.jit
 def read_label_logits(first_logits, class_stride, targets, mine, dials, FORM: tl.constexpr):
     """Start the rows' summaries. One gather for a row is cheaper than a comparison for every logit."""
     found = mine & (targets.label >= 0)
-    logit = read_logits(first_logits + targets.label * class_stride, found, dials, FORM, "")
+    logit, _ = read_logits(first_logits + targets.label * class_stride, found, dials, FORM, "")
     return label_alone(logit, tl.where(found, targets.weight * dials.on_target, 0.0))
 
 
@@ -103,9 +109,9 @@ def read_gradient(
 ):
     """The gradient of a tile that is read for the last time."""
     offset, column, mask = tile
-    z = read_logits(logits + offset, mask, dials, FORM, "evict_first")
+    z, cap_slope = read_logits(logits + offset, mask, dials, FORM, "evict_first")
     masses = read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED)
-    return gradient(z, masses, is_at(column, pullback.targets.label), pullback, dials, FORM)
+    return gradient(z, cap_slope, masses, is_at(column, pullback.targets.label), pullback, dials)
 
 
 @triton.jit

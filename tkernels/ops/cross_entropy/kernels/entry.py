@@ -93,10 +93,10 @@ def cross_entropy_rows(
         )  # fmt: skip
     if HOLDS:
         held = tile_to_read(first, targets.wanted, columns, 0, COLUMNS, VECTOR, ACCESS, FEW)
-        held_z = read_logits(logits + held[0], held[2], dials, FORM, "")
+        held_z, held_slope = read_logits(logits + held[0], held[2], dials, FORM, "")
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
-        end_z = read_logits(logits + ends[0], ends[2], dials, FORM, "")
+        end_z, end_slope = read_logits(logits + ends[0], ends[2], dials, FORM, "")
         end_masses = read_masses(probabilities, weights, row, sizes, ends, dials, SMOOTHED)
         summary = with_tile(summary, end_z, end_masses)
     if HOLDS:
@@ -116,10 +116,10 @@ def cross_entropy_rows(
         # Lane numbers are constants, where column numbers would take a register for each logit.
         head = peel(first, columns[0], VECTOR)[0] if ACCESS == "peeled" else 0
         on_label = is_at(positions(0, columns[0], COLUMNS)[None, :], targets.label - head)
-        held_grad = gradient(held_z, held_masses, on_label, pullback, dials, FORM)
+        held_grad = gradient(held_z, held_slope, held_masses, on_label, pullback, dials)
         store_tile(grads, held_grad, row, sizes, body_tile(first, live, columns, 0, COLUMNS, VECTOR, ACCESS))
         if ACCESS == "peeled":
-            end_grad = gradient(end_z, end_masses, is_at(ends[1], targets.label), pullback, dials, FORM)
+            end_grad = gradient(end_z, end_slope, end_masses, is_at(ends[1], targets.label), pullback, dials)
             store_tile(grads, end_grad, row, sizes, ends_tile(first, live, columns, VECTOR))
         for step in range(1, tiles):
             tile = tile_to_read(first, targets.wanted, columns, step, COLUMNS, VECTOR, ACCESS, FEW)
@@ -217,7 +217,7 @@ def cross_entropy_shares(
     )  # fmt: skip
     if ACCESS == "peeled":
         ends = ends_tile(first, targets.wanted, columns, VECTOR)
-        end_z = read_logits(logits + ends[0], ends[2], dials, FORM, "")
+        end_z, _ = read_logits(logits + ends[0], ends[2], dials, FORM, "")
         summary = with_tile(summary, end_z, read_masses(probabilities, weights, row, sizes, ends, dials, SMOOTHED))
 
     for field in tl.static_range(4):

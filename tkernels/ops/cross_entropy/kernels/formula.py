@@ -56,19 +56,25 @@ class Pullback(NamedTuple):
 
 @triton.jit
 def soft_capped(z, cap):
-    """cap * tanh(z / cap), as a base less a correction, so that small logits keep their relative accuracy."""
-    x = z * (1 / cap)
+    """cap * tanh(z / cap) and its slope. As a base less a correction, both keep their relative accuracy.
+
+    Every fma is spelt out, since a label's logit must round alike in its gather, in its tile and in the backward.
+    """
+    x = z * quotient(tl.full((), 1, cap.dtype), cap)
     square = x * x
     # Lambert's continued fraction: tanh(x) = x / (1 + x^2 / (3 + x^2 / (5 + ...))).
     DEPTH: tl.constexpr = 9 if z.dtype == tl.float64 else 5
-    above, below = square + (2 * DEPTH - 3) * (2 * DEPTH - 1), 2.0 * DEPTH - 1
+    above, below = tl.fma(x, x, (2.0 * DEPTH - 3) * (2 * DEPTH - 1)), 2.0 * DEPTH - 1
     for level in tl.static_range(DEPTH - 2, 0, -1):
         rest = square * below
-        above, below = (2 * level - 1) * above + rest, above
+        above, below = tl.fma(above, 2.0 * level - 1, rest), above
     small = square < 0.5
     inverse = reciprocal(tl.where(small, above, flushed_exp(2 * tl.abs(x)) + 1))
     base = tl.where(small, z, tl.where(z < 0, -cap, cap))
-    return base - base * (tl.where(small, rest, 2.0) * inverse)
+    correction = tl.where(small, rest, 2.0) * inverse
+    # 1 - tanh^2 would be all rounding error near the cap, where the correction is 1 - |tanh| itself.
+    tanh = tl.fma(x, -correction, x)
+    return tl.fma(base, -correction, base), tl.where(small, 1 - tanh * tanh, correction * (2 - correction))
 
 
 @triton.jit
@@ -121,7 +127,7 @@ def loss_and_rates(summary, targets, z_loss):
 
 
 @triton.jit
-def gradient(z, masses, on_label, pullback, dials, FORM: tl.constexpr):
+def gradient(z, cap_slope, masses, on_label, pullback, dials):
     """The label's p - 1 cancels first: before the small z-loss joins it, and before anything is rounded to 16 bits."""
     peak, rate, z_rate, factor, targets = pullback
     power = exp_below(z, peak[:, None])
@@ -129,8 +135,4 @@ def gradient(z, masses, on_label, pullback, dials, FORM: tl.constexpr):
     slope = tl.where(on_label, power * rate[:, None] - (masses + label_mass), power * rate[:, None] - masses)
     if len(z_rate.shape) == 1:
         slope += power * z_rate[:, None]
-    if FORM == "capped":
-        tanh = z * (1 / dials.softcap)
-        # The floor is for rows that were not read, whose z is -inf.
-        slope *= tl.maximum(1 - tanh * tanh, 0.0)
-    return slope * factor[:, None]
+    return slope * cap_slope * factor[:, None]

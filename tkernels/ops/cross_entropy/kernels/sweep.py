@@ -49,7 +49,7 @@ def with_tiles(
     strands, tiles = no_classes(ROWS * STRANDS, summary.peak.dtype), count_tiles(columns[0], COLUMNS)
     for step in range(tl.program_id(1), tiles - (1 if HOLDS else 0), tl.num_programs(1)):
         tile = tile_to_read(first, wanted, columns, tiles - 1 - step, COLUMNS, VECTOR, ACCESS, FEW)
-        z = read_logits(logits + tile[0], tile[2], dials, FORM, "evict_last" if HOLDS else "")
+        z, _ = read_logits(logits + tile[0], tile[2], dials, FORM, "evict_last" if HOLDS else "")
         masses = read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED)
         if SMOOTHED and probabilities is None:
             # This ties the masses to the threads that hold their logits. A NaN spoils the row either way.
