@@ -1,4 +1,5 @@
 import copy
+import math
 import pickle
 import weakref
 
@@ -9,10 +10,12 @@ from torchvision.models import detection
 from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.ssd import SSD
+from torchvision.tv_tensors import BoundingBoxes
 
 import tkernels as tk
 from tkernels.integrations.torchvision import patch, unpatch
 from tkernels.launcher.execute import recording
+from tkernels.offline.meter import Meter
 
 
 def backbone():
@@ -75,8 +78,8 @@ def kernels_of(model):
 @pytest.mark.parametrize(
     "make",
     [
-        ssd,
-        retinanet,
+        pytest.param(ssd, marks=pytest.mark.versions),
+        pytest.param(retinanet, marks=pytest.mark.versions),
         pytest.param(lambda: ssd(iou_thresh=0.4, positive_fraction=0.3), id="ssd options"),
         pytest.param(lambda: retinanet(proposal_matcher=Matcher(0.4, 0.2)), id="retinanet options"),
     ],
@@ -139,6 +142,83 @@ def test_ssds_own_matching_loop_is_skipped(monkeypatch):
     monkeypatch.delattr("torchvision.ops.boxes.box_iou")
     assert model(*batch())["classification"] > 0
     assert "match_anchors" in kernels_of(model)
+
+
+@pytest.mark.versions
+@each_model
+def test_a_step_never_waits_for_the_device(kernels, make):
+    model, arguments = patch(make()).to(kernels.device), batch(kernels.device)
+    with Meter() as transform:
+        model.transform(*arguments)
+    with Meter() as meter:
+        model(*arguments)
+    assert meter.kernel_launches > 0
+    assert meter.syncs == transform.syncs
+
+
+FAULTS = {
+    "no width": ("boxes", (1, 2), 20),
+    "inverted": ("boxes", (1, 3), 2),
+    "NaN": ("boxes", (1, 0), math.nan),
+    "infinite": ("boxes", (1, 2), math.inf),
+    "negative label": ("labels", 1, -1),
+    "large label": ("labels", 1, 4),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@each_model
+def test_a_bad_box_or_label_stops_a_step_with_checks_off(make, fault):
+    key, position, value = FAULTS[fault]
+    images, targets = batch()
+    targets[0][key][position] = value
+    with tk.configure(check=False), pytest.raises(RuntimeError, match=f"^the {key} of targets must"):
+        patch(make())(images, targets)
+
+
+@pytest.mark.parametrize(
+    "make", [pytest.param(ssd, marks=pytest.mark.slow), pytest.param(retinanet, marks=pytest.mark.exhaustive)]
+)
+def test_it_stops_a_compiled_step_too(make):
+    torch.compiler.reset()
+    compiled = torch.compile(patch(make()), backend="aot_eager")
+    images, targets = batch()
+    with tk.configure(check=False):
+        torch.testing.assert_close(compiled(images, targets), make()(images, targets))
+        targets[0]["labels"][1] = 4
+        with pytest.raises(RuntimeError, match="the labels of targets must"):
+            compiled(images, targets)
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1), ()], ids=str)
+@each_model
+def test_an_image_without_boxes_may_have_a_placeholder_label(make, shape):
+    images, targets = batch()
+    expected = make()(images, targets)
+    targets[1]["labels"] = torch.full(shape, -1)
+    torch.testing.assert_close(patch(make())(images, targets), expected)
+
+
+@each_model
+def test_boxes_that_declare_a_format_must_be_corners(make):
+    model, (images, targets) = patch(make()), batch()
+    expected = model(images, targets)
+    targets[0]["boxes"] = BoundingBoxes(targets[0]["boxes"], format="XYXY", canvas_size=(50, 60))
+    torch.testing.assert_close(model(images, targets), expected)
+    targets[0]["boxes"] = BoundingBoxes(targets[0]["boxes"], format="XYWH", canvas_size=(50, 60))
+    with pytest.raises(ValueError, match=r"targets\[0\]\['boxes'\] must have the format XYXY; got XYWH"):
+        model(images, targets=targets)
+
+
+def test_a_retinanet_with_its_own_forward_still_sees_its_targets():
+    class Counting(detection.RetinaNet):
+        def forward(self, images, targets):
+            return {**super().forward(images, targets), "images": len(self.transform(images, targets)[1])}
+
+    model = retinanet()
+    model.__class__ = Counting
+    assert patch(model)(*batch())["images"] == 2
+    assert "total_losses" in kernels_of(model)
 
 
 def test_matches_that_a_caller_brings_are_used():

@@ -1,6 +1,6 @@
 """Train torchvision's SSD, SSDLite and RetinaNet with tkernels' matching and losses.
 
-A patch is an attribute of one model and, for SSD, two hooks. All are made of module-level names and hold no tensor,
+A patch is an attribute of one model, and two hooks. All are made of module-level names and hold no tensor,
 so the model can still be pickled and copied, and its state_dict stays as it was.
 """
 
@@ -21,6 +21,7 @@ from torchvision.models.detection.retinanet import (
     RetinaNetRegressionHead,
 )
 from torchvision.models.detection.ssd import SSD
+from torchvision.tv_tensors import BoundingBoxes, BoundingBoxFormat
 
 import tkernels as tk
 
@@ -29,12 +30,20 @@ __all__ = ["patch", "unpatch"]
 _Model = TypeVar("_Model", bound=nn.Module)
 _Target = dict[str, Tensor]
 
+_BAD_BOXES = "the boxes of targets must be (x1, y1, x2, y2), finite, and have a positive width and height"
+_BAD_LABELS = (
+    "the labels of targets must be from 0 to below the class count."
+    " tkernels.configure(check=True) names the label at fault"
+)
+
 
 def patch(model: _Model) -> _Model:
     """Make this SSD, SSDLite or RetinaNet match and compute its losses with tkernels, and return it.
 
     Thresholds, box weights and SSD's ratio of negatives are read from the model at every step. Inference is
     untouched. Patching twice is the same as once. docs/detection.md lists the inputs on which the losses differ.
+
+    A training step stops at a bad box or label, whether checks are on or off, and does not wait for the device.
 
     Raises:
         TypeError: For any other model.
@@ -66,9 +75,11 @@ class _Patch:
         # Weak, so that deleting the model frees its memory at once.
         self.model = weakref.ref(model)
         self.hooks: list[RemovableHandle] = []
-        if isinstance(model, SSD):
-            self.hooks.append(model.register_forward_pre_hook(_mark_targets, with_kwargs=True))
-            self.hooks.append(model.transform.register_forward_hook(_hide_marked_targets))
+        self.add_hooks(model)
+
+    def add_hooks(self, model: Any) -> None:
+        self.hooks.append(model.register_forward_pre_hook(_mark_targets, with_kwargs=True))
+        self.hooks.append(model.transform.register_forward_hook(_hide_marked_targets))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "model": self.model()}
@@ -89,14 +100,17 @@ class _Patch:
         anchors: list[Tensor],
         matched_idxs: list[Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        if isinstance(targets, _Hidden):
-            targets = targets.targets
-        truth = tk.GroundTruth.from_lists(*([target[key] for target in targets] for key in ("boxes", "labels")))
+        # Older pickles of a RetinaNet have none, and while one loads, its model is not yet there to take them.
+        if not self.hooks:
+            self.add_hooks(self.model())
+        truth = _truth_of(targets.targets if isinstance(targets, _Hidden) else targets)
         stacked, matching = torch.stack(anchors), _matching(self.model())
         # Whoever calls SSD's compute_loss may bring matches. Its forward brings none for hidden targets.
         matches = torch.stack(matched_idxs) if matched_idxs else tk.match_boxes(truth, stacked, **matching)
         predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
         classification, regression = _loss_for(self.model())(*predictions, matches, truth, stacked)
+        # After the losses, whose own checks, if they are on, can say more.
+        _assert_sound(truth, predictions[0].shape[-1])
         # In each model's own order, for code that unpacks the values.
         if isinstance(self.model(), SSD):
             return {"bbox_regression": regression, "classification": classification}
@@ -104,23 +118,30 @@ class _Patch:
 
 
 class _Marked(list[_Target]):
-    """Targets on their way through an SSD's forward. Anyone else who calls its transform gets the usual result."""
+    """Targets on their way through a model's forward. Anyone else who calls its transform gets the usual result."""
 
 
 class _Hidden(list[_Target]):
-    """SSD matches inside its forward, image by image. This list is empty, so that loop has nothing to do."""
+    """A forward checks the boxes, and SSD's also matches them, in loops that wait for the device at each image.
+
+    This list is empty, so those loops have nothing to do.
+    """
 
     targets: list[_Target]
 
 
 def _mark_targets(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    if (found := _patch_of(model)) is not None:
-        found.hide_last(model.transform)
-    if model.training and len(args) > 1 and args[1] is not None:
-        args = (args[0], _Marked(args[1]), *args[2:])
-    elif model.training and kwargs.get("targets") is not None:
-        kwargs = {**kwargs, "targets": _Marked(kwargs["targets"])}
-    return args, kwargs
+    found, targets = _patch_of(model), args[1] if len(args) > 1 else kwargs.get("targets")
+    if found is None or targets is None or not model.training:
+        return args, kwargs
+    _require_corners(targets)
+    # Another forward may have its own use for the targets.
+    if not _is_stock(model, SSD if isinstance(model, SSD) else RetinaNet, "forward"):
+        return args, kwargs
+    found.hide_last(model.transform)
+    if len(args) > 1:
+        return (args[0], _Marked(targets), *args[2:]), kwargs
+    return args, {**kwargs, "targets": _Marked(targets)}
 
 
 def _hide_marked_targets(transform: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -129,6 +150,31 @@ def _hide_marked_targets(transform: nn.Module, args: tuple[Any, ...], output: An
     hidden = _Hidden()
     images, hidden.targets = output
     return images, hidden
+
+
+def _require_corners(targets: Any) -> None:
+    """Before the transform, which drops the format that boxes declare. A subclass may take any kind of targets."""
+    for image, target in enumerate(targets if isinstance(targets, (list, tuple)) else ()):
+        boxes = target.get("boxes") if isinstance(target, dict) else None
+        if isinstance(boxes, BoundingBoxes) and boxes.format != BoundingBoxFormat.XYXY:
+            raise ValueError(
+                f"targets[{image}]['boxes'] must have the format XYXY; got {boxes.format.name}."
+                " Convert them with torchvision.transforms.v2.ConvertBoundingBoxFormat('XYXY')"
+            )
+
+
+def _truth_of(targets: Sequence[_Target]) -> tk.GroundTruth:
+    boxes = [target["boxes"] for target in targets]
+    # Datasets often give an image without boxes a placeholder label, which torchvision never reads.
+    labels = [target["labels"] if len(target["boxes"]) else target["labels"].flatten()[:0] for target in targets]
+    return tk.GroundTruth.from_lists(boxes, labels)
+
+
+def _assert_sound(truth: tk.GroundTruth, classes: int) -> None:
+    """With checks off, bad input only makes the losses NaN, and a training loop would go on into NaN weights."""
+    sizes, labels = truth.boxes[:, 2:] - truth.boxes[:, :2], truth.labels.long()
+    torch._assert_async(((sizes > 0) & (sizes < torch.inf)).all(), _BAD_BOXES)
+    torch._assert_async(((labels >= 0) & (labels < classes)).all(), _BAD_LABELS)
 
 
 def _patch_of(model: nn.Module) -> _Patch | None:
@@ -176,8 +222,15 @@ def _box_weights(name: str, coder: Any) -> tuple[float, ...]:
     return tuple(coder.weights)
 
 
-def _require_stock(name: str, owner: object, stock: type, method: str) -> None:
+def _is_stock(owner: object, stock: type, method: str) -> bool:
+    # Not through the bound method, whose __func__ torch.compile does not see.
+    if method not in owner.__dict__ and getattr(type(owner), method, None) is getattr(stock, method):
+        return True
     function: Any = getattr(getattr(owner, method, None), "__func__", None)
     # accelerate wraps a forward in autocast, which changes nothing that matters here.
-    if inspect.unwrap(function) is not getattr(stock, method):
+    return inspect.unwrap(function) is getattr(stock, method)
+
+
+def _require_stock(name: str, owner: object, stock: type, method: str) -> None:
+    if not _is_stock(owner, stock, method):
         raise ValueError(f"{name}.{method} must be {stock.__name__}'s own; this {type(owner).__name__} has another")

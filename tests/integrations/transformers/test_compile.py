@@ -19,6 +19,12 @@ def test_one_graph_through_inductor_and_the_kernels(kernels):
     assert_same_step(stock, compiled, **batch(kernels.device))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(stock, compiled, **batch(kernels.device, seed=1))
+        # On a GPU a failed assertion ends the use of the device.
+        if kernels.device == "cpu":
+            arguments = batch()
+            arguments["labels"][1, 3] = -1
+            with pytest.raises(RuntimeError, match="labels must be"):
+                compiled(**arguments)
 
 
 def test_dynamic_shapes_and_a_count_of_items():

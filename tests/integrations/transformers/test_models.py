@@ -6,8 +6,10 @@ import re
 import pytest
 import torch
 
+import tkernels as tk
 from tests.integrations.transformers.support import (
     CONFIGS,
+    VOCABULARY,
     assert_same_step,
     batch,
     gradients,
@@ -106,6 +108,40 @@ def test_labels_that_do_not_fit_raise_as_they_do_unpatched():
     for model in pair():
         with pytest.raises(ValueError, match="target"):
             model(**batch(), logits_to_keep=3)
+
+
+@pytest.mark.parametrize("label", [-1, VOCABULARY, 2**32])
+def test_a_bad_label_stops_a_step_as_it_does_unpatched(label):
+    stock, patched = pair()
+    arguments = batch()
+    arguments["labels"][1, 3] = label
+    with pytest.raises(IndexError):
+        stock(**arguments)
+    with pytest.raises(IndexError, match=f"is {label}, but a label"):
+        patched(**arguments)
+    with tk.configure(check=False), pytest.raises(RuntimeError, match="labels must be from 0 to below the vocabulary"):
+        patched(**arguments)
+
+
+def test_the_labels_at_both_ends_of_the_vocabulary_pass_and_one_that_the_shift_drops_is_not_read():
+    arguments = batch()
+    arguments["labels"][1, :3] = torch.tensor([-1, 0, VOCABULARY - 1])
+    with tk.configure(check=False):
+        assert_same_step(*pair(), **arguments)
+
+
+def test_the_patch_adds_no_wait_for_the_device(kernels, monkeypatch):
+    models = [model.to(kernels.device) for model in pair()]
+    # On the CPU, where it costs nothing, the patch does look at the labels.
+    for model in models:
+        model.lm_head.register_forward_hook(lambda *_: monkeypatch.setattr(torch.Tensor, "is_cpu", False))
+    syncs = []
+    for model in models:
+        with Meter() as meter:
+            model(**batch(kernels.device))
+        monkeypatch.delattr(torch.Tensor, "is_cpu")
+        syncs.append(meter.syncs)
+    assert syncs[1] == syncs[0]
 
 
 def test_another_ignore_index():

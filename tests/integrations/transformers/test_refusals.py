@@ -80,14 +80,12 @@ def test_a_step_refuses_what_came_after_the_patch(change, reason):
         patch(patched)
 
 
-def test_changed_targets_give_nan_where_raising_would_wait_for_the_device(monkeypatch):
+def test_changed_targets_fail_an_assertion_where_raising_would_wait_for_the_device(monkeypatch):
     _, patched = pair()
     CHANGES["other targets"][0](patched)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    loss = patched(**batch()).loss
-    loss.backward()
-    assert loss.isnan()
-    assert patched.lm_head.weight.grad.isnan().all()
+    with pytest.raises(RuntimeError, match=r"cannot fuse.*changed the labels"):
+        patched(**batch())
 
 
 def test_a_changed_softcap_raises_until_the_model_is_patched_again():

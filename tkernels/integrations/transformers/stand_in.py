@@ -97,10 +97,11 @@ class StandIn:
 
     __itruediv__ = __imul__
 
-    def __getitem__(self, *index_and_value: object) -> NoReturn:
+    def __getitem__(self, index: object) -> Any:
         _refuse("indexing")
 
-    __setitem__ = __getitem__
+    def __setitem__(self, index: object, value: Tensor) -> None:
+        _refuse("indexing")
 
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(Tensor, name):
@@ -117,6 +118,23 @@ class StandIn:
 
     def _scaled(self, scaling: Scaling) -> "StandIn":
         return StandIn(self.loss, self.answer, self.shape, self.dtype, scaling)
+
+
+class KeyedStandIn(StandIn, dict[str, Tensor]):
+    """A stand-in that shows its loss as the one entry of a dict.
+
+    DeepSpeed's ZeRO-3 gathers a weight again for the backward pass only if it can wrap a tensor among the module's
+    outputs, and it looks only into lists, tuples and dicts.
+    """
+
+    def keys(self) -> Any:
+        return ["loss"]
+
+    def __getitem__(self, key: object) -> Any:
+        return self.loss if isinstance(key, str) else _refuse("indexing")
+
+    def __setitem__(self, key: object, loss: Tensor) -> None:
+        self.loss = loss if isinstance(key, str) else _refuse("indexing")
 
 
 def _cross_entropy(

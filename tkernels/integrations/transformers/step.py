@@ -11,7 +11,14 @@ import tkernels as tk
 from tkernels.integrations.transformers.errors import NotFusableError
 from tkernels.integrations.transformers.head import check_weight
 from tkernels.integrations.transformers.recipe import IGNORE_INDEX, Recipe
-from tkernels.integrations.transformers.stand_in import Request, Scaling, StandIn
+from tkernels.integrations.transformers.stand_in import KeyedStandIn, Request, Scaling, StandIn
+
+_BAD_LABELS = (
+    "labels must be from 0 to below the vocabulary size, or be ignore_index, which is -100 by default."
+    " tkernels.configure(check=True) names the label at fault"
+)
+_CHANGED_LABELS = "it changed the labels on their way to the loss"
+_CHANGED_LABELS_IN_FULL = str(NotFusableError(_CHANGED_LABELS))
 
 
 class Step:
@@ -37,8 +44,12 @@ class Step:
             logit_scale=self.recipe.logit_scale,
             softcap=self.recipe.softcap,
         )
+        # With checks off a bad label only makes the loss NaN, and Trainer would log that as 0 and train on.
+        label = self.target.long()
+        torch._assert_async(((label == self.ignore_index) | ((label >= 0) & (label < len(weight)))).all(), _BAD_LABELS)
         shape = (*hidden.shape[:-1], weight.shape[0])
-        return StandIn(loss, partial(self.answer, loss), shape, hidden.dtype, Scaling())
+        kind = KeyedStandIn if hasattr(weight, "ds_id") else StandIn
+        return kind(loss, partial(self.answer, loss), shape, hidden.dtype, Scaling())
 
     def answer(self, mean: Tensor, carried: Tensor, request: Request) -> Tensor:
         """`carried` is the mean as it came out of the head's hooks."""
@@ -48,10 +59,10 @@ class Step:
             raise NotFusableError(f"its loss ignores the label {request.ignore_index} instead of {self.ignore_index}")
         same_target = (request.target == self.target).all()
         if same_target.is_cpu and not torch.compiler.is_compiling() and not same_target:
-            raise NotFusableError("it changed the labels on their way to the loss")
-        if carried.dtype != mean.dtype:
-            # FSDP2 has rounded it as it would the logits. It stays in the graph for FSDP2's backward hook alone.
-            mean = mean + 0 * carried
-        factor = (self.target != self.ignore_index).sum() if request.reduction == "sum" else 1
-        # Where raising would wait for the device, a wrong target gives NaN, as a bad label does in every op.
-        return mean * torch.where(same_target, factor, mean.new_full((), torch.nan))
+            raise NotFusableError(_CHANGED_LABELS)
+        # Elsewhere, raising would wait for the device.
+        torch._assert_async(same_target, _CHANGED_LABELS_IN_FULL)
+        # If FSDP2 has rounded it as it would the logits, it stays in the graph for its backward hook alone.
+        loss = carried if carried.dtype == mean.dtype else mean + 0 * carried
+        # A product even for a mean: models add to their loss in place, which a hook's output may not allow.
+        return loss * ((self.target != self.ignore_index).sum() if request.reduction == "sum" else 1)
