@@ -1,5 +1,6 @@
 """The one file that a stage leaves."""
 
+import os
 import shutil
 import tempfile
 import zipfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from tkernels import _stored
-from tkernels.perf import provenance
+from tkernels.perf import folders, provenance
 from tkernels.perf.rig import Rig
 
 VERSION = 1
@@ -40,19 +41,24 @@ def unpack(path: Path, folder: Path) -> Manifest:
 class Archive:
     """A folder to work in, which `save` packs. It is packed once more at the end, however the stage ends.
 
-    `earlier` is a folder with what the archive held before, if anything.
+    A sweep or a benchmark starts with what the archive held before, and goes on from there.
     """
 
     def __init__(self, stage: StageName, rig: Rig, out: Path) -> None:
-        out.mkdir(parents=True, exist_ok=True)
+        folders.require_writable(out)
         self.path = out / f"{stage}.zip"
         self._scratch = Path(tempfile.mkdtemp())
-        self.folder, self.earlier = self._scratch / stage, self._scratch / "earlier"
-        self.folder.mkdir()
-        if self.path.exists():
-            unpack(self.path, self.earlier)
+        self.folder = self._scratch / stage
         rehearsal = rig.device.type != "cuda"
         self.manifest = Manifest(stage, rig.gpu.name, rehearsal, provenance.source_digest(), provenance.versions())
+        before = unpack(self.path, self.folder) if self.path.exists() else self.manifest
+        if before.gpu != self.manifest.gpu:
+            raise ValueError(f"{self.path} holds the results of {before.gpu}; choose another --out")
+        self.folder.mkdir(exist_ok=True)
+        if stage in ("headline", "tests"):
+            # These run whole each time, and a page that stayed would pass for the new one.
+            for page in self.folder.iterdir():
+                page.unlink()
         _stored.write(self.folder / MANIFEST, VERSION, self.manifest)
 
     def __enter__(self) -> Self:
@@ -64,5 +70,5 @@ class Archive:
         shutil.rmtree(self._scratch)
 
     def save(self) -> None:
-        packed = shutil.make_archive(str(self.path.with_name(f"{self.path.stem}-draft")), "zip", self.folder)
+        packed = shutil.make_archive(str(self.path.with_name(f".{self.path.stem}-{os.getpid()}")), "zip", self.folder)
         Path(packed).replace(self.path)

@@ -63,10 +63,11 @@ def _file(manifest: Manifest, content: Content, root: Path) -> list[Path]:
         content.save(folder / "results.json")
         summary.write_page(content, folder)
         return [folder]
-    content.save(folder / RECORD)
-    sweep_summary.write_page(content, folder)
+    whole = content.after(Record.load(folder / RECORD) if (folder / RECORD).exists() else None)
+    whole.save(folder / RECORD)
+    sweep_summary.write_page(whole, folder)
     table = root / "tkernels" / "tuning" / "tables" / f"{slug}.json"
-    if not tables.store(table, [outcome.table_entry() for outcome in content.outcomes if outcome.winner is not None]):
+    if not tables.store(table, [outcome.table_entry() for outcome in whole.outcomes if outcome.winner is not None]):
         raise ValueError(f"cannot write {table}")
     table.with_suffix(".lock").unlink(missing_ok=True)
     return [folder, table]

@@ -13,6 +13,7 @@ from unittest import mock
 from gpu_visit.archive import Archive
 from gpu_visit.stand_in import StandIn
 from gpu_visit.testing import Step, pytest, run_queues
+from tkernels.launcher import tables
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Op
 from tkernels.perf import benchmark, summary
@@ -65,6 +66,9 @@ def tune(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
             archive.save()
 
     with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(archive.folder / "table")):
+        # What is filed need not be swept again.
+        (_, own), (_, shipped) = tables.search_path(rig.gpu)
+        tables.store(own, (tables.read(shipped) | tables.read(own)).values())
         record = sweep.run(jobs, rig, seconds, archive.folder / "record", progress)
     print(sweep_summary.for_console(record))
     statuses = {candidate.status for outcome in record.outcomes for candidate in outcome.candidates}
@@ -93,7 +97,7 @@ def _time(jobs: Sequence[Job], rig: Rig, archive: Archive, deadline: float) -> b
     if (sweep_archive := archive.path.with_name("sweep.zip")).exists():
         shutil.unpack_archive(sweep_archive, swept)
     filed = CHECKOUT / "perf_reports" / rig.gpu.slug
-    earlier = [Report.load(folder) for folder in (archive.earlier, filed) if (folder / "results.json").exists()]
+    earlier = [Report.load(folder) for folder in (archive.folder, filed) if (folder / "results.json").exists()]
     with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(swept / "table")):
         if all(benchmark.blank_result(job, rig).sources == ["heuristic"] for job in jobs):
             warnings.warn(f"no table for {rig.gpu.name} is filed, so these are the heuristics' times", stacklevel=1)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch
 from tests.cli.support import tkernels
 from tests.support import ROOT
 from tkernels.ops.catalog import OPS
-from tkernels.perf import benchmark
+from tkernels.perf import benchmark, folders, plots, summary
 from tkernels.perf.results import Report
 
 # Stored by the release that introduced the format. It must open in every later one.
@@ -67,12 +69,56 @@ def test_a_wrong_answer_of_ours_sets_the_exit_status(bench, monkeypatch):
     assert "mean: whole, float32, forward: differs" in result.output
 
 
-def test_a_readme_that_is_not_a_report_is_spared(tmp_path):
-    (tmp_path / "README.md").write_text("mine")
-    for command in (["bench"], ["tune"], ["plot", VERSION_1]):
-        assert "would overwrite" in tkernels(*command, "--out", tmp_path).output
-    assert "cannot write to" in tkernels("bench", "--out", tmp_path / "README.md").output
-    assert (tmp_path / "README.md").read_text() == "mine"
+BENCH, PLOT, TUNE = ["bench", "mean", "--quick"], ["plot", VERSION_1], ["tune", "mean", "--target", "sm_90"]
+
+
+@pytest.fixture
+def no_work(monkeypatch):
+    for name in ("perf.benchmark.run", "perf.plots.draw", "tuning.sweep._screen_all"):
+        monkeypatch.setattr(f"tkernels.{name}", lambda *_: pytest.fail("the work began before the refusal"))
+
+
+@pytest.mark.usefixtures("no_work")
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *((command, "README.md") for command in (BENCH, PLOT, TUNE)),
+        (BENCH, "results.json"),
+        (BENCH, "memory.png"),
+        (PLOT, "roofline.png"),
+        (TUNE, "sweep.json"),
+        (TUNE, "row_means.png"),
+    ],
+)
+def test_a_file_that_the_command_did_not_write_is_spared(tmp_path, command, name):
+    (tmp_path / name).write_text('{"version": 1, "accuracy": 0.93}')
+    result = tkernels(*command, "--out", tmp_path)
+    assert (result.exit_code, f"would overwrite {tmp_path / name}" in result.output) == (2, True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"version": 1, "accuracy": 0.93}']
+
+
+def test_a_folder_of_ours_is_taken_again_even_with_pictures_that_its_page_no_longer_shows(tmp_path):
+    assert tkernels(*PLOT, "--out", tmp_path).exit_code == 0
+    assert {path.stem for path in tmp_path.glob("*.png")} <= set(plots.NAMES)
+    (tmp_path / "README.md").unlink()
+    summary.claim(tmp_path, with_results=True)
+    released = shutil.copytree(ROOT / "perf_reports" / "counted", tmp_path / "released")
+    (released / "memory.png").write_text("unsigned, but the page shows it")
+    summary.claim(released, with_results=True)
+
+
+@pytest.mark.usefixtures("no_work")
+@pytest.mark.parametrize("command", [BENCH, PLOT, TUNE], ids=lambda command: command[0])
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(tmp_path, command, monkeypatch):
+    def denied(dir):
+        raise PermissionError(13, "Permission denied")
+
+    (tmp_path / "file").touch()
+    assert f"cannot write to {tmp_path / 'file'}" in tkernels(*command, "--out", tmp_path / "file").output
+    # Permissions would not stop a test that runs as root.
+    monkeypatch.setattr(folders, "tempfile", SimpleNamespace(TemporaryFile=denied))
+    result = tkernels(*command, "--out", tmp_path)
+    assert (result.exit_code, result.output.strip()) == (2, f"tkernels: cannot write to {tmp_path}: Permission denied")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -13,6 +13,7 @@ from tests.support import ROOT
 from tests.tuning.rigs import Faulty
 from tkernels.launcher import tables
 from tkernels.launcher.kernel import plan
+from tkernels.perf.results import Spread
 from tkernels.tuning import sweep, tune, worker
 from tkernels.tuning.race import CandidateCrashError
 from tkernels.tuning.recipes import Job
@@ -95,6 +96,21 @@ def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(ca
     assert thorough.gain > hurried.gain
     with pytest.raises(ValueError, match="holds a sweep timed on a stand-in"):
         tune("target_assign", target="sm_90", out=tmp_path)
+
+
+def test_a_second_sweep_into_one_folder_keeps_the_earlier_timings(tmp_path, cache):
+    earlier = Record.load(ROOT / "tests" / "stored" / "sweep-1.json")
+    earlier.gpu, earlier.outcomes[0].candidates[0].device_us = STAND_IN.name, Spread(2, 1, 3)
+    earlier.save(tmp_path / "sweep.json")
+    new = sweep.run([NEGATIVES], StandIn(), 1e-9, tmp_path, lambda *step: None)
+    assert Record.load(tmp_path / "sweep.json").outcomes == [*new.outcomes, earlier.outcomes[0]]
+    assert f"{earlier.outcomes[0].kernel}.png" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+def test_a_cache_that_cannot_be_written_is_refused_before_the_work(cache):
+    cache.write_text("a file, where a folder should be")
+    with pytest.raises(ValueError, match=f"cannot write to {cache}"):
+        sweep.run([NEGATIVES], StandIn(), None, None, lambda *step: pytest.fail("the work began"))
 
 
 def test_a_shape_that_cannot_fit_is_refused_before_anything_is_allocated():

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.inputs import choose, refuse, refusing, require_triton, spare_readme
+from tkernels.cli.inputs import choose, refuse, refusing, require_triton
 from tkernels.cli.progress import progress_bar
 from tkernels.ops.catalog import OPS
 
@@ -36,8 +36,7 @@ def bench(
                 (j.op.name, j.workload.name, j.shape) for j in jobs
             }:
                 refuse(f"{compare} shares no workload and size with this run")
-        spare_readme(out, "bench")
-        out.mkdir(parents=True, exist_ok=True)
+        summary.claim(out, with_results=True)
 
     with progress_bar() as progress:
         for report in benchmark.run(jobs, rig):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import typer
@@ -20,20 +19,11 @@ def refuse(message: str, status: int = 2) -> NoReturn:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """The library reports bad input as ValueError, or as IndexError for an axis. A bad folder is input too."""
+    """The library reports bad input as ValueError, or as IndexError for an axis."""
     try:
         yield
     except (ValueError, IndexError) as error:
         refuse(str(error))
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        refuse(f"cannot write to {error.filename}: {error.strerror}")
-
-
-def spare_readme(folder: Path, command: str) -> None:
-    """Refuse a folder whose README.md that command did not write."""
-    page = folder / "README.md"
-    if page.is_file() and f"Written by tkernels {command}".encode() not in page.read_bytes():
-        refuse(f"the report would overwrite {page}, which is not an earlier one; choose another --out")
 
 
 def require_triton() -> None:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.inputs import refusing, spare_readme
+from tkernels.cli.inputs import refusing
 
 
 def plot(
@@ -17,6 +17,5 @@ def plot(
     with refusing():
         report = Report.load(results)
         folder = out or (results if results.is_dir() else results.parent)
-        spare_readme(folder, "bench")
-        folder.mkdir(parents=True, exist_ok=True)
+        summary.claim(folder, with_results=False)
     typer.echo("Wrote " + ", ".join(map(str, summary.write_page(report, folder))))

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tkernels._settings import cache_dir
-from tkernels.cli.inputs import refuse, refusing, require_triton, spare_readme
+from tkernels.cli.inputs import refuse, refusing, require_triton
 from tkernels.cli.progress import progress_bar
 
 
@@ -20,7 +20,6 @@ def tune(
     from tkernels import tuning
     from tkernels.tuning import summary
 
-    spare_readme(out, "tune")
     with refusing(), progress_bar() as progress:
         record = tuning.tune(ops or (), recipe=recipe, budget=budget, out=out, target=target, progress=progress)
     typer.echo(f"{summary.for_console(record)}\n\nThe details and the heat maps are in {out / 'README.md'}.")

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from tkernels.ops.spec import BUDGETED
+from tkernels.perf.folders import PICTURE_METADATA
 from tkernels.perf.results import COMPILED, EAGER, OURS, Ceilings, Report, Result, Run
 
 Measure = Callable[[Result, Run], float | None]
@@ -33,6 +34,9 @@ DATA_SHEET = Ceilings(3350, 989)
 _REFERENCE_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "zorder": 0}
 # Names from a file are text, even with a $ in them.
 STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+# Of every picture that `draw` may write.
+NAMES = ["traffic", "by-size", "saving", "launches", "throughput", "speed-up", "wall-time"]
+NAMES += ["memory", "budgets", "roofline"]
 
 
 def draw(report: Report, folder: Path) -> list[Path]:
@@ -76,7 +80,7 @@ def draw(report: Report, folder: Path) -> list[Path]:
             figures["budgets"] = _budgets(report, budgeted)
         figures["roofline"] = _roofline(report)
         for name, figure in figures.items():
-            figure.savefig(folder / f"{name}.png", dpi=100)
+            figure.savefig(folder / f"{name}.png", dpi=100, metadata=PICTURE_METADATA)
     return [folder / f"{name}.png" for name in figures]
 
 

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from tkernels.perf import plots
+from tkernels.perf import folders, plots
 from tkernels.perf.results import Report, Result, Run, Spread
 from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 
@@ -32,20 +32,25 @@ def for_console(report: Report) -> str:
     return "\n\n".join(parts)
 
 
+def claim(folder: Path, *, with_results: bool) -> None:
+    pictures = [f"{name}.png" for name in plots.NAMES]
+    folders.claim(folder, "bench", pictures, {"results.json": Report.load} if with_results else {})
+
+
 def write_page(report: Report, folder: Path) -> list[Path]:
     pictures = plots.draw(report, folder)
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     everything = [(result, result.runs) for results in report.by_workload().values() for result in results]
     parts = [
         f"# {escaped(report.title)}",
-        escaped(f"Written by tkernels bench, with {versions}, at commit {report.commit or 'unknown'}."),
+        escaped(f"{folders.SIGNATURE} bench, with {versions}, at commit {report.commit or 'unknown'}."),
         escaped(_method(report)),
         *(f"![{picture.stem}]({picture.name})" for picture in pictures),
         *(["## Timed targets", for_markdown(_verdicts(report))] if report.verdicts else []),
         "## All runs",
         for_markdown(_runs(report, everything, notes=True)),
     ]
-    page = folder / "README.md"
+    page = folder / folders.PAGE
     page.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     return [page, *pictures]
 

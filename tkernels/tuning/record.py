@@ -1,6 +1,6 @@
 """What a sweep finds. docs/tuning.md describes the stored form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,6 +60,10 @@ class Outcome:
         return heuristic.median / best.median if heuristic and best else None
 
     @property
+    def is_timed(self) -> bool:
+        return any(candidate.device_us for candidate in self.candidates)
+
+    @property
     def complete(self) -> bool:
         return all(candidate.status not in ("not reached", "screened") for candidate in self.candidates)
 
@@ -87,6 +91,15 @@ class Record:
     @property
     def title(self) -> str:
         return f"Timed on {self.gpu}" if self.gpu else f"Screened for {self.target}, not timed"
+
+    def after(self, earlier: "Record | None") -> "Record":
+        """With the `earlier` timings of this GPU, for each key that this sweep has not timed."""
+        outcomes = {outcome.key: outcome for outcome in self.outcomes}
+        if earlier and earlier.gpu == self.gpu:
+            for old in earlier.outcomes:
+                if old.is_timed and not (old.key in outcomes and outcomes[old.key].is_timed):
+                    outcomes[old.key] = old
+        return replace(self, outcomes=list(outcomes.values()))
 
     def save(self, path: Path) -> None:
         _stored.write(path, VERSION, self)

@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+from tkernels.perf import folders
 from tkernels.perf.plots import STYLE
 from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 from tkernels.tuning.record import Candidate, Outcome, Record
@@ -29,7 +30,7 @@ def write_page(record: Record, folder: Path) -> None:
     ]
     parts = [
         f"# {escaped(record.title)}",
-        escaped(f"Written by tkernels tune, with {versions}, at commit {record.commit or 'unknown'}."),
+        escaped(f"{folders.SIGNATURE} tune, with {versions}, at commit {record.commit or 'unknown'}."),
         for_markdown(_outcomes(record)),
         "## Candidates that fell",
         for_markdown((["kernel", "problem", "configuration", "why", "detail"], fallen)) if fallen else "None.",
@@ -37,9 +38,9 @@ def write_page(record: Record, folder: Path) -> None:
     ]
     with matplotlib.rc_context(STYLE):
         for kernel in dict.fromkeys(outcome.kernel for outcome in record.outcomes):
-            _heat_map(record, kernel).savefig(folder / f"{kernel}.png", dpi=90)
+            _heat_map(record, kernel).savefig(folder / f"{kernel}.png", dpi=90, metadata=folders.PICTURE_METADATA)
             parts.append(f"![{kernel}]({kernel}.png)")
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    (folder / folders.PAGE).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _problem(outcome: Outcome) -> str:

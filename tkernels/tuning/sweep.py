@@ -15,7 +15,7 @@ from tkernels.launcher.kernel import plan
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.compiler import Target
 from tkernels.ops.catalog import OPS
-from tkernels.perf import provenance
+from tkernels.perf import folders, provenance
 from tkernels.perf.agreement import bytes_to_check
 from tkernels.perf.rig import Rig
 from tkernels.tuning import tasks
@@ -46,15 +46,15 @@ def run(
     record = Record(
         gpu.name if rig else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
     )
-    earlier = _earlier_outcomes(out, record.gpu)
+    earlier = _claim(out, record) if out else None
     if rig:
-        work = _resume(work, record, tables.user_table(gpu), earlier)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+        folders.require_writable(tables.user_table(gpu).parent)
+        known = {outcome.key: outcome for outcome in earlier.outcomes} if earlier and earlier.gpu else {}
+        work = _resume(work, record, tables.user_table(gpu), known)
 
     def save() -> None:
         if out:
-            record.save(out / RECORD)
+            record.after(earlier).save(out / RECORD)
 
     try:
         _screen_all(work, target, gpu, start + (seconds / 2 if rig else seconds), progress)
@@ -65,7 +65,7 @@ def run(
     if out:
         from tkernels.tuning import summary
 
-        summary.write_page(record, out)
+        summary.write_page(record.after(earlier), out)
     return record
 
 
@@ -79,13 +79,14 @@ def _require_room(jobs: Sequence[Job], rig: Rig) -> None:
             )
 
 
-def _earlier_outcomes(out: Path | None, gpu: str | None) -> dict[tables.Key, Outcome]:
-    if out is None or not (out / RECORD).exists():
-        return {}
-    previous = Record.load(out / RECORD)
-    if previous.gpu not in (None, gpu):
-        raise ValueError(f"{out / RECORD} holds a sweep timed on {previous.gpu}; choose another folder")
-    return {outcome.key: outcome for outcome in previous.outcomes if previous.gpu}
+def _claim(out: Path, record: Record) -> Record | None:
+    """Make the folder ready, and give the record that it holds."""
+    folders.claim(out, "tune", [], {RECORD: Record.load})
+    earlier = Record.load(out / RECORD) if (out / RECORD).exists() else None
+    folders.claim(out, "tune", {f"{outcome.kernel}.png" for outcome in record.after(earlier).outcomes}, {})
+    if earlier and earlier.gpu not in (None, record.gpu):
+        raise ValueError(f"{out / RECORD} holds a sweep timed on {earlier.gpu}; choose another folder")
+    return earlier
 
 
 def _resume(
