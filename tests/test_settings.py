@@ -1,7 +1,12 @@
+import contextlib
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import tkernels as tk
+from tkernels import _settings
 from tkernels.launcher.execute import recording
 
 
@@ -58,3 +63,28 @@ def test_a_compiled_function_follows_the_settings():
         with tk.configure(backend=backend), recording() as recorded:
             compiled(torch.ones(2))
         assert len(recorded) == launches
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_blocks_that_overlap_in_threads_leave_the_settings_as_they_were(order):
+    values = [False, True, False]
+    with contextlib.ExitStack() as stack:
+        threads = [stack.enter_context(ThreadPoolExecutor(1)) for _ in values]
+        blocks = [x.submit(tk.configure, check=value).result() for x, value in zip(threads, values, strict=True)]
+        still_open = [0, 1, 2]
+        for index in order:
+            assert is_checked() == values[still_open[-1]]
+            threads[index].submit(blocks[index].__enter__).result()
+            threads[index].submit(blocks[index].__exit__, None, None, None).result()
+            still_open.remove(index)
+    assert _settings.check() is None
+
+
+def test_a_block_may_stand_in_a_compiled_function():
+    def unchecked(scores, labels):
+        with tk.configure(check=False):
+            return tk.hinge_loss(scores, labels)
+
+    torch.compiler.reset()
+    assert torch.compile(unchecked, backend="aot_eager", fullgraph=True)(torch.zeros(1), torch.tensor([2])).isnan()
+    assert is_checked()

@@ -1,12 +1,17 @@
 """Process-wide settings. A value given to `configure` wins over its environment variable."""
 
 import os
+import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor
+
+from tkernels._checkpointing import as_in_forward
 
 try:
     import triton  # noqa: F401
@@ -30,16 +35,52 @@ class _Configured:
 _configured = _Configured()
 
 
-class _Restore(AbstractContextManager[None]):
-    def __init__(self, previous: dict[str, object]) -> None:
-        self._previous = previous
+class _Change(AbstractContextManager[None]):
+    """One call of `configure`. If it heads a `with` block, it is undone at the block's end."""
+
+    def __init__(self, changes: dict[str, object]) -> None:
+        self._previous: dict[str, object] = {}
+        self._entered = False
+        if torch.compiler.is_compiling():
+            self._apply(changes)
+            return
+        with _lock:
+            self._thread = threading.get_ident()
+            _changes[:] = [*(change for change in _changes if change()), weakref.ref(self)]
+            self._apply(changes)
 
     def __enter__(self) -> None:
-        return None
+        self._entered = True
 
     def __exit__(self, *exception: object) -> None:
-        for name, value in self._previous.items():
+        if torch.compiler.is_compiling():
+            self._undo([])
+            return
+        with _lock:
+            living = [change for reference in _changes if (change := reference())]
+            later = living[living.index(self) + 1 :] if self in living else []
+            # Another thread may be between its call and the start of its block.
+            self._undo([change for change in later if change._entered or change._thread != threading.get_ident()])
+            _changes[:] = [weakref.ref(change) for change in living if change is not self]
+
+    def _apply(self, changes: dict[str, object]) -> None:
+        for name, value in changes.items():
+            self._previous[name] = getattr(_configured, name)
             setattr(_configured, name, value)
+
+    def _undo(self, open_blocks: list["_Change"]) -> None:
+        """A block that began later and is still open keeps its setting, and will restore what this one found."""
+        for name, value in self._previous.items():
+            heirs = [block for block in open_blocks if name in block._previous]
+            if heirs:
+                heirs[0]._previous[name] = value
+            else:
+                setattr(_configured, name, value)
+
+
+# In the order in which they were made. A call that heads no block drops out by itself.
+_changes: list[weakref.ref[_Change]] = []
+_lock = threading.Lock()
 
 
 def configure(
@@ -68,10 +109,7 @@ def configure(
         changes["check"] = _choose("check", check, _SWITCH)
     if autotune is not None:
         changes["autotune"] = _choose("autotune", autotune, _SWITCH)
-    previous = {name: getattr(_configured, name) for name in changes}
-    for name, value in changes.items():
-        setattr(_configured, name, value)
-    return _Restore(previous)
+    return _Change(changes)
 
 
 def backend() -> str:
@@ -101,12 +139,12 @@ def uses_kernels(tensor: Tensor) -> bool:
     chosen = backend()
     if chosen == "triton" and not HAS_TRITON:
         raise RuntimeError("the 'triton' backend needs Triton, which is not installed; choose 'auto'")
-    return chosen == "triton" or (chosen == "auto" and HAS_TRITON and tensor.is_cuda)
+    return as_in_forward("backend", chosen == "triton" or (chosen == "auto" and HAS_TRITON and tensor.is_cuda))
 
 
 def checks_values(tensor: Tensor) -> bool:
     chosen = check()
-    return tensor.is_cpu if chosen is None else chosen
+    return as_in_forward("check", tensor.is_cpu if chosen is None else chosen)
 
 
 def _from_environment(variable: str, choices: Mapping[str, T]) -> T | None:
