@@ -6,6 +6,7 @@ kernels run on it. Without one, their sm_90 PTX runs in the emulator, with each 
 
 import argparse
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
@@ -80,13 +81,10 @@ def run_compiled(step: Callable[[], tuple[Tensor, ...]]) -> tuple[tuple[Tensor, 
 def judge(check: Check) -> Iterator[list[object]]:
     title, op, arguments, fused = check
     upstream = torch.tensor(UPSTREAM, device=DEVICE)
-    results, launches = run_compiled(
-        lambda: (
-            op.fused(**arguments, grad_output=upstream)
-            if fused and op.fused
-            else op.step(op.function, arguments, upstream)
-        )
-    )
+    if fused and op.fused:
+        results, launches = run_compiled(functools.partial(op.fused, **arguments, grad_output=upstream))
+    else:
+        results, launches = run_compiled(functools.partial(op.step, op.function, arguments, upstream))
     names = [f"loss {float(results[0]):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
     for name, (error, limit) in zip(names, errors_and_limits(op, arguments, upstream, results, True), strict=True):
         shape = list(arguments[op.lead].shape)

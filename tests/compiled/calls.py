@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from tests.contract.test_layouts import LAYOUTS
-from tests.support import is_original, map_tensors, most_elements
+from tests.support import is_detection, is_original, map_tensors, most_elements
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Op, Sampler
 
@@ -54,6 +54,8 @@ def stretched_shapes():
         for axis in range(len(call.shape)) if is_original(call.op) else ():
             others = [min(size, 3) for size in call.shape]
             length = most_elements(call.op) * others[axis] // math.prod(others) | 1
+            # Every image has programs of its own.
+            length = 9 if is_detection(call.op) and axis == 0 else length
             calls.append(call._replace(shape=(*others[:axis], length, *others[axis + 1 :])))
     return calls
 

@@ -19,6 +19,8 @@ from tkernels.perf.launches import launches_of
 
 pytestmark = pytest.mark.compiled
 
+# With three rows, float64 is as far from the truth as what it would judge.
+NARROW = (torch.float32, torch.bfloat16, torch.float16)
 WORST_CASES = ("mixed", "high", "low")
 
 
@@ -34,7 +36,7 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
 CALLS = [
     *in_turn(calls.own_shapes(), versions=True),
     *in_turn(calls.benchmark_shapes(), versions=True, dtypes=[torch.bfloat16, torch.float32]),
-    *in_turn(calls.stretched_shapes(), ci_takes_every=3),
+    *in_turn(calls.stretched_shapes(), ci_takes_every=3, dtypes=NARROW),
     *in_turn(calls.other_layouts(), ci_takes_every=11),
 ]
 
@@ -112,7 +114,7 @@ def with_fractions(arguments):
         ("cross_entropy", "rows", (4, 300), with_a_saturated_cap),
         ("match_boxes", "low quality", (3, 2500), with_fractions),
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    ids=lambda value: getattr(value, "__name__", None),
 )
 def test_input_that_approximate_instructions_could_spoil(name, case, shape, change, mode):
     assert_right_when_compiled(Call(OPS[name], case, shape), torch.float32, mode, change)

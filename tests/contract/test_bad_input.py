@@ -71,6 +71,23 @@ def test_unchecked_bad_label_shows_as_nan_in_its_own_place(backend, op, case, na
         assert last.isnan().sum() == 1
 
 
+@pytest.mark.parametrize(("op", "case", "name", "bad"), BAD_LABELS)
+def test_an_unsigned_label_does_not_wrap_to_a_good_one(backend, op, case, name, bad):
+    clean = backend.arguments(case)
+    clean[name] = clean[name].long().clamp(min=0)
+    # As a signed number this is the usual ignore_index, or else -1, which is a hinge label and a background match.
+    wrapped = -100 if "ignore_index" in inspect.signature(op.function).parameters else -1
+    arguments, _ = spoil(clean, name, wrapped)
+    arguments[name] = arguments[name].view(torch.uint64)
+    results = backend.run(op.step, op.function, arguments, upstream_for(op, clean))
+    assert results[-1].isnan().any()
+    with (
+        tk.configure(check=True),
+        pytest.raises((IndexError, ValueError), match=f" is {2**64 + wrapped}, but"),
+    ):
+        op.function(**arguments)
+
+
 @each_case()
 def test_each_tensor_argument_is_validated_by_name(backend, op, case):
     arguments = backend.arguments(case)
@@ -99,12 +116,14 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
         ({"reduction": "sum", "normalizer": 2}, "normalizer needs reduction='mean'"),
         ({"normalizer": -1}, "normalizer must not be negative; got -1"),
         ({"normalizer": float("nan")}, "normalizer must be finite; got nan"),
+        ({"normalizer": torch.tensor(-5)}, "normalizer is -5, but it must be finite and not negative"),
+        ({"normalizer": torch.tensor(float("inf"))}, "normalizer is inf, but"),
         ({"normalizer": torch.ones((), requires_grad=True)}, r"pass normalizer.detach\(\)"),
     ],
 )
 @each_op(has_normalizer)
 def test_bad_reduction_options(interpreted, op, options, message):
-    with pytest.raises(ValueError, match=message):
+    with tk.configure(check=True), pytest.raises(ValueError, match=message):
         op.function(**interpreted.arguments(plainest(op)), **options)
 
 
@@ -126,3 +145,25 @@ def test_dtensor_and_sparse_inputs_are_refused(interpreted, op):
         op.function(**{**arguments, op.lead: sharded})
     with pytest.raises(TypeError, match=f"{op.lead} must be a dense tensor"):
         op.function(**{**arguments, op.lead: arguments[op.lead].to_sparse()})
+
+
+@each_op(lambda op: op.module)
+def test_a_module_checks_each_option_when_it_is_built(op):
+    for name in inspect.signature(op.module).parameters:
+        with pytest.raises((TypeError, ValueError), match=f"^{name} must "):
+            op.module(**{name: "text"})
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [
+        (tk.nn.CrossEntropyLoss, "label_smoothing", 1.5),
+        (tk.nn.CrossEntropyLoss, "weight", torch.ones(2, 2)),
+        (tk.nn.LinearCrossEntropyLoss, "softcap", 0),
+        (tk.nn.LinearCrossEntropyLoss, "memory_budget", -1),
+        (tk.nn.HingeLoss, "margin", float("nan")),
+    ],
+)
+def test_a_module_refuses_an_option_out_of_range(module, name, value):
+    with pytest.raises(ValueError, match=f"^{name} must "):
+        module(**{name: value})

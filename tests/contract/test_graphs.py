@@ -1,5 +1,6 @@
 """torch.compile, and the registered ops behind it."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -23,6 +24,7 @@ from tests.support import (
 from tkernels.launcher.execute import recording
 from tkernels.ops.mean.options import Options as MeanOptions
 from tkernels.ops.registration import Operator
+from tkernels.ops.spec import Sampler
 
 
 @pytest.fixture(autouse=True)
@@ -50,20 +52,38 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert bool(launches) == (backend.name != "reference")
 
 
-@each_op(lambda op: op.differentiable and not is_detection(op), quick=is_sample)
-def test_fullgraph_with_rows_that_a_mask_picks(backend, op):
-    arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
-    mask = torch.arange(len(arguments[op.lead]), device=backend.device) % 3 > 0
+@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample, later_cases=False)
+def test_fullgraph_with_rows_that_a_mask_picks(backend, op, case):
+    """The mask is written again for each tensor, as in loss(x[y != 0], y[y != 0]), so each has a length of its own."""
+    arguments = backend.arguments(case, shape=small(case))
+    group = torch.arange(len(arguments[op.lead]), device=backend.device) % 3
 
     def masked(function):
         def call(**whole):
-            rows = mask.nonzero()[:, 0]
-            return function(**map_tensors(lambda x: x[rows] if x.shape[:1] == mask.shape else x, whole)).sum()
+            return function(**map_tensors(lambda x: x[group != 0] if x.shape[:1] == group.shape else x, whole)).sum()
 
         return call
 
     compiled = torch.compile(masked(op.function), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(op.step(compiled, arguments, None), op.step(masked(op.function), arguments, None))
+
+
+def test_masks_that_pick_different_counts_are_caught_when_the_graph_runs():
+    compiled = torch.compile(lambda x, y: tk.hinge_loss(x[y > 0], y[y >= 0]), backend="aot_eager", fullgraph=True)
+    assert compiled(torch.zeros(3), torch.tensor([1, 1, -1])) == 1
+    with pytest.raises(RuntimeError, match="assertion failed"):
+        compiled(torch.zeros(3), torch.tensor([1, 0, -1]))
+
+
+@each_case(quick=no)
+def test_fullgraph_with_numpy_scalars_as_options(op, case):
+    arguments = case.make(Sampler(torch.float32, "cpu"), small(case))
+    arguments |= {name: values[0] for name, values in op.options.items() if name not in arguments}
+    arguments |= {"normalizer": 3} if has_normalizer(op) and "reduction" not in arguments else {}
+    boxes = {float: np.float64, int: np.int64}
+    boxed = {name: boxes[type(value)](value) for name, value in arguments.items() if type(value) in boxes}
+    compiled = torch.compile(op.function, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**arguments | boxed), op.function(**arguments))
 
 
 @each_op(lambda op: 0 in op.ranks)

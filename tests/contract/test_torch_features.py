@@ -5,7 +5,18 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import each_op, has_normalizer, is_sample, plainest
+import tkernels as tk
+from tests.support import (
+    each_case,
+    each_op,
+    has_matmul,
+    has_normalizer,
+    is_detection,
+    is_sample,
+    plainest,
+    upstream_for,
+)
+from tkernels.ops.spec import Sampler
 
 
 def first_name(arguments):
@@ -56,6 +67,49 @@ def test_under_activation_checkpointing(backend, op):
     upstream = torch.ones_like(expected[0])
     actual = op.step(lambda **given: checkpoint(op.function, use_reentrant=False, **given), arguments, upstream)
     torch.testing.assert_close(actual, expected)
+
+
+@each_op(lambda op: op.differentiable, versions=is_sample)
+def test_a_checkpoint_recomputes_with_the_settings_of_its_forward(backend, op):
+    arguments = backend.arguments(plainest(op))
+    upstream = upstream_for(op, arguments)
+    own, other = ("reference", "triton")[:: 1 if backend.name == "reference" else -1]
+
+    def checkpointed(**given):
+        with tk.configure(backend=own, check=False):
+            return checkpoint(op.function, use_reentrant=False, **given)
+
+    expected = op.step(op.function, arguments, upstream)
+    with tk.configure(backend=other, check=True):
+        torch.testing.assert_close(op.step(checkpointed, arguments, upstream), expected, rtol=0, atol=0)
+
+
+@each_op()
+def test_torch_func_on_the_kernels_names_the_way_out(kernels, op):
+    arguments = kernels.arguments(plainest(op))
+    for function in filter(None, [op.function, op.fused]):
+        with pytest.raises(RuntimeError, match=r"torch\.func.*backend='reference'"):
+            torch.func.vmap(lambda x, f=function: f(**{**arguments, op.lead: x}))(arguments[op.lead][None])
+
+
+@each_case(lambda op: op.differentiable and not has_matmul(op))
+def test_the_reference_gives_gradients_for_each_sample_under_torch_func(op, case):
+    """With checks on, as they are for a CPU user, and with every tensor batched."""
+    arguments = case.make(Sampler(torch.float64, "cpu"), tuple(min(size, 5) for size in case.shape))
+    name, upstream = op.differentiable[0], upstream_for(op, arguments)
+    batched = [name] if is_detection(op) else [key for key, x in arguments.items() if torch.is_tensor(x)]
+
+    def loss(leaf, others):
+        return (op.function(**{**arguments, **others, name: leaf}) * upstream).sum()
+
+    twice = {key: torch.stack([arguments[key]] * 2) for key in batched}
+    grads = torch.func.vmap(torch.func.grad(loss))(twice.pop(name), twice)
+    torch.testing.assert_close(grads[1], op.step(op.function, arguments, upstream)[1])
+
+
+def test_a_bad_label_is_found_under_vmap():
+    with pytest.raises(IndexError, match="target holds a bad value in a batch of vmap, but a label is from 0"):
+        torch.func.vmap(tk.nll_loss)(torch.zeros(2, 3), torch.tensor([0, 3]))
 
 
 @pytest.fixture

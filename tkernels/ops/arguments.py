@@ -4,8 +4,9 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,15 +62,48 @@ def require_constant(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} gets no gradient, but it requires one; pass {name}.detach()")
 
 
+def signed(integers: Tensor) -> Tensor:
+    """uint64 as int64. A value from 2^63 would wrap to -1 or to ignore_index, so becomes the largest, which is bad."""
+    if integers.dtype != torch.uint64:
+        return integers
+    wrapped = integers.long()
+    return wrapped.masked_fill(wrapped < 0, 2**63 - 1)
+
+
+def same_shape(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """torch.compile cannot compare the lengths of x[mask] and y[mask], so its graph checks them when it runs."""
+    if not torch.compiler.is_compiling():
+        return tuple(shape) == tuple(other)
+    if len(shape) != len(other):
+        return False
+    for size, wanted in zip(shape, other, strict=True):
+        if not torch.fx.experimental.symbolic_shapes.guard_or_true(size == wanted):
+            return False
+        torch._check(size == wanted)
+    return True
+
+
+def _is_one(size: int) -> bool:
+    if torch.compiler.is_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(size == 1)
+    return size == 1
+
+
 def require_broadcast(name: str, value: Tensor, shape: Sequence[int], whose: str) -> None:
     fits = value.ndim <= len(shape)
     for size, wanted in zip(reversed(value.shape), reversed(shape), strict=False):
-        fits = fits and (size == 1 or size == wanted)
+        fits = fits and (_is_one(size) or same_shape([size], [wanted]))
     if not fits:
         raise ValueError(f"{name} must broadcast to {whose} shape {list(shape)}; got {list(value.shape)}")
 
 
+def unboxed(value: Any) -> Any:
+    """torch.compile sees a NumPy scalar as an array of no axes."""
+    return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+
+
 def number(name: str, value: object, expected: str = "a number") -> float:
+    value = unboxed(value)
     if not isinstance(value, (float, int, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be {expected}; got {type(value).__name__}")
     return torch.sym_float(value)  # type: ignore[return-value]
@@ -93,7 +127,8 @@ def if_symbolic(value: float, input: Tensor) -> Tensor | None:
 
 
 def integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+    value = unboxed(value)
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{name} must be an integer; got {value!r}")
     whole = int(value)
     if not -(2**63) <= whole < 2**63:

@@ -17,7 +17,7 @@ def parse_class_axis(input: Tensor, dim: int) -> int:
 def require_label_shape(target: Tensor, input: Tensor, dim: int) -> None:
     shape = input.shape
     rows = shape[:dim] + shape[dim + 1 :]
-    if target.shape != rows:
+    if not arguments.same_shape(target.shape, rows):
         raise ValueError(
             f"target must have shape {list(rows)}, which is input's {list(shape)} without its class axis "
             f"dim={dim}; got {list(target.shape)}"
@@ -42,17 +42,22 @@ def parse_ignore_index(ignore_index: object) -> int | None:
 
 
 def checked_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    """Raise for a bad label, if checks are on."""
-    if not checks_values(target):
-        return target
-    _, bad = classify(target, classes, ignore_index)
-    rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
-    return reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
+    """The labels, for a kernel or a reference. A bad one raises, if checks are on."""
+    if checks_values(target):
+        _, bad = classify(target, classes, ignore_index)
+        rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
+        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
+    return arguments.signed(target)
 
 
 def classify(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Tensor, Tensor]:
     """Which labels count, and which are bad. The rest are ignored."""
-    label = target.long()
+    label = arguments.signed(target).long()
     wanted = torch.ones_like(label, dtype=torch.bool) if ignore_index is None else label != ignore_index
     in_range = (label >= 0) & (label < classes)
     return wanted & in_range, wanted & ~in_range
+
+
+def weights_of(label: Tensor, weight: Tensor) -> Tensor:
+    """weight[label]. As an index, a 0-d label would be read on the host, which vmap and torch.compile cannot do."""
+    return weight.index_select(0, label.flatten()).view(label.shape)

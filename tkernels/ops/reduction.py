@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from tkernels._settings import checks_values
 from tkernels.ops import arguments
+from tkernels.ops.values import reject
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -30,6 +32,10 @@ def parse_normalizer(
         arguments.require_constant("normalizer", normalizer)
         if normalizer.ndim != 0:
             raise ValueError(f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}")
+        if checks_values(normalizer):
+            value = normalizer.to(arguments.wide(normalizer.dtype))
+            bad = (value < 0) | ~value.isfinite()
+            normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
         return None, arguments.on_device_of(input, "normalizer", normalizer)
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
     if divisor < 0:

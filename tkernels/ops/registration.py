@@ -184,6 +184,11 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
     """A kernel sees only memory. The dispatcher unwraps subclasses, and makes lazy negations and zeros real."""
     if torch.compiler.is_compiling():
         return True
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(
+            "torch.func cannot transform the kernels, or a chunked or sharded loss. Under "
+            "tkernels.configure(backend='reference') it can transform the others, such as cross_entropy of whole logits"
+        )
     for value in arguments:
         if isinstance(value, Tensor) and (
             type(value) not in _PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()

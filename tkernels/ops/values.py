@@ -20,11 +20,16 @@ def reject(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit:
 
 
 def _raise_for_first(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None) -> None:
-    if bad.any():
-        position = tuple(bad.nonzero()[0].tolist())
-        if limit is not None:
-            rule = rule.format(limit.expand(bad.shape)[position].item())
-        raise _ERRORS[error](f"{name}{list(position) or ''} is {values[position].item()}, but {rule}")
+    # Under vmap, only the whole batch can be looked at.
+    whole = torch.func.debug_unwrap(bad)
+    if not whole.any():
+        return
+    if whole.shape != bad.shape:
+        raise _ERRORS[error](f"{name} holds a bad value in a batch of vmap, but {rule.replace(', {}', '')}")
+    position = tuple(bad.nonzero()[0].tolist())
+    if limit is not None:
+        rule = rule.format(limit.expand(bad.shape)[position].item())
+    raise _ERRORS[error](f"{name}{list(position) or ''} is {values[position].item()}, but {rule}")
 
 
 @torch.library.custom_op("tkernels::reject", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -95,7 +95,7 @@ def _parse(
 ) -> tuple[Tensor, Tensor | None, Options]:
     arguments.require_tensor("input", input, arguments.FLOATS)
     arguments.require_tensor("target", target, arguments.REALS, input)
-    if target.shape != input.shape:
+    if not arguments.same_shape(target.shape, input.shape):
         raise ValueError(
             f"target must have input's shape {list(input.shape)}; got {list(target.shape)}. Labels are not "
             "broadcast, which would pair scores with other examples' labels: reshape one of the two"
@@ -114,4 +114,5 @@ def _parse(
         rule = "a hinge label is 1 or True for one class, and 0, -1 or False for the other"
         target = reject(target, reference.signs(target).isnan(), "ValueError", "target", rule)
     changing = arguments.if_symbolic(margin, input)
-    return target, divisor_tensor, Options(margin if changing is None else 0.0, changing, squared, reduction, divisor)
+    options = Options(margin if changing is None else 0.0, changing, squared, reduction, divisor)
+    return arguments.signed(target), divisor_tensor, options

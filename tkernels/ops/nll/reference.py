@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tkernels._settings import checks_values
 from tkernels.ops.arguments import wide
-from tkernels.ops.labels import classify
+from tkernels.ops.labels import classify, weights_of
 from tkernels.ops.nll.options import Options, probability_floors
 from tkernels.ops.reduction import reduce
 
@@ -22,7 +22,7 @@ def nll_loss(
     likelihood = torch.where(counts, input.gather(dim, label.unsqueeze(dim)).squeeze(dim).to(dtype), 1.0)
     if not options.log_input:
         likelihood = _floored_log(likelihood, *probability_floors(input.dtype))
-    row_weight = counts.to(dtype) if weight is None else torch.where(counts, weight.to(dtype)[label], 0.0)
+    row_weight = counts.to(dtype) if weight is None else torch.where(counts, weights_of(label, weight.to(dtype)), 0.0)
     losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0).to(dtype))
     return reduce(losses, options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
 

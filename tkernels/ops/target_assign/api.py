@@ -60,17 +60,17 @@ def target_assign(
     images, priors = match_indices.shape
     if input.shape[1] == 0 and priors > 0:
         raise ValueError(f"input must have shape [rows, P, K] with P of at least 1; got {list(input.shape)}")
-    options = _parse_mismatch_value(mismatch_value, input.dtype)
+    options = _parse_mismatch_value(arguments.unboxed(mismatch_value), input.dtype)
     starts = parse_offsets("offsets", offsets, images, input.shape[0], input)
     if checks_values(match_indices):
         owned = starts.long().diff()[:, None]
         rule = "a match is below its image's row count, {}"
-        bad = match_indices.long() >= owned
+        bad = arguments.signed(match_indices).long() >= owned
         match_indices = reject(match_indices, bad, "IndexError", "match_indices", rule, owned)
     negatives = _parse_negatives(negative_indices, negative_offsets, images, priors, input)
 
     assign = operators.target_assign if uses_kernels(input) else reference.target_assign
-    out, weight = assign(input.detach(), match_indices, starts, *negatives, options)
+    out, weight = assign(input.detach(), arguments.signed(match_indices), starts, *negatives, options)
     return out, weight
 
 
