@@ -1,4 +1,4 @@
-"""Break each kernel on purpose, in a copy of the checkout, and confirm that a test notices. It takes ten minutes.
+"""Break each kernel on purpose, in a copy of the checkout, and confirm that a test of CI notices. It takes ten minutes.
 
 Give words to run only the breakages whose file has one of them in its path.
 """
@@ -28,7 +28,7 @@ def run_tests(copy: Path, words: str, log: Path) -> None:
     os.chdir(copy)
     sys.path.insert(0, str(copy))
     with log.open("w") as sys.stdout:
-        options = ["-qx", "--tb=no", "-m", "not huge", "-k", f"not reference and not compile and ({words})"]
+        options = ["-qx", "--tb=no", "-m", "not (exhaustive or huge)", "-k", f"not reference and not compile and ({words})"]
         status = pytest.main([*options, *SUITES, "tests/ops"])
     sys.exit(status)
 
