@@ -82,8 +82,10 @@ def _function(name):
     return lambda a, x: _differentiable(lambda *point: tails(*point)[name], a, x)
 
 
-def _gamma_nll_loss(concentration, rate, time, event=None, reduction="mean", normalizer=None):
+def _gamma_nll_loss(concentration, rate, time, event=None, weight=None, reduction="mean", normalizer=None):
     losses = _differentiable(loss, concentration, rate, time, torch.tensor(True) if event is None else event)
+    if weight is not None:
+        losses = losses * weight
     if reduction == "none":
         return losses
     return losses.sum() / (1 if reduction == "sum" else losses.numel() if normalizer is None else normalizer)

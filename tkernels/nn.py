@@ -142,7 +142,7 @@ class LinearCrossEntropyLoss(_SoftmaxLoss):
 
 
 class GammaNLLLoss(_Loss):
-    """`tkernels.gamma_nll_loss` as a module."""
+    """`tkernels.gamma_nll_loss` as a module. `weight` belongs to the samples, so goes to the call."""
 
     def forward(
         self,
@@ -151,9 +151,12 @@ class GammaNLLLoss(_Loss):
         time: Tensor | float,
         event: Tensor | None = None,
         *,
+        weight: Tensor | None = None,
         normalizer: float | Tensor | None = None,
     ) -> Tensor:
-        return gamma_nll_loss(concentration, rate, time, event, reduction=self.reduction, normalizer=normalizer)
+        return gamma_nll_loss(
+            concentration, rate, time, event, weight=weight, reduction=self.reduction, normalizer=normalizer
+        )
 
 
 class HingeLoss(_WeightedLoss):

@@ -11,7 +11,10 @@ from triton.runtime.interpreter import InterpreterBuilder
 import tkernels as tk
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
+from tkernels.ops.catalog import OPS
 from tkernels.ops.gamma import borders, coefficients
+from tkernels.ops.spec import Sampler
+from tkernels.perf.launches import launches_of
 
 BRANCHES = {"small": (0.5, 0.5), "temme": (30.0, 31.0), "series": (3.0, 0.5), "fraction": (3.0, 20.0)}
 
@@ -71,6 +74,17 @@ def float64_launch(function, inputs):
     return launches[0]
 
 
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_weights_with_censoring_do_not_spill(dtype):
+    op = OPS["gamma_nll_loss"]
+    arguments = op.cases["censored"].make(Sampler(dtype, "meta"), (2**22 + 1,))
+    (_, forward), *_ = launches_of(op, arguments | {"weight": torch.empty_like(arguments["time"])})
+    assert compile_launch(forward, "sm_90").spill_bytes == 0
+
+
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("function", "inputs"),
     [

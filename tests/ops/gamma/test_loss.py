@@ -9,7 +9,7 @@ import torch
 import tkernels as tk
 from tests import gamma_oracle
 from tests.ops.gamma.scoring import evaluate
-from tests.support import assert_step_accurate, name_of
+from tests.support import assert_accurate, assert_step_accurate, name_of
 from tkernels.ops.catalog import OPS
 
 INF, NAN = math.inf, math.nan
@@ -111,3 +111,82 @@ def test_an_exponential_fit_with_only_the_rate_to_learn(backend):
     time, event = backend.tensor([[1.0], [4.0]]), backend.tensor([True, False, True])
     loss, grad = backend.value_and_grad(lambda rate: tk.gamma_nll_loss(1, rate, time, event), backend.tensor(0.5))
     assert (loss.item(), grad.item()) == pytest.approx((0.5 * 2.5 + math.log(2) * 2 / 3, 2.5 - 2 * 2 / 3))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_weights_scale_each_sample_and_the_mean_divides_by_the_count(backend, reduction):
+    op = OPS["gamma_nll_loss"]
+    arguments = backend.arguments(op.cases["censored"], shape=(3, 5)) | {"reduction": reduction}
+    arguments["weight"] = backend.tensor([2, 0, 1, 7, 3])
+    expected = assert_step_accurate(backend, op, arguments)[0]
+    upstream = torch.ones_like(expected)
+    assert_accurate(op, arguments, upstream, backend.run(tk.fused.gamma_nll_loss, **arguments))
+    assert torch.equal(tk.nn.GammaNLLLoss(reduction=arguments.pop("reduction"))(**arguments), expected)
+
+
+def test_a_weight_of_0_cancels_an_infinite_loss_but_not_a_bad_value(backend):
+    two, time = backend.tensor([2.0] * 4), backend.tensor([0.0, math.inf, -1, 0])
+    weight = backend.tensor([False, False, False, True])
+    results = evaluate(tk.gamma_nll_loss, two, two, time, weight=weight, reduction="none")
+    expected = torch.tensor([[0, 0, NAN, INF], [0, 0, NAN, INF], [0, 0, NAN, -1]])
+    torch.testing.assert_close(torch.stack(results), expected, equal_nan=True)
+
+
+def test_a_weight_neither_enlarges_the_loss_nor_gets_a_gradient():
+    with pytest.raises(ValueError, match=re.escape("weight must broadcast to the losses' shape [3]; got [3, 1]")):
+        tk.gamma_nll_loss(1.0, 1.0, torch.ones(3), weight=torch.ones(3, 1))
+    with pytest.raises(ValueError, match=r"pass weight.detach\(\)"):
+        tk.gamma_nll_loss(1.0, 1.0, torch.ones(3), weight=torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(torch.int64, torch.float64), (torch.uint16, torch.bfloat16)], ids=str)
+def test_times_may_be_integers_and_the_parameters_then_set_the_type(backend, kind, dtype):
+    time, event = backend.tensor([1, 257, 40001], kind), backend.tensor([1, 0, 1])
+    one, rate = backend.tensor(1.0, dtype), backend.tensor(0.25, dtype)
+    with tk.configure(check=True):
+        losses = tk.gamma_nll_loss(one, rate, time, event, reduction="none")
+    wide = torch.promote_types(dtype, torch.float32)
+    expected = (0.25 * time.double() + math.log(4) * event.double()).to(wide)
+    torch.testing.assert_close(losses, expected, rtol=4 * torch.finfo(wide).eps, atol=0)
+
+
+def test_a_negative_integer_time_is_bad_and_bool_times_are_refused():
+    with pytest.raises(ValueError, match=re.escape("time[1] is -3, but")):
+        tk.gamma_nll_loss(1.0, 1.0, torch.tensor([2, -3]))
+    with pytest.raises(TypeError, match=r"time must be an integer type, .*; got torch.bool"):
+        tk.gamma_nll_loss(1.0, 1.0, torch.tensor([True]))
+
+
+@pytest.mark.parametrize("function", [tk.gamma_nll_loss, tk.fused.gamma_nll_loss], ids=["loss", "fused"])
+@pytest.mark.parametrize(("column", "row"), [("rate", "time"), ("concentration", "rate"), ("time", "event")])
+def test_a_column_against_a_row_warns_with_both_shapes(function, column, row):
+    arguments = {name: torch.ones(()) for name in ("concentration", "rate", "time")}
+    message = f"{column} has shape [5, 1] and {row} has shape [5], so they broadcast to [5, 5]"
+    with pytest.warns(UserWarning, match=re.escape(message)):
+        function(**arguments | {column: torch.ones(5, 1), row: torch.ones(5)})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((), (1,), (5,)),
+        ((1, 1), (1,), (5,)),
+        ((5, 1), (5, 1), (5, 1)),
+        ((3,), (3,), (5, 1)),
+        ((), (5, 1), (1, 5)),
+        ((5,), (5, 1), (5, 5)),
+    ],
+    ids=str,
+)
+def test_other_broadcasts_do_not_warn(shapes):
+    assert tk.gamma_nll_loss(*map(torch.ones, shapes)) == pytest.approx(1)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(("dynamic", "size"), [(False, "5"), (True, "N")])
+def test_it_warns_under_fullgraph_too(interpreted, dynamic, size):
+    torch.compiler.reset()
+    compiled = torch.compile(tk.gamma_nll_loss, backend="eager", fullgraph=True, dynamic=dynamic)
+    with pytest.warns(UserWarning, match=re.escape(f"rate has shape [{size}, 1] and time has shape [{size}]")):
+        assert compiled(torch.ones(()), torch.ones(5, 1), torch.ones(5)) == pytest.approx(1)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -6,10 +7,11 @@ from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
 from tkernels.ops import arguments
+from tkernels.ops.blockwise import Result
 from tkernels.ops.fusion import split_grad_output
 from tkernels.ops.gamma.operands import Operands, parse_operands
 from tkernels.ops.gamma.options import LossOptions, TailOptions
-from tkernels.ops.gamma.reference import autograd as reference
+from tkernels.ops.gamma.reference import calls as reference
 from tkernels.ops.reduction import parse_normalizer, parse_reduction, reduce
 from tkernels.ops.values import reject
 
@@ -23,7 +25,7 @@ Fused = tuple[Tensor, Tensor | None, Tensor | None]
 _RANGES: tuple[tuple[str, Callable[[Any], Any], str], ...] = (
     ("concentration", lambda value: value <= 0, "a concentration is positive"),
     ("rate", lambda value: value <= 0, "a rate is positive"),
-    ("time", lambda value: value < 0, "a time is not negative"),
+    ("time", lambda value: _signed(value) < 0, "a time is not negative"),
     ("event", lambda value: (value != 0) & (value != 1), "an event is 1 or True if observed, and 0 or False if not"),
 )
 
@@ -95,9 +97,9 @@ def fused_gammaincc(a: Operand, x: Operand, *, grad_output: Operand = 1.0) -> Fu
     operands = parse_operands({"a": a, "x": x})
     upstream, scale = split_grad_output(grad_output, operands.lead, operands.shape)
     if not uses_kernels(operands.lead):
-        value, *slopes = reference.value_and_slopes(_spread(operands), "Q", isinstance(a, Tensor))
-        grads = _gradients(operands, slopes, scale if upstream is None else upstream)
-        return _by_argument(value.to(operands.dtype), grads, a, x)
+        result = Result(tuple(operands.shape), operands.dtype)
+        value, *grads = reference.value_and_gradients(operands, "Q", result, scale if upstream is None else upstream)
+        return _by_argument(value, grads, a, x)
     options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper=True, log=False)
     value, *grads = operators.incomplete_gamma_fused(*operands.tensors, upstream, scale, options)
     return _by_argument(value, grads, a, x)
@@ -109,22 +111,27 @@ def gamma_nll_loss(
     time: Operand,
     event: Tensor | None = None,
     *,
+    weight: Tensor | None = None,
     reduction: str = "mean",
     normalizer: Operand | None = None,
 ) -> Tensor:
     """The negative log likelihood of times that follow a gamma distribution and may be right-censored.
 
     An observed time costs -log pdf(time), and a censored one -log Q(concentration, rate * time). The four
-    arguments broadcast. A value outside the ranges below raises ValueError or, in a tensor and with checks off,
-    makes that element's loss and gradients NaN.
+    arguments broadcast, with a warning if one of shape [N, 1] meets one of shape [N]. A value outside the ranges
+    below raises ValueError or, in a tensor and with checks off, makes that element's loss and gradients NaN.
 
     Args:
         concentration: The shape, which is positive: a floating-point tensor or a number.
         rate: One over the scale, likewise.
-        time: When the event came, or observation stopped. It is not negative, and gets no gradient.
+        time: When the event came, or observation stopped. It is not negative, may have an integer type, and gets
+            no gradient.
         event: 1 or True where the event was observed, and 0 or False where it had not come by `time`.
             None means that all were observed.
-        reduction: "none", "sum" or "mean". The mean divides by the element count, and is 0 if that is 0.
+        weight: A factor for each sample's loss, which broadcasts to the shape of the losses and gets no gradient.
+            A weight of 0 also cancels an infinite loss.
+        reduction: "none", "sum" or "mean". The mean divides by the element count, whatever the weights, and is 0
+            if that is 0.
         normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
 
     Returns:
@@ -134,11 +141,12 @@ def gamma_nll_loss(
         >>> tk.gamma_nll_loss(2, 0.5, torch.tensor([2.0, 2.0]), torch.tensor([True, False]), reduction="none")
         tensor([1.6931, 0.3069])
     """
-    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, reduction, normalizer)
+    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
     if not uses_kernels(operands.lead):
-        losses = reference.value(_spread(operands), "loss")
-        return reduce(losses, options.reduction, losses.numel(), options.divisor, divisor_tensor)
-    return operators.LOSS(*_loss_tensors(operands), divisor_tensor, *_wanted_slopes(operands), options)
+        result = Result(tuple(operands.shape) if options.reduction == "none" else (), options.dtype)
+        total = reference.value(operands, _loss_formula(weight), result)
+        return reduce(total, options.reduction, math.prod(operands.shape), options.divisor, divisor_tensor)
+    return operators.LOSS(*_loss_tensors(operands, event, weight), divisor_tensor, *_wanted_slopes(operands), options)
 
 
 @torch.no_grad()
@@ -148,6 +156,7 @@ def fused_gamma_nll_loss(
     time: Operand,
     event: Tensor | None = None,
     *,
+    weight: Tensor | None = None,
     reduction: str = "mean",
     normalizer: Operand | None = None,
     grad_output: Operand = 1.0,
@@ -158,29 +167,28 @@ def fused_gamma_nll_loss(
         >>> tk.fused.gamma_nll_loss(torch.tensor(1.0), torch.tensor(1.0), torch.tensor([1.0, 3.0]))
         (tensor(2.), tensor(-1.1265), tensor(1.))
     """
-    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, reduction, normalizer)
+    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
     shape = operands.shape if options.reduction == "none" else ()
     upstream, scale = split_grad_output(grad_output, operands.lead, shape)
     if uses_kernels(operands.lead):
         loss, *grads = operators.gamma_nll_loss_fused(
-            *_loss_tensors(operands), divisor_tensor, upstream, scale, options
+            *_loss_tensors(operands, event, weight), divisor_tensor, upstream, scale, options
         )
         return _by_argument(loss, grads, concentration, rate)
-    losses, *slopes = reference.value_and_slopes(_spread(operands), "loss", isinstance(concentration, Tensor))
-    # An element's share of the loss is what the reduction makes of a lone 1.
-    loss, share = (
-        reduce(terms, options.reduction, losses.numel(), options.divisor, divisor_tensor)
-        for terms in (losses, losses.new_ones(()))
+    reducing = options.reduction, math.prod(operands.shape), options.divisor, divisor_tensor
+    factor = operands.lead.new_ones((), dtype=options.dtype) * scale if upstream is None else upstream.to(options.dtype)
+    # An element's share of the loss is what the reduction makes of it alone.
+    total, *grads = reference.value_and_gradients(
+        operands, _loss_formula(weight), Result(tuple(shape), options.dtype), reduce(factor, *reducing)
     )
-    grads = _gradients(operands, slopes, share * (scale if upstream is None else upstream.to(share.dtype)))
-    return _by_argument(loss, grads, concentration, rate)
+    return _by_argument(reduce(total, *reducing), grads, concentration, rate)
 
 
 def _tail(a: Operand, x: Operand, upper: bool, log: bool) -> Tensor:
     operands = parse_operands({"a": a, "x": x})
     if not uses_kernels(operands.lead):
         formula = ("log " if log else "") + ("Q" if upper else "P")
-        return reference.value(_spread(operands), formula).to(operands.dtype)
+        return reference.value(operands, formula, Result(tuple(operands.shape), operands.dtype))
     options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper, log)
     return operators.INCOMPLETE_GAMMA(*operands.tensors, *_wanted_slopes(operands), options)
 
@@ -190,16 +198,17 @@ def _parse_loss(
     rate: Operand,
     time: Operand,
     event: Tensor | None,
+    weight: Tensor | None,
     reduction: str,
     normalizer: Operand | None,
 ) -> tuple[Operands, Tensor | None, LossOptions]:
-    operands = parse_operands({"concentration": concentration, "rate": rate, "time": time}, event)
+    operands = parse_operands({"concentration": concentration, "rate": rate, "time": time}, event, weight)
     if isinstance(time, Tensor):
         arguments.require_constant("time", time)
     reduction = parse_reduction(reduction)
     divisor, divisor_tensor = parse_normalizer(normalizer, reduction, operands.lead)
     checking = checks_values(operands.lead)
-    for index, (name, is_bad, rule) in enumerate(_RANGES[: len(operands.tensors)]):
+    for index, (name, is_bad, rule) in enumerate(_RANGES[: 3 if event is None else 4]):
         tensor, number = operands.tensors[index], operands.numbers[index]
         if tensor is None and is_bad(number):
             raise ValueError(f"{name} is {number}, but {rule}")
@@ -209,23 +218,23 @@ def _parse_loss(
     return operands, divisor_tensor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction, divisor)
 
 
-def _loss_tensors(operands: Operands) -> list[Tensor | None]:
-    """With None for an absent `event`."""
-    return [*operands.tensors, None][:4]
+def _signed(time: Operand) -> Operand:
+    """Torch cannot order most unsigned types."""
+    return time.float() if isinstance(time, Tensor) and not time.dtype.is_signed else time
+
+
+def _loss_formula(weight: Tensor | None) -> str:
+    return "loss" if weight is None else "weighted loss"
+
+
+def _loss_tensors(operands: Operands, event: Tensor | None, weight: Tensor | None) -> list[Tensor | None]:
+    """All five, with None for those that are absent."""
+    tensors = operands.tensors
+    return [*tensors[:3], None if event is None else tensors[3], None if weight is None else tensors[-1]]
 
 
 def _wanted_slopes(operands: Operands) -> list[bool]:
     return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in operands.tensors[:2]]
-
-
-def _spread(operands: Operands) -> list[Tensor]:
-    return reference.spread(operands.tensors, operands.numbers, operands.lead, arguments.wide(operands.dtype))
-
-
-def _gradients(operands: Operands, slopes: Sequence[Tensor], factor: Operand) -> list[Tensor]:
-    """The reference's, for the first two arguments if they are tensors."""
-    pairs = zip(operands.tensors[:2], slopes, strict=True)
-    return [(slope * factor).sum_to_size(input.shape).to(input.dtype) for input, slope in pairs if input is not None]
 
 
 def _by_argument(value: Tensor, grads: Sequence[Tensor], first: Operand, second: Operand) -> Fused:

@@ -33,12 +33,15 @@ def eager_loss(
     rate: Tensor,
     time: Tensor,
     event: Tensor | None = None,
+    weight: Tensor | None = None,
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
 ) -> Tensor:
     losses: Tensor = -torch.distributions.Gamma(concentration, rate, validate_args=False).log_prob(time)
     if event is not None:
         losses = torch.where(event.bool(), losses, -torch.igammac(concentration, rate * time).log())
+    if weight is not None:
+        losses = losses * weight
     if reduction == "none":
         return losses
     divisor = normalizer if normalizer is not None else losses.numel() if reduction == "mean" else 1
@@ -88,9 +91,10 @@ def _censored(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _shared(draw: Sampler, shape: Shape) -> Arguments:
-    """No censoring, and parameters that times share. They fit badly, so that their gradients' sums do not cancel."""
+    """Weights, no censoring, and shared parameters. They fit badly, so that their gradients' sums do not cancel."""
     concentration, rate = _levels(draw, shape[-1:], 0.4, 2, 4), _levels(draw, (), 2, 1.3, 4)
     floats = {"concentration": concentration, "rate": rate, "time": _levels(draw, shape, 3, 1.2, 9)}
+    floats["weight"] = draw.uniform(shape, 0.5, 2)
     return {name: value.to(draw.dtype) for name, value in floats.items()} | {"reduction": "none"}
 
 

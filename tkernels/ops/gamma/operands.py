@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from tkernels.ops import arguments
+from tkernels.ops.gamma.mistakes import warn_of_column_against_row
+
+_TIMES = arguments.Types(
+    f"an integer type, {arguments.FLOATS.description}", arguments.INTEGERS.members | arguments.FLOATS.members
+)
 
 
 class Operands(NamedTuple):
@@ -19,8 +24,13 @@ class Operands(NamedTuple):
     dtype: torch.dtype
 
 
-def parse_operands(given: dict[str, Tensor | float], event: Tensor | None = None) -> Operands:
-    """`event` joins in the broadcast as the last operand, but has no say in the type."""
+def parse_operands(
+    given: dict[str, Tensor | float], event: Tensor | None = None, weight: Tensor | None = None
+) -> Operands:
+    """`event` and `weight`, if there are any, are the last operands. Like integer times, they have no say in the type.
+
+    `event` joins in the broadcast. `weight` may not enlarge it, so a column of weights against a row of times raises.
+    """
     numbers = {
         name: arguments.number(name, value, "a tensor or a number")
         for name, value in given.items()
@@ -28,21 +38,28 @@ def parse_operands(given: dict[str, Tensor | float], event: Tensor | None = None
     }
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     for name, tensor in tensors.items():
-        arguments.require_tensor(name, tensor, arguments.FLOATS)
-    dtype = _result_type(list(tensors.values()))
+        arguments.require_tensor(name, tensor, _TIMES if name == "time" else arguments.FLOATS)
+    dtype = _result_type([tensor for tensor in tensors.values() if tensor.is_floating_point()])
     if event is not None:
         arguments.require_tensor("event", event, arguments.REALS)
         tensors["event"] = event.detach() if event.requires_grad else event
     if not tensors:
         first = next(iter(given))
         tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.wide(dtype))
-    lead = _gather_on_one_device(tensors)
     shape = _broadcast_shape(tensors)
+    if "time" in given:
+        warn_of_column_against_row(tensors, shape)
+    if weight is not None:
+        arguments.require_tensor("weight", weight, arguments.REALS)
+        arguments.require_broadcast("weight", weight, shape, "the losses'")
+        arguments.require_constant("weight", weight)
+        tensors["weight"] = weight
+    lead = _gather_on_one_device(tensors)
     for name in list(numbers):
         changing = arguments.if_symbolic(numbers[name], lead)
         if changing is not None:
             tensors[name], numbers[name] = changing, 0.0
-    names = [*given] if event is None else [*given, "event"]
+    names = [*given, *[name for name in ("event", "weight") if name in tensors]]
     return Operands(
         [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], lead, shape, dtype
     )

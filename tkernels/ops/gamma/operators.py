@@ -44,12 +44,13 @@ def gamma_nll_loss(
     rate: Tensor | None,
     time: Tensor | None,
     event: Tensor | None,
+    weight: Tensor | None,
     divisor_tensor: Tensor | None,
     by_concentration: bool,
     by_rate: bool,
     options: LossOptions,
 ) -> Outputs:
-    inputs = concentration, rate, time, event
+    inputs = concentration, rate, time, event, weight
     layout = broadcast_layout(*inputs)
     loss, slopes = _empty_loss(layout, options), empty_slopes(layout, options.dtype, by_concentration, by_rate)
     yield present(loss, *slopes)
@@ -62,12 +63,13 @@ def gamma_nll_loss_fused(
     rate: Tensor | None,
     time: Tensor | None,
     event: Tensor | None,
+    weight: Tensor | None,
     divisor_tensor: Tensor | None,
     upstream: Tensor | None,
     scale: float,
     options: LossOptions,
 ) -> Outputs:
-    inputs = concentration, rate, time, event
+    inputs = concentration, rate, time, event, weight
     layout = broadcast_layout(*inputs)
     loss, grads = _empty_loss(layout, options), empty_gradients(layout, concentration, rate)
     yield present(loss, *grads)
@@ -128,7 +130,7 @@ def _loss_pass(
 ) -> None:
     losses, total = (loss, None) if options.reduction == "none" else (None, loss)
     # The outputs are dense and share one memory order, so walking any of them makes all of them flat.
-    walk, (concentrations, rates, times, events, factors) = flatten(
+    walk, (concentrations, rates, times, events, weights, factors) = flatten(
         present(*grads, losses, layout)[0], *inputs, upstream
     )
     problem = Problem((walk.total,), options.dtype, _variant("observed" if events is None else "censored", grads))
@@ -142,6 +144,7 @@ def _loss_pass(
         rates=rates,
         times=times,
         events=events,
+        weights=weights,
         upstream=factors,
         losses=losses if total is None else partials,
         first_grads=grads[0],

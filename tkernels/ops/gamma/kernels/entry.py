@@ -9,7 +9,7 @@ from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.schedules import STREAMING
-from tkernels.ops.gamma.kernels.likelihood import loss_terms
+from tkernels.ops.gamma.kernels.likelihood import loss_terms, weigh
 from tkernels.ops.gamma.kernels.schedule import ARITHMETIC
 from tkernels.ops.gamma.kernels.tails import tail_terms
 
@@ -64,6 +64,7 @@ def gamma_nll(
     rates,
     times,
     events,
+    weights,
     upstream,
     losses,
     first_grads,
@@ -86,6 +87,9 @@ def gamma_nll(
     time = tensor_or_number(times, wide_scalar(time_number, losses), position, count, sizes)
     event = tensor_or_number(events, wide_scalar(1, losses), position, count, sizes)
     loss, by_a, by_rate = loss_terms(a, rate, time, event, events is not None, first_grads is not None)
+    if weights is not None:
+        weight = load_block(weights, position, count, sizes, loss.dtype)
+        loss, by_a, by_rate = weigh(loss, weight), weigh(by_a, weight), weigh(by_rate, weight)
     if REDUCE:
         store_partial(losses, tl.sum(tl.where(position < count, loss, 0.0)), divisor, divisor_pointer)
     else:

@@ -37,6 +37,12 @@ def loss_limits(a, rate, log_rate, time, censored):
 
 
 @triton.jit
+def weigh(term, weight):
+    """A sample without weight costs nothing even if its term is infinite, as that of padding with time 0 is."""
+    return weight * tl.where((weight == 0) & (tl.abs(term) == INF), 0.0, term)
+
+
+@triton.jit
 def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, SLOPE: tl.constexpr):
     """The loss and both slopes, all NaN for bad input."""
     x, log_rate = rate * time, log_any(rate)

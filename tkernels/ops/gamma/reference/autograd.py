@@ -6,25 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels.ops import blockwise
 from tkernels.ops.gamma.reference.terms import terms
-
-
-def spread(
-    tensors: Sequence[Tensor | None], numbers: Sequence[float], like: Tensor, dtype: torch.dtype
-) -> list[Tensor]:
-    """The arguments in one type and shape. A number stands in for each tensor that is None."""
-    filled = [
-        like.new_full((), number, dtype=dtype) if tensor is None else tensor.to(dtype)
-        for tensor, number in zip(tensors, numbers, strict=True)
-    ]
-    return list(torch.broadcast_tensors(*filled))
 
 
 def value(inputs: list[Tensor], formula: str) -> Tensor:
     slope = inputs[0].requires_grad and torch.is_grad_enabled()
     # torch.compile refuses a Function that is given one tensor twice.
     views = [tensor.view_as(tensor) for tensor in inputs]
-    result: Tensor = _WithSlopes.apply(formula, slope, *[*views, None, None][:4])[0]
+    result: Tensor = _WithSlopes.apply(formula, slope, *[*views, None, None, None][:5])[0]
     return result
 
 
@@ -36,7 +26,9 @@ def value_and_slopes(inputs: list[Tensor], formula: str, slope: bool = True) -> 
 
 @torch.library.custom_op("tkernels::gamma_reference", mutates_args=())
 def _as_one_node(inputs: list[Tensor], formula: str, slope: bool) -> list[Tensor]:
-    return [result.contiguous() for result in terms(inputs, formula, slope)]
+    results = [blockwise.Result(inputs[0].shape, inputs[0].dtype)] * 3
+    found = blockwise.evaluate(lambda *parts: terms(list(parts), formula, slope), inputs, results)
+    return [result.contiguous() for result in found]
 
 
 _as_one_node.register_fake(lambda inputs, formula, slope: [inputs[0].new_empty(inputs[0].shape) for _ in range(3)])
@@ -48,9 +40,15 @@ class _WithSlopes(torch.autograd.Function):
     # torch.compile counts these parameters to tell whether the first is ctx, so they cannot be *inputs.
     @staticmethod
     def forward(
-        formula: str, slope: bool, first: Tensor, second: Tensor, time: Tensor | None, event: Tensor | None
+        formula: str,
+        slope: bool,
+        first: Tensor,
+        second: Tensor,
+        third: Tensor | None,
+        fourth: Tensor | None,
+        fifth: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        inputs = [tensor for tensor in (first, second, time, event) if tensor is not None]
+        inputs = [tensor for tensor in (first, second, third, fourth, fifth) if tensor is not None]
         return tuple(value_and_slopes(inputs, formula, slope))
 
     @staticmethod
@@ -65,4 +63,4 @@ class _WithSlopes(torch.autograd.Function):
         # The saved slopes have no graph, and a second derivative needs one.
         if torch.is_grad_enabled() or (ctx.needs_input_grad[2] and not ctx.slope):
             _, first, second = value_and_slopes(inputs, ctx.formula)
-        return None, None, upstream * first, upstream * second, None, None
+        return None, None, upstream * first, upstream * second, None, None, None

@@ -12,7 +12,12 @@ INF = math.inf
 
 
 def terms(inputs: list[Tensor], formula: str, slope: bool) -> list[Tensor]:
-    """`formula` is "P", "Q", "log P", "log Q" or "loss". Unless `slope`, the first slope means nothing."""
+    """`formula` is "P", "Q", "log P", "log Q", "loss", or "weighted loss", whose last input is the weight.
+
+    Unless `slope`, the first slope means nothing.
+    """
+    if formula == "weighted loss":
+        return [_weigh(term, inputs[-1]) for term in terms(inputs[:-1], "loss", slope)]
     if formula == "loss":
         return _loss_terms(inputs[0], inputs[1], inputs[2], inputs[3] if len(inputs) > 3 else None, slope)
     return _tail_terms(inputs[0], inputs[1], formula.endswith("Q"), formula.startswith("log"), slope)
@@ -76,6 +81,10 @@ def _loss_limits(*inputs: Tensor, censored: Tensor) -> list[Tensor]:
     loss = torch.where((time == 0) & (a <= 1), torch.where(a == 1, -rate.log(), -INF), INF)
     limits = loss, torch.where(late, -infinite, infinite), time - a / rate
     return [limit.masked_fill(censored & ~late, 0) for limit in limits]
+
+
+def _weigh(term: Tensor, weight: Tensor) -> Tensor:
+    return weight * torch.where((weight == 0) & term.isinf(), 0.0, term)
 
 
 def _or_nan(defined: Tensor, values: list[Tensor]) -> list[Tensor]:
