@@ -28,7 +28,14 @@ def run_tests(copy: Path, words: str, log: Path) -> None:
     os.chdir(copy)
     sys.path.insert(0, str(copy))
     with log.open("w") as sys.stdout:
-        options = ["-qx", "--tb=no", "-m", "not (exhaustive or huge)", "-k", f"not reference and not compile and ({words})"]
+        options = [
+            "-qx",
+            "--tb=no",
+            "-m",
+            "not (exhaustive or huge)",
+            "-k",
+            f"not reference and not compile and ({words})",
+        ]
         status = pytest.main([*options, *SUITES, "tests/ops"])
     sys.exit(status)
 

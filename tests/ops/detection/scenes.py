@@ -81,6 +81,18 @@ def torchvision_matches(truth, anchors, matcher):
     )
 
 
+def greedy_matches(iou, threshold):
+    """Paddle's rules, from the whole matrix. Transposed, its first maximum is at the lowest anchor, then box."""
+    matches = torch.full((iou.shape[1],), -1)
+    if len(iou):
+        matches = torch.where(iou.amax(0) >= threshold, iou.argmax(0), -1)
+    free = iou.T.clone()
+    while len(iou) and free.max() >= 1e-6:
+        anchor, box = divmod(int(free.argmax()), len(iou))
+        matches[anchor], free[anchor], free[:, box] = box, 0, 0
+    return matches
+
+
 def torchvision_loss(loss, negative_ratio=3.0):
     """torchvision's version of `loss`, with the same arguments."""
 

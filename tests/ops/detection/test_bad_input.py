@@ -3,9 +3,10 @@ import re
 
 import pytest
 import torch
+from torchvision.tv_tensors import BoundingBoxes
 
 import tkernels as tk
-from tests.ops.detection.scenes import LOSSES, generate, step
+from tests.ops.detection.scenes import LOSSES, generate, step, truth_of
 
 each_loss = pytest.mark.parametrize("loss", LOSSES, ids=lambda loss: loss.__name__)
 FAULTS = {
@@ -83,6 +84,9 @@ def test_a_wrong_anchor_count_names_both_counts(loss, module):
         (tk.nn.SSDLoss, {"box_weights": (1, 1)}, "box_weights must be four numbers, .*; got 2"),
         (tk.nn.RetinaNetLoss, {"alpha": -1}, "alpha must be from 0 to 1; got -1"),
         (tk.nn.RetinaNetLoss, {"gamma": math.nan}, "gamma must be finite"),
+        (tk.nn.RetinaNetLoss, {"box_weights": (1, 1, 1, math.inf)}, "box_weights must be finite"),
+        (tk.nn.RetinaNetLoss, {"reduction": "average"}, "reduction must be"),
+        (tk.nn.SSDLoss, {"reduction": "average"}, "reduction must be"),
     ],
 )
 def test_bad_options_are_refused_when_a_module_is_made(module, options, message):
@@ -134,3 +138,57 @@ def test_a_nan_prediction_shows_in_its_gradient_too(backend, loss, name, image, 
     scene = spoiled("matches", (0, 5), 0, backend.device)
     getattr(scene, name)[image, 5, 1] = math.nan
     assert backend.run(step, loss, scene)[gradient][image, 5, 1].isnan()
+
+
+def declared(boxes, format):
+    return BoundingBoxes(boxes, format=format, canvas_size=(64, 64))
+
+
+@pytest.mark.parametrize("format", ["CXCYWH", "XYWH"])
+def test_boxes_that_declare_another_format_are_refused_wherever_they_come_in(format):
+    scene = generate([2], cells=2)
+    boxes, labels, _ = scene.truth
+    message = f" must have the format XYXY; got {format}"
+    with pytest.raises(ValueError, match=re.escape(f"boxes[1]{message}")):
+        tk.GroundTruth.from_lists([boxes, declared(boxes, format)], [labels, labels])
+    for name, wrong in {
+        "truth.boxes": scene._replace(truth=scene.truth._replace(boxes=declared(boxes, format))),
+        "anchors": scene._replace(anchors=declared(scene.anchors, format)),
+    }.items():
+        for call in (*LOSSES, lambda *given: tk.match_boxes(*given[3:])):
+            with tk.configure(check=False), pytest.raises(ValueError, match=re.escape(name + message)):
+                call(*wrong)
+
+
+def test_boxes_that_declare_corners_are_taken(backend):
+    logits, deltas, _, truth, anchors = generate([2], cells=2).to(backend.device)
+    as_declared = truth._replace(boxes=declared(truth.boxes, "XYXY")), declared(anchors, "XYXY")
+    actual, expected = (step(tk.nn.SSDLoss(), (logits, deltas, *rest)) for rest in (as_declared, (truth, anchors)))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("box", "anchor"),
+    [([40, 60, 200, 220], [0, 0, 1, 1]), ([0, 0, 200, 220], [0, 0, 1, 1]), ([0.1, 0.2, 0.7, 0.7], [0, 0, 32, 32])],
+    ids=["apart", "touching at the origin", "boxes in fractions"],
+)
+def test_with_checks_on_anchors_at_another_scale_warn(backend, box, anchor):
+    truth, anchors = truth_of([[], [box]], backend.device), backend.tensor([anchor], torch.float32)
+    with tk.configure(check=True), pytest.warns(UserWarning, match=f"no box .* anchors run from 0 to {anchor[3]}:"):
+        tk.match_boxes(truth, anchors, rule="ssd")
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_box_near_an_anchor_no_boxes_or_no_checks_give_no_warning():
+    far, near, anchors = [40, 60, 200, 220], [0, 0, 5, 5], torch.tensor([[0.0, 0, 1, 1]])
+    for boxes, check in (([[far], [far, near]], True), ([[], []], True), ([[far], [far]], False)):
+        with tk.configure(check=check):
+            assert tk.match_boxes(truth_of(boxes), anchors).tolist() == [[-1], [-1]]
+
+
+@pytest.mark.slow
+def test_the_warning_stays_in_a_compiled_graph():
+    torch.compiler.reset()
+    compiled = torch.compile(tk.match_boxes, backend="aot_eager", fullgraph=True)
+    with pytest.warns(UserWarning, match="no box"):
+        compiled(truth_of([[[40, 60, 200, 220]]]), torch.tensor([[0.0, 0, 1, 1]]))

@@ -1,10 +1,13 @@
 """Counted budgets, from matching to gradients, with checks off."""
 
+import math
+
 import pytest
 import torch
+from torchvision.ops import box_iou
 
 import tkernels as tk
-from tests.ops.detection.scenes import RULES, generate, step
+from tests.ops.detection.scenes import RULES, generate, greedy_matches, grid_anchors, step, truth_of
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
@@ -57,6 +60,19 @@ def test_the_reference_holds_a_bounded_number_of_ious(monkeypatch):
     assert 0 < max(iou.numel() for iou in held) <= 4000
 
 
+@pytest.mark.parametrize("jitter", [0, 0.01], ids=["identical", "nearly identical"])
+def test_the_references_pairing_is_linear_in_boxes_that_want_the_same_anchors(monkeypatch, jitter):
+    searches, whole = [], reference.pairwise_iou
+    monkeypatch.setattr(reference, "pairwise_iou", lambda *given: searches.append(1) or whole(*given))
+    anchors = grid_anchors(16)
+    for count in (10, 100):
+        searches.clear()
+        boxes = torch.tensor([20.0, 21, 43, 45]) + jitter * torch.arange(4.0 * count).view(-1, 4).sin()
+        matches = tk.match_boxes(truth_of([boxes.tolist()]), anchors, rule="bipartite")
+        assert torch.equal(matches[0], greedy_matches(box_iou(boxes, anchors), math.inf))
+        assert 0 < len(searches) <= 4 * count
+
+
 @pytest.mark.parametrize(("loss", "passes"), [(tk.ssd_loss, 2.6), (tk.retinanet_loss, 3.2)])
 def test_the_logits_are_read_twice_and_ssds_backward_reads_only_the_chosen(interpreted, loss, passes):
     scene = generate([2], classes=80)
@@ -65,6 +81,7 @@ def test_the_logits_are_read_twice_and_ssds_backward_reads_only_the_chosen(inter
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize(("classes", "dtype"), [(80, torch.bfloat16), (91, torch.float32), (81, torch.float64)])
 @pytest.mark.parametrize("name", ["ssd_loss", "retinanet_loss"])
 def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype):

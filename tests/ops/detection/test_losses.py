@@ -246,3 +246,30 @@ def test_a_step_from_lists_compiles_whole_and_follows_the_number_of_boxes(kernel
 def test_negatives_that_cost_nothing_are_all_mined_when_the_quota_has_room(backend):
     *_, logits_grad, _ = run(backend, tk.ssd_loss, one_image([0, -20, -20], [0, -1, -1]))
     assert (logits_grad[0, 1:, 1] > 0).all()
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_a_confident_class_keeps_its_loss_and_its_slope(backend):
+    """Each image has a positive and a negative, whose classes lead all the others together by that image's lead."""
+    leads, classes = torch.tensor([12.0, 16, 17, 23, 30]), 21
+    logits = torch.arange(5 * 2 * classes).sin().view(5, 2, classes)
+    is_label = torch.tensor([[1], [0]]) == torch.arange(classes)
+    others = logits.masked_fill(is_label, -math.inf).logsumexp(2, keepdim=True)
+    logits = torch.where(is_label, others + leads[:, None, None], logits)
+    truth, anchors = truth_of([[[0, 0, 4, 4]]] * 5), torch.tensor([[0.0, 0, 4, 4]] * 2)
+    scene = Scene(logits, torch.zeros(5, 2, 4), torch.tensor([[0, -1]] * 5), truth, anchors)
+    value, _, grad, _ = run(backend, tk.ssd_loss, scene, reduction="none")
+
+    odds = (logits.double() - logits.double()[:, is_label, None]).exp().masked_fill(is_label, 0)
+    rest = odds.sum(2, keepdim=True)
+    expected = rest.log1p().sum((1, 2)), torch.where(is_label, -rest, odds) / (1 + rest)
+    torch.testing.assert_close((value.cpu().double(), grad.cpu().double()), expected, rtol=1e-5, atol=0)
+
+
+def test_classes_that_tie_for_the_peak_or_are_infinite(backend):
+    scene = one_image([0, 0], [0, -1])
+    for row, expected in [([3, 3], math.log(2)), ([-math.inf, 3], 0), ([0, math.inf], math.nan)]:
+        scene.class_logits[0, 0] = torch.tensor(row)
+        value, _, grad, _ = run(backend, tk.ssd_loss, scene, negative_ratio=0)
+        assert value.item() == pytest.approx(expected, nan_ok=True)
+        assert grad[0, 0, 0].item() == pytest.approx(-math.expm1(-expected), nan_ok=True)

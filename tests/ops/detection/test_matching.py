@@ -8,7 +8,15 @@ from torchvision.models.detection._utils import SSDMatcher
 from torchvision.ops import box_iou
 
 import tkernels as tk
-from tests.ops.detection.scenes import RULES, generate, targets_of, torchvision_matcher, torchvision_matches, truth_of
+from tests.ops.detection.scenes import (
+    RULES,
+    generate,
+    greedy_matches,
+    targets_of,
+    torchvision_matcher,
+    torchvision_matches,
+    truth_of,
+)
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
 from tkernels.ops.detection.reference import matching as reference
@@ -20,18 +28,6 @@ each_rule = pytest.mark.parametrize("rule", RULES)
 def match(backend, boxes, anchors, **options):
     anchors = backend.tensor(anchors, torch.float32)
     return backend.run(tk.match_boxes, truth_of(boxes, backend.device), anchors, **options).tolist()
-
-
-def greedy_matches(iou, threshold):
-    """Paddle's rules, from the whole matrix. Transposed, its first maximum is at the lowest anchor, then box."""
-    matches = torch.full((iou.shape[1],), -1)
-    if len(iou):
-        matches = torch.where(iou.amax(0) >= threshold, iou.argmax(0), -1)
-    free = iou.T.clone()
-    while len(iou) and free.max() >= 1e-6:
-        anchor, box = divmod(int(free.argmax()), len(iou))
-        matches[anchor], free[anchor], free[:, box] = box, 0, 0
-    return matches
 
 
 @pytest.mark.parametrize(
@@ -74,6 +70,15 @@ def test_paddles_rules_pair_from_the_highest_iou_down(backend, rule, counts, cel
     scene = scene.to(backend.device)
     matches = backend.run(tk.match_boxes, scene.truth, scene.anchors, rule=rule, threshold=0.3)
     assert torch.equal(matches.cpu(), torch.stack(expected))
+
+
+def test_the_references_pairing_on_crowds_with_many_ties():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(40):
+        corners = torch.randint(6, (2, 12, 2), generator=generator).float()
+        boxes, anchors = torch.cat([corners, corners + torch.randint(1, 4, (2, 12, 2), generator=generator)], 2)
+        matches = tk.match_boxes(truth_of([boxes.tolist()]), anchors, rule="bipartite")
+        assert torch.equal(matches[0], greedy_matches(box_iou(boxes, anchors), math.inf))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +174,7 @@ def inexact_instructions(launch):
     )
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("rule", "dtype"),
     [
@@ -183,6 +189,7 @@ def test_iou_has_no_fused_multiply_add_and_no_approximate_division(rule, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_the_ptx_check_would_notice_fusion():
     (launch,) = launches("threshold")
     fused = launch._replace(arguments={**launch.arguments, "enable_fp_fusion": True})
@@ -190,6 +197,7 @@ def test_the_ptx_check_would_notice_fusion():
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_the_pairings_threads_wait_for_each_other_between_every_load_and_store():
     """The interpreter has no threads, so only the compiled code can show this."""
     code = compile_launch(launches("bipartite")[-1], "sm_90").text("ttgir")

@@ -3,8 +3,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, uses_kernels
-from tkernels.ops.detection import parsing
+from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels.ops.detection import parsing, scale
 from tkernels.ops.detection.reference import losses as reference_losses
 from tkernels.ops.detection.reference import matching as reference_matching
 from tkernels.ops.detection.truth import GroundTruth
@@ -40,7 +40,8 @@ def match_boxes(
     A box that overlaps no anchor matches nothing. IoUs are in float32, or in float64 if boxes or anchors are.
 
     A NaN, infinite or inverted box or anchor, or offsets that decrease, raise ValueError. With checks off, the
-    anchors concerned get 2^31 - 1 instead, which the losses and `target_assign` turn into NaN.
+    anchors concerned get 2^31 - 1 instead, which the losses and `target_assign` turn into NaN. With checks on,
+    a batch whose boxes all but miss every anchor gives a warning. Boxes that declare another format are refused.
 
     Args:
         truth: The boxes of N images.
@@ -60,9 +61,11 @@ def match_boxes(
     """
     options = parsing.match_options(rule, threshold, background_threshold)
     inputs = parsing.match_inputs(truth, anchors)
-    if not uses_kernels(anchors):
-        return reference_matching.match_boxes(*inputs, options)
-    return matching.match_boxes(*inputs, options)[0]
+    if uses_kernels(anchors):
+        matches = matching.match_boxes(*inputs, options)[0]
+    else:
+        matches = reference_matching.match_boxes(*inputs, options)
+    return scale.checked(matches, *inputs) if checks_values(anchors) else matches
 
 
 def ssd_loss(

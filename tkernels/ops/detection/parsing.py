@@ -9,7 +9,7 @@ from tkernels._settings import checks_values
 from tkernels.ops import arguments
 from tkernels.ops.detection.options import IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
-from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
+from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels, require_corners
 from tkernels.ops.ragged import parse_offsets
 from tkernels.ops.reduction import parse_reduction
 from tkernels.ops.values import reject
@@ -78,10 +78,11 @@ def loss_inputs(
         rule = "a label is from 0 to below the class count, {}"
         labels = reject(labels, bad, "IndexError", "truth.labels", rule, torch.full((), classes, device="cpu"))
         owned = offsets.long().diff()[:, None]
-        bad = (matches.long() < IGNORED) | (matches.long() >= owned)
+        match = arguments.signed(matches).long()
+        bad = (match < IGNORED) | (match >= owned)
         rule = "a match is from -2 to below its image's box count, {}"
         matches = reject(matches, bad, "IndexError", "matches", rule, owned)
-    return Batch(class_logits, box_deltas, matches, boxes, labels, offsets, _anchors(anchors, images))
+    return Batch(class_logits, box_deltas, arguments.signed(matches), boxes, labels, offsets, _anchors(anchors, images))
 
 
 def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tensor) -> tuple[int, int, int]:
@@ -124,6 +125,7 @@ def _truth(truth: GroundTruth, images: int | None, beside: Tensor, whose: str) -
 
 
 def _anchors(anchors: Tensor, images: int) -> Tensor:
+    require_corners("anchors", anchors)
     if anchors.ndim not in (2, 3) or anchors.shape[-1] != 4 or (anchors.ndim == 3 and anchors.shape[0] != images):
         raise ValueError(
             f"anchors must have shape [anchors, 4], or [{images}, anchors, 4] for {images} images; "

@@ -1,11 +1,16 @@
+"""Both losses, in blocks of anchors. Tensors have three axes: images, anchors, and classes, coordinates or 1."""
+
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tkernels.ops import blockwise
 from tkernels.ops.arguments import wide
+from tkernels.ops.blockwise import Result
 from tkernels.ops.detection.options import (
     BACKGROUND,
     IGNORED,
@@ -19,75 +24,142 @@ from tkernels.ops.detection.reference.geometry import encode, is_box
 from tkernels.ops.ragged import spans
 
 
-class Assigned(NamedTuple):
-    """All but the last are per anchor. `health` is 1 for each image, or NaN for one with bad input."""
+class Targets(NamedTuple):
+    """The boxes and labels, with one more row for anchors without a box to read. The rest is per image, [N].
 
-    logits: Tensor
-    errors: Tensor
+    `health` is 1, or NaN for an image with bad input, which then has no positives.
+    """
+
+    boxes: Tensor
     labels: Tensor
-    positive: Tensor
-    negative: Tensor
+    first_row: Tensor
+    positives: Tensor
     health: Tensor
 
 
 def ssd_loss(batch: Batch, options: SSDOptions) -> tuple[Tensor, ...]:
-    logits, errors, label, positive, negative, health = _assign(batch, options)
-    target = torch.where(positive, label, options.background)
-    losses = -logits.log_softmax(2).gather(2, target[..., None])[..., 0]
+    def entropies(logits: Tensor, label: Tensor, positive: Tensor) -> Tensor:
+        return _cross_entropy(logits, torch.where(positive, label, options.background))
 
-    share = positive.sum(1, keepdim=True).float() * options.negative_ratio
+    targets = _targets(batch)
+    losses = _class_terms(batch, targets, entropies, batch.matches.shape[1])
+    share = targets.positives[:, None].float() * options.negative_ratio
     quota = (share.ceil() if options.ceil_mode else share.floor()).clamp(min=options.min_negatives)
-    order = torch.where(negative, losses.detach(), -1.0).argsort(dim=1, descending=True, stable=True)
-    chosen = positive | (negative & (order.argsort(1) < quota))
-    # A NaN counts even where it is not mined, or it would hide a diverged model.
-    classification = torch.where(chosen | losses.isnan(), losses, 0.0).sum(1) * health
-    regression = functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").sum((1, 2)) * health
-    divisor = torch.where(health.isnan(), 0, positive.sum(1)).sum().clamp(min=1)
-    return tuple(_reduce(sums, divisor, options.reduction) for sums in (classification, regression))
+    tensors, flags = [losses.detach(), batch.matches, quota], Result(losses.shape, torch.bool)
+    (chosen,) = blockwise.evaluate(_mine, tensors, [flags], by_rows=True)
+    classification = torch.where(chosen, losses, 0.0).sum(1)
+    regression = _box_terms(batch, targets, _smooth_l1, options)
+    divisor = targets.positives.sum().clamp(min=1)
+    return tuple(_reduce(sums * targets.health, divisor, options.reduction) for sums in (classification, regression))
 
 
 def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...]:
-    logits, errors, label, positive, negative, health = _assign(batch, options)
-    is_target = torch.where(positive, label, -1)[..., None] == torch.arange(logits.shape[2], device=logits.device)
-    right = torch.where(is_target, logits, -logits)
-    # Through the logarithm, the slope of a power under 1 stays finite where 1 - p underflows.
-    log_miss = functional.logsigmoid(-right).clamp(min=-1e30)
-    focus = (-right).sigmoid().square() if options.gamma == 2 else (options.gamma * log_miss).exp()
-    losses = -focus * functional.logsigmoid(right)
-    losses = torch.where(is_target, options.alpha * losses, (1 - options.alpha) * losses)
-    classification = torch.where(positive | negative, losses.sum(2), 0.0).sum(1) * health
+    def focal_losses(logits: Tensor, label: Tensor, positive: Tensor) -> Tensor:
+        is_target = torch.where(positive, label, -1) == torch.arange(logits.shape[2], device=logits.device)
+        right = torch.where(is_target, logits, -logits)
+        if options.gamma == 2:
+            focus = (-right).sigmoid().square()
+        else:
+            # Through the logarithm, the slope of a power under 1 stays finite where 1 - p underflows.
+            focus = (options.gamma * functional.logsigmoid(-right).clamp(min=-1e30)).exp()
+        losses = -focus * functional.logsigmoid(right)
+        return torch.where(is_target, options.alpha * losses, (1 - options.alpha) * losses).sum(2, keepdim=True)
+
+    targets = _targets(batch)
+    classification = _class_terms(batch, targets, focal_losses, 1)[:, 0]
+    regression = _box_terms(batch, targets, _l1, options)
+    divisors = targets.positives.clamp(min=1) * batch.logits.shape[0]
+    return tuple(_reduce(sums * targets.health, divisors, options.reduction) for sums in (classification, regression))
+
+
+def _cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    """With the peak's 1 left out of the sum, a confident class keeps its loss and its slope."""
+    peak, at_peak = logits.max(2, keepdim=True)
+    gaps = logits - peak
+    # The product keeps the NaN of a peak that is not finite.
+    rest = gaps.exp().scatter(2, at_peak, 0 * peak)
+    return rest.sum(2, keepdim=True).log1p() - torch.where(label == at_peak, 0.0, gaps.gather(2, label))
+
+
+def _mine(losses: Tensor, matches: Tensor, quota: Tensor) -> list[Tensor]:
+    """Which anchors count, as [images, anchors]."""
+    match = matches.long()
+    order = torch.where(match == BACKGROUND, losses, -1.0).argsort(dim=1, descending=True, stable=True)
+    # A NaN counts even where it is not mined, or it would hide a diverged model.
+    return [(match >= 0) | ((match == BACKGROUND) & (order.argsort(1) < quota)) | losses.isnan()]
+
+
+def _smooth_l1(errors: Tensor) -> Tensor:
+    return functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none")
+
+
+def _l1(errors: Tensor) -> Tensor:
     # The slope of abs would be 0 at a NaN, and hide it from a loss scaler.
-    regression = (errors * torch.where(errors.isnan(), errors, errors.sign()).detach()).sum((1, 2)) * health
-    divisors = positive.sum(1).clamp(min=1) * logits.shape[0]
-    return tuple(_reduce(sums, divisors, options.reduction) for sums in (classification, regression))
+    return errors * torch.where(errors.isnan(), errors, errors.sign()).detach()
 
 
-def _assign(batch: Batch, options: LossOptions) -> Assigned:
+def _targets(batch: Batch) -> Targets:
     class_logits, box_deltas, matches, boxes, labels, offsets, anchors = batch
     dtype = wide(torch.promote_types(class_logits.dtype, box_deltas.dtype))
-    rows, match, labels, boxes = boxes.shape[0], matches.long(), labels.long(), boxes.to(dtype)
-    first, owned, sound = spans(offsets, rows)
+    labels, boxes = labels.long(), boxes.to(dtype)
+    first, owned, sound = spans(offsets, boxes.shape[0])
     first = torch.where(sound, first, 0)
 
+    def count(matches: Tensor, anchors: Tensor, owned: Tensor) -> list[Tensor]:
+        match = matches.long()
+        bad = (match < IGNORED) | (match >= owned) | ((match >= 0) & ~is_box(anchors.to(dtype))[..., None])
+        return [bad.long(), (match >= 0).long()]
+
+    tensors, counts = [matches[..., None], anchors, owned[:, None, None]], Result((first.shape[0], 1, 1), torch.long)
+    bad_matches, positives = blockwise.evaluate(count, tensors, [counts, counts], by_rows=True)
     bad_rows = ~is_box(boxes) | (labels < 0) | (labels >= class_logits.shape[2])
     bad_before = functional.pad(bad_rows.cumsum(0), (1, 0))
-    bad_matches = (match < IGNORED) | (match >= owned[:, None]) | ((match >= 0) & ~is_box(anchors.to(dtype)))
-    healthy = sound & (bad_before[first + owned] == bad_before[first]) & ~bad_matches.any(1)
-    health = torch.where(healthy, 1.0, math.nan).to(dtype)
-
-    # Anchors without a box read one more row, which is padding.
-    positive, negative = (match >= 0) & healthy[:, None], match == BACKGROUND
-    row = torch.where(positive, first[:, None] + match, rows)
-    targets = encode(functional.pad(boxes, (0, 0, 0, 1))[row], anchors.to(dtype), box_weights(options).values())
-    logits, deltas = (values.to(dtype) * health[:, None, None] for values in (class_logits, box_deltas))
-    return Assigned(
-        torch.where((positive | negative)[..., None], logits, 0.0),
-        torch.where(positive[..., None], deltas - targets, 0.0),
-        functional.pad(labels, (0, 1))[row],
-        positive,
-        negative,
-        health,
+    healthy = sound & (bad_before[first + owned] == bad_before[first]) & (bad_matches[:, 0, 0] == 0)
+    return Targets(
+        functional.pad(boxes, (0, 0, 0, 1)),
+        functional.pad(labels, (0, 1)),
+        first,
+        torch.where(healthy, positives[:, 0, 0], 0),
+        torch.where(healthy, 1.0, math.nan).to(dtype),
     )
+
+
+def _class_terms(
+    batch: Batch, targets: Targets, loss: Callable[[Tensor, Tensor, Tensor], Tensor], width: int
+) -> Tensor:
+    """[N, width]: each anchor's `loss(logits, label, positive)`, or their sum if `width` is 1."""
+
+    def terms(logits: Tensor, matches: Tensor, first_row: Tensor, health: Tensor) -> Tensor:
+        row, positive = _matched_rows(matches, first_row, health)
+        counts = positive | (matches.long() == BACKGROUND)
+        logits = torch.where(counts, logits.to(health.dtype) * health, 0.0)
+        return torch.where(counts, loss(logits, targets.labels[row], positive), 0.0)
+
+    result = Result((batch.logits.shape[0], width, 1), targets.health.dtype)
+    return blockwise.differentiable(terms, [batch.logits, *_matching(batch, targets)], result, by_rows=True)[..., 0]
+
+
+def _box_terms(batch: Batch, targets: Targets, loss: Callable[[Tensor], Tensor], options: LossOptions) -> Tensor:
+    """[N]: the sum of `loss(errors)` over each image's positives."""
+
+    def terms(deltas: Tensor, anchors: Tensor, matches: Tensor, first_row: Tensor, health: Tensor) -> Tensor:
+        row, positive = _matched_rows(matches, first_row, health)
+        wanted = encode(targets.boxes[row[..., 0]], anchors.to(health.dtype), box_weights(options).values())
+        return loss(torch.where(positive, deltas.to(health.dtype) * health - wanted, 0.0))
+
+    tensors = [batch.deltas, batch.anchors, *_matching(batch, targets)]
+    result = Result((batch.deltas.shape[0], 1, 1), targets.health.dtype)
+    return blockwise.differentiable(terms, tensors, result, by_rows=True)[:, 0, 0]
+
+
+def _matching(batch: Batch, targets: Targets) -> list[Tensor]:
+    return [batch.matches[..., None], targets.first_row[:, None, None], targets.health[:, None, None]]
+
+
+def _matched_rows(matches: Tensor, first_row: Tensor, health: Tensor) -> tuple[Tensor, Tensor]:
+    """Each anchor's row of the targets, and whether it is a positive."""
+    positive = (matches.long() >= 0) & (health == 1)
+    return torch.where(positive, first_row + matches.long(), -1), positive
 
 
 def _reduce(sums: Tensor, divisor: Tensor, reduction: str) -> Tensor:

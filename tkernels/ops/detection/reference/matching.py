@@ -1,7 +1,5 @@
 """Match one image at a time. Unlike the kernels, this reads the offsets on the host."""
 
-import heapq
-
 import torch
 from torch import Tensor
 
@@ -61,7 +59,7 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
     paddle = options.rule in PADDLE_RULES
     best = torch.full_like(anchors[:, 0], -1)
     best_box, claim = (torch.full_like(best, BACKGROUND, dtype=torch.long) for _ in range(2))
-    peaks, favourites = [], []
+    favourites = []
     step = max(MOST_PAIRS // len(anchors), 1)
     for first in range(0, len(boxes), step):
         iou = pairwise_iou(boxes[first : first + step], anchors, PADDLE_EPSILON if paddle else 0.0)
@@ -74,8 +72,7 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
         elif options.rule == "ssd":
             claim = claim.scatter_reduce(0, favourite, box, "amax")
         elif paddle:
-            peaks += peak.tolist()
-            favourites += favourite.tolist()
+            favourites += torch.where(peak >= PADDLE_LEAST_IOU, favourite, BACKGROUND).tolist()
 
     matches = torch.full_like(claim, BACKGROUND)
     if options.rule != "bipartite":
@@ -83,24 +80,42 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
         matches = torch.where(best >= options.background_threshold, IGNORED, matches)
         matches = torch.where(best >= threshold, best_box, matches)
     if paddle:
-        claim = _pair_greedily(boxes, anchors, peaks, favourites, claim)
+        claim = _pair_greedily(boxes, anchors, favourites, best_box)
     matches = torch.where(claim >= 0, best_box if options.rule == "low_quality" else claim, matches)
     return torch.where(good, matches, SPOILED)
 
 
-def _pair_greedily(boxes: Tensor, anchors: Tensor, peaks: list[float], favourites: list[int], claim: Tensor) -> Tensor:
-    """Serve the boxes by highest IoU, lowest anchor, lowest box. One whose anchor has gone looks for another."""
-    queue = [(-peak, anchor, box) for box, (peak, anchor) in enumerate(zip(peaks, favourites, strict=True))]
-    heapq.heapify(queue)
-    least = torch.tensor(PADDLE_LEAST_IOU, dtype=boxes.dtype, device="cpu").item()
-    taken = set()
-    while queue and -queue[0][0] >= least:
-        _, anchor, box = heapq.heappop(queue)
-        if anchor in taken:
+def _pair_greedily(boxes: Tensor, anchors: Tensor, favourites: list[int], best_box: Tensor) -> Tensor:
+    """Each anchor's box, if pairs are made by highest IoU, then lowest anchor, then lowest box.
+
+    A box and an anchor that are each other's best pair off, whatever the others do. Going from a box to its best
+    anchor and on to that anchor's best box leads to such a pair. Each box joins that chain once and leaves it once,
+    so there are at most four searches for each, however many boxes want the same anchors.
+    """
+    claim = torch.full_like(best_box, BACKGROUND)
+    waiting = torch.ones_like(boxes[:, 0], dtype=torch.bool)
+
+    def best_free_anchor(box: int) -> int:
+        if favourites[box] >= 0 and claim[favourites[box]] >= 0:
             iou = pairwise_iou(boxes[box : box + 1], anchors, PADDLE_EPSILON)[0]
-            peak, favourite = torch.where(claim < 0, iou, 0.0).max(0)
-            heapq.heappush(queue, (-peak.item(), int(favourite), box))
-        else:
-            taken.add(anchor)
-            claim[anchor] = box
+            peak, anchor = torch.where(claim < 0, iou, 0.0).max(0)
+            favourites[box] = int(anchor) if peak >= PADDLE_LEAST_IOU else BACKGROUND
+        return favourites[box]
+
+    def best_waiting_box(anchor: int) -> int:
+        if not waiting[int(best_box[anchor])]:
+            iou = pairwise_iou(boxes, anchors[anchor : anchor + 1], PADDLE_EPSILON)[:, 0]
+            return int(torch.where(waiting, iou, 0.0).argmax())
+        return int(best_box[anchor])
+
+    for start in range(len(boxes)):
+        chain = [start] if waiting[start] else []
+        while chain:
+            anchor = best_free_anchor(chain[-1])
+            if anchor < 0:
+                chain.pop()
+            elif (rival := best_waiting_box(anchor)) != chain[-1]:
+                chain.append(rival)
+            else:
+                claim[anchor], waiting[rival] = chain.pop(), False
     return claim
