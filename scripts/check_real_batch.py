@@ -52,7 +52,9 @@ def language_model_checks(name: str, tokens: int) -> Iterator[Check]:
     yield Check("cross_entropy", OPS["cross_entropy"], plain)
     yield Check("fused.cross_entropy", OPS["cross_entropy"], plain, fused=True)
     yield Check("linear_cross_entropy", OPS["linear_cross_entropy"], linear)
-    yield Check("the same, in chunks", OPS["linear_cross_entropy"], linear | {"memory_budget": logits.nbytes // 2})
+    # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
+    wide = {"input": hidden.float(), "linear_weight": head.float(), "memory_budget": logits.nbytes}
+    yield Check("the same, float32, chunked", OPS["linear_cross_entropy"], linear | wide)
 
 
 def svm_check() -> Check:
