@@ -63,6 +63,13 @@ def flushed_exp(x):
 
 
 @triton.jit
+def log1p(x):
+    """log(1 + x) for x of 0 or more. What rounding the sum has lost is small enough to be its own logarithm."""
+    total = 1 + x
+    return tl.log(total) + tl.where(x < 1, x - (total - 1), 0.0)
+
+
+@triton.jit
 def at_least(value, floor):
     """max(value, floor). Plain tl.maximum drops NaN on a GPU and would hide a diverged model."""
     return tl.maximum(value, tl.full((), floor, value.dtype), propagate_nan=tl.PropagateNan.ALL)

@@ -27,7 +27,7 @@ def step(function, leaves, upstream=None, **others):
     """The value, and the gradients of the `leaves`, which are given by name."""
     leaves = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
     value = function(**leaves, **others)
-    seed = torch.ones_like(value) if upstream is None else torch.as_tensor(upstream).to(value)
+    seed = torch.ones_like(value) if upstream is None else torch.as_tensor(upstream).to(value).expand_as(value)
     return value.detach(), *torch.autograd.grad(value, list(leaves.values()), seed)
 
 

@@ -56,6 +56,17 @@ def test_any_shape_fills_the_gpu_in_at_most_four_launches(interpreted, shape):
         assert min(math.prod(x.plan.grid) for x in found if "logits" in x.arguments) >= H100.multiprocessors
 
 
+@pytest.mark.parametrize("shape", [(2**20, 10), (263, 262144), (4096, 50257)], ids=str)
+def test_a_z_loss_beside_class_weights_takes_no_more_than_four_launches(interpreted, shape):
+    input, target = sketch(*shape)
+    options = {"target": target, "weight": input.new_empty(shape[1]), "z_loss": 1e-4}
+    interpreted.run(step, tk.cross_entropy, {"input": input}, input.new_empty((), dtype=torch.float32), **options)
+    assert interpreted.meter.launches <= 4
+    interpreted.run(tk.fused.cross_entropy, input, **options)
+    assert interpreted.meter.launches <= 4
+
+
+@pytest.mark.versions
 def test_a_shifted_slice_of_an_odd_vocabulary_keeps_wide_accesses(interpreted):
     logits = torch.empty(8, 1024, 50257, dtype=torch.bfloat16, device="meta")
     found = launches(logits[:, :-1], torch.empty(8, 1023, dtype=torch.long, device="meta"), dim=-1)
@@ -63,15 +74,27 @@ def test_a_shifted_slice_of_an_odd_vocabulary_keeps_wide_accesses(interpreted):
     assert (backward.loads[128], backward.stores[128], backward.spill_bytes) == (2, 2, 0)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("smoothing", [0.0, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing):
     forward, *_ = launches(*sketch(4096, 50257), label_smoothing=smoothing)
     loop = compile_launch(forward, "sm_90").busiest_loop
     assert not [opcode for opcode in loop if opcode.startswith(("BAR", "SHFL"))]
     assert sum(opcode.startswith("MUFU.EX2") for opcode in loop) == 16 + 1
+    assert len(loop) <= 16 * (20 if smoothing else 12)
 
 
 @pytest.mark.slow
+@pytest.mark.versions
+def test_the_longest_ragged_row_that_registers_hold_does_not_spill(interpreted):
+    with recording() as found:
+        tk.fused.cross_entropy(*sketch(524, 30522), reduction="sum")
+    assert found[0].plan.config.kwargs["COLUMNS"] == 32768
+    assert compile_launch(found[0], "sm_90").spill_bytes == 0
+
+
+@pytest.mark.slow
+@pytest.mark.versions
 @each_dtype
 def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, dtype):
     input, target = sketch(4096, 50257, dtype=dtype)
@@ -80,6 +103,7 @@ def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, 
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("turn", "shape"),
     list(enumerate([(4097, 32000), (2**20 + 1, 10), (9, 262145), (4097, 8191), (9, 21, 513, 513), (3, 150, 128, 128)])),
@@ -89,7 +113,9 @@ def test_every_option_on_an_odd_vocabulary_compiles_without_spills(interpreted, 
 def test_each_way_to_share_out_rows_compiles_without_spills(interpreted, turn, shape, rich):
     input, target = sketch(*shape, dtype=DTYPES[(turn + 1 + 2 * rich) % 4])
     options = {"weight": input.new_empty(shape[1]), **EVERY_OPTION} if rich else {}
-    for launch in launches(input, target, **options):
-        assert compile_launch(launch, "sm_90").spill_bytes == 0
-        if rich:
-            assert compile_launch(launch, list(TARGETS)[(0, 2, 3)[turn % 3]]).registers > 0
+    found = launches(input, target, **options)
+    assert {compile_launch(launch, "sm_90").spill_bytes for launch in found} == {0}
+    if rich:
+        # The last launch that reads logits has the gradient's code and, unless rows are split, the loss's too.
+        *_, richest = (launch for launch in found if "logits" in launch.arguments)
+        assert compile_launch(richest, list(TARGETS)[(0, 2, 3)[turn % 3]]).registers > 0

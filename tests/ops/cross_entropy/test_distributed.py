@@ -1,5 +1,6 @@
 """Two real ranks with uneven slices. They run every scenario in one go, since starting them is the slow part."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import tkernels as tk
+from tests.ops.cross_entropy.confident import LEADS, assert_every_digit, confident
 from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, assert_rivals_torch, exact, labels, normal, step
 from tests.ranks import on_two_ranks
 
@@ -84,12 +86,28 @@ def with_a_label_that_no_rank_owns(name):
     return cut, leaves, {**options, "target": options["target"].index_fill(0, torch.tensor(9), CLASSES)}
 
 
+def with_nan_in_an_ignored_token(name):
+    cut, leaves, options = SCENARIOS[name]
+    ignored = options["target"] == options.get("ignore_index", -100)
+    return cut, {**leaves, "input": leaves["input"].masked_fill(ignored[:, None], math.nan)}, options
+
+
+def confident_rows():
+    """The labels are on either rank, and the last row's ties with a class of the other."""
+    target = torch.tensor([0, 69, 70, 100, 5])
+    logits = confident(target, CLASSES, [*LEADS, 20])
+    logits[-1, 80] = logits[-1, 5]
+    return 70, {"input": logits}, {"target": target, "reduction": "none"}
+
+
 def run_all(rank, device):
     found = {}
     for backend in BACKENDS:
         with tk.configure(backend=backend, check=False):
             for name, given in SCENARIOS.items():
                 found[backend, name] = sharded_step(rank, device, *given)
+            found[backend, "confident"] = sharded_step(rank, device, *confident_rows())
+            found[backend, "ignored NaN"] = sharded_step(rank, device, *with_nan_in_an_ignored_token("linear, kept"))
             for name in ("logits, none", "linear, recomputed"):
                 found[backend, name, "unchecked"] = sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
                 with tk.configure(check=True), pytest.raises(IndexError) as refusal:
@@ -134,6 +152,18 @@ def assert_unsharded(name, by_rank):
 @pytest.mark.parametrize("way", BACKENDS)
 def test_the_sharded_loss_and_gradients_equal_the_unsharded_ones(ranks, way, name):
     assert_unsharded(name, [found[way, name] for found in ranks])
+
+
+@pytest.mark.parametrize("way", BACKENDS)
+def test_confident_tokens_keep_their_loss_and_slope(ranks, way):
+    _, leaves, options = confident_rows()
+    (losses, first), (_, second) = (found[way, "confident"][0] for found in ranks)
+    assert_every_digit((losses, torch.cat([first, second], 1)), leaves["input"], options["target"])
+
+
+@pytest.mark.parametrize("way", BACKENDS)
+def test_an_ignored_tokens_hidden_state_reaches_nothing(ranks, way):
+    assert_unsharded("linear, kept", [found[way, "ignored NaN"] for found in ranks])
 
 
 @pytest.mark.parametrize("way", BACKENDS)

@@ -6,6 +6,7 @@ import pytest
 from tests.test_package import python
 
 
+@pytest.mark.slow
 def test_the_digits_example_follows_torchs_loss_curve():
     _, *steps, accuracies = python("examples/train_digits.py").splitlines()
     torchs, *ours = np.loadtxt(steps)[:, 1:].T

@@ -58,6 +58,13 @@ def test_under_checkpointing_where_autograd_would_not_notice_nothing_is_overwrit
     torch.testing.assert_close(actual, torch.autograd.grad(loss(leaf, False), leaf), rtol=0, atol=0)
 
 
+def test_under_torch_func_nothing_is_overwritten():
+    logits, target = normal(2, 3, 9), labels((3,), 9)
+    grads = torch.func.vmap(torch.func.grad(lambda x: tk.cross_entropy(x, target, inplace=True)))(logits)
+    assert_close(grads, [exact({"input": x}, target=target)[1] for x in normal(2, 3, 9)])
+    assert torch.equal(logits, normal(2, 3, 9))
+
+
 def test_an_expanded_input_is_left_alone(backend):
     row, target = normal(1, 9, device=backend.device), labels((3,), 9, backend.device)
     actual = backend.run(tk.fused.cross_entropy, row.expand(3, 9), target, inplace=True)
@@ -75,6 +82,7 @@ def test_what_the_tuner_would_repeat_overwrites_nothing(interpreted):
     assert torch.equal(logits, after)
 
 
+@pytest.mark.versions
 def test_a_barrier_keeps_every_warps_gather_ahead_of_the_first_overwrite(interpreted):
     """The interpreter has no threads, so only the compiled code can show this."""
     with recording() as launches:

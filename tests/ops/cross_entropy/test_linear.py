@@ -175,6 +175,42 @@ def test_an_ignored_tokens_upstream_gradient_reaches_nothing(backend, dtype, wil
     torch.testing.assert_close(step(tk.linear_cross_entropy, leaves, **given, **options), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@each_schedule
+def test_an_ignored_tokens_hidden_state_reaches_nothing(backend, schedule, dtype):
+    leaves = layer(backend, dtype=dtype)
+    options = options_of(schedule, leaves)
+    options["target"][[0, 5, 9]] = -100
+    expected = step(tk.linear_cross_entropy, leaves, **options)
+    leaves["input"][[0, 5, 9], 3] = backend.tensor([math.nan, math.inf, -math.inf], dtype)
+    torch.testing.assert_close(backend.run(step, tk.linear_cross_entropy, leaves, **options), expected, rtol=0, atol=0)
+
+
+def test_an_ignored_tokens_hidden_state_reaches_no_second_derivative():
+    def penalty(loss, input, linear_weight, target):
+        (grad,) = torch.autograd.grad(loss(input, linear_weight, target), linear_weight, create_graph=True)
+        return grad.square().sum()
+
+    input, head, target = (
+        normal(3, 4, dtype=torch.float64),
+        normal(5, 4, dtype=torch.float64),
+        torch.tensor([-100, 1, 2]),
+    )
+    expected = step(penalty, {"input": input, "linear_weight": head}, loss=unfused_linear, target=target)
+    input[0] = math.nan
+    actual = step(penalty, {"input": input, "linear_weight": head}, loss=tk.linear_cross_entropy, target=target)
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_scaling_the_class_weights_changes_nothing_beside_a_z_loss(backend, dtype):
+    leaves, weight = layer(backend, dtype=dtype), normal(40, device=backend.device).exp()
+    options = {**options_of("early", leaves), "z_loss": 0.1}
+    light, heavy = (step(tk.linear_cross_entropy, leaves, weight=weight * x, **options) for x in (2.0**-20, 2.0**20))
+    torch.testing.assert_close(light, heavy, rtol=0, atol=0)
+    assert_rivals_torch(light, leaves, weight=weight, **options)
+
+
 def test_recomputed_logits_leave_a_certain_token_without_a_gradient(backend):
     head, target = normal(200, 1024, device=backend.device) / 32, labels((12,), 200, backend.device)
     leaves = {"input": 60 * head[target] + normal(12, 1024, device=backend.device), "linear_weight": head}

@@ -18,6 +18,7 @@ from tests.ops.cross_entropy.oracle import (
 )
 from tkernels.launcher.kernel import choosing
 from tkernels.launcher.plan import Gpu, planning_for
+from tkernels.launcher.schedules import config
 from tkernels.ops.cross_entropy.kernels import schedules
 
 
@@ -56,8 +57,10 @@ def test_probabilities_that_require_a_gradient_get_one(backend, input_too):
     assert_close(backend.run(step, tk.cross_entropy, given, 0.3, **others), exact(given, 0.3, **others))
 
 
-@pytest.mark.parametrize("shape", [(3, 4099), (2, 9001), (2, 40, 3), *map(slow, [(2, 70001), (2, 600, 128)])], ids=str)
-def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape):
+@pytest.mark.parametrize("shape", [(3, 4099), (2, 9001), (2, 40, 3), *map(slow, [(2, 20001), (2, 150, 128)])], ids=str)
+def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape, monkeypatch):
+    # The last two shapes are then split, in a quarter of the tiles that the real threshold would take.
+    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", schedules.LONGEST_UNSPLIT // 4)
     target = labels(shape[:1] + shape[2:], shape[1], kernels.device)
     # The last class is in a row's ragged end.
     target.view(-1)[:2] = torch.tensor([-100, shape[1] - 1])
@@ -96,8 +99,14 @@ def test_logits_that_feed_two_losses_are_unchanged_and_their_gradients_add(backe
 
 @pytest.mark.slow
 def test_a_float16_mean_over_more_rows_than_float16_can_count(backend):
+    def tall(kernel, problem, gpu):
+        """The interpreter's time goes by programs."""
+        return config(4, ROWS=2048, COLUMNS=4) if kernel is schedules.ROWS else kernel.schedule.heuristic(problem, gpu)
+
     input = torch.zeros(70000, 4, dtype=torch.float16, device=backend.device)
-    assert float(tk.cross_entropy(input, labels((70000,), 4, backend.device))) == pytest.approx(math.log(4), rel=1e-6)
+    with choosing(tall):
+        loss = tk.cross_entropy(input, labels((70000,), 4, backend.device))
+    assert float(loss) == pytest.approx(math.log(4), rel=1e-6)
 
 
 def test_under_a_float16_loss_scale_the_tiny_gradients_are_as_accurate_as_the_labels(backend):
@@ -120,6 +129,34 @@ def test_a_nearly_certain_label_keeps_its_small_gradient_in_bfloat16(backend):
 
 def test_a_certain_label_keeps_every_digit_of_its_z_loss_gradient(backend):
     assert_both_ways_exact(backend, backend.tensor([[0.0, 40.0, 1.0]]), target=backend.tensor([1]), z_loss=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(6, 50), (300, 3), (3, 4100), slow((8200, 2))], ids=str)
+def test_class_weights_do_not_divide_the_z_loss(backend, shape, monkeypatch):
+    """In one program and in several, in shared rows, and with more labels than one program counts."""
+    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", 4096)
+    input, target = normal(*shape, device=backend.device), labels(shape[:1], shape[1], backend.device)
+    weight, target[1] = normal(shape[1], device=backend.device).exp(), -100
+
+    def by_hand(input):
+        counted = input[target.cpu() != -100]
+        return F.cross_entropy(input, target.cpu(), doubled(weight)) + 0.1 * counted.logsumexp(1).square().mean()
+
+    expected = step(by_hand, {"input": doubled(input)}, 0.75)
+    for actual in both_ways(backend, input, 0.75, target=target, weight=weight / 4096, z_loss=0.1):
+        assert_close(actual, expected)
+
+
+def test_rows_that_all_weigh_nothing_keep_their_z_loss_and_no_rows_have_none(backend):
+    input, weight = normal(3, 9, device=backend.device), torch.zeros(9, device=backend.device)
+    options = {"weight": weight, "z_loss": 0.1}
+    expected = step(lambda input: 0.1 * input.logsumexp(1).square().mean(), {"input": doubled(input)})
+    for actual in both_ways(backend, input, target=backend.tensor([0, 1, 2]), **options):
+        assert_close(actual, expected)
+    for rows in (3, 0):
+        for loss, grad in both_ways(backend, input[:rows], target=backend.tensor([-100] * 3)[:rows], **options):
+            assert loss == 0
+            assert not grad.any()
 
 
 @pytest.mark.parametrize(("classes", "label"), [(7, 3), (9001, 0), (9001, 9000), (100000, 54321)])
@@ -164,12 +201,12 @@ def test_a_common_offset_costs_no_accuracy(backend, offset):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("softcap", [0.05, 2.0, 1e4])
-def test_a_cap_is_accurate_however_near_the_logits_come_to_it(kernels, softcap, dtype):
-    input, target = 3 * normal(4, 300, device=kernels.device, dtype=dtype), labels((4,), 300, kernels.device)
+def test_a_cap_is_accurate_however_near_the_logits_come_to_it(backend, softcap, dtype):
+    input, target = 3 * normal(4, 300, device=backend.device, dtype=dtype), labels((4,), 300, backend.device)
     # Torch's slope, 1 - tanh^2, cancels near the cap in float64 too.
     x = doubled(input) / softcap
     loss, grad = exact({"input": softcap * x.tanh()}, target=target)
-    for actual in both_ways(kernels, input, target=target, softcap=softcap):
+    for actual in both_ways(backend, input, target=target, softcap=softcap):
         assert_close(actual, (loss, grad / x.cosh().square()))
 
 
@@ -181,10 +218,10 @@ def test_a_logit_far_beyond_the_cap_has_no_slope(backend, softcap):
         assert (grad != 0).tolist() == [[False, False, True, False, False]]
 
 
-def test_the_kernels_keep_the_small_slope_of_a_label_near_the_cap(kernels):
-    input = 2 * kernels.tensor([[-3.0, 0.0], [-6.0, 0.0], [-9.0, 0.0], [-12.0, 0.0]])
-    others = {"target": kernels.tensor([0] * 4), "softcap": 2.0}
-    _, grad = kernels.run(step, tk.cross_entropy, {"input": input}, **others)
+def test_a_label_near_the_cap_keeps_its_small_slope(backend):
+    input = 2 * backend.tensor([[-3.0, 0.0], [-6.0, 0.0], [-9.0, 0.0], [-12.0, 0.0]])
+    others = {"target": backend.tensor([0] * 4), "softcap": 2.0}
+    _, grad = backend.run(step, tk.cross_entropy, {"input": input}, **others)
     torch.testing.assert_close(grad.cpu().double(), exact({"input": input}, **others)[1], rtol=1e-5, atol=0)
 
 

@@ -48,12 +48,13 @@ def cross_entropy(
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
         logit_scale: A factor on the logits, such as one over a temperature.
         softcap: A bound on the size of the logits, or None.
-        z_loss: Each row that counts adds z_loss * logsumexp(z)^2, unweighted, before the reduction.
+        z_loss: Each row that counts adds z_loss * logsumexp(z)^2, unweighted. The mean divides this term by
+            the number of those rows, so scaling `weight` changes nothing.
         dim: The class axis. A 1-d input is a single row.
-        normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
+        normalizer: A number or 0-d tensor that replaces the mean's divisors, for gradient accumulation.
         inplace: Let the backward write the gradient over `input`, which saves that much memory. Autograd raises
             if anything needs `input` after that. A leaf loses its values too. It has no effect under
-            torch.compile, checkpointing or other saved-tensor hooks, or on an expanded input.
+            torch.compile, torch.func, checkpointing or other saved-tensor hooks, or on an expanded input.
 
     Returns:
         The loss in float32, or in float64 for a float64 input.
@@ -65,8 +66,8 @@ def cross_entropy(
     settings = Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, normalizer)
     batch = _parse(input, target, weight, dim, settings)
     inplace = may_overwrite(input, inplace)
-    if not batch.options.kernels:
-        return reference.cross_entropy(batch._replace(logits=reference.Overwritten.apply(input)) if inplace else batch)
+    if operators.needs_expression(batch):
+        return reference.cross_entropy(batch)
     return operators.LOSS(*batch[:4], input.requires_grad and torch.is_grad_enabled(), inplace, batch.options)
 
 
@@ -97,13 +98,10 @@ def fused_cross_entropy(
     batch = _parse(input, target, weight, dim, settings)
     inplace = may_overwrite(input, inplace)
     upstream, scale = split_grad_output(grad_output, input, batch.rows if batch.options.reduction == "none" else ())
-    if batch.options.kernels:
+    if not operators.needs_expression(batch, upstream):
         return operators.fused(batch, upstream, scale, inplace)
     constant = batch._replace(target=batch.target.detach())
-    value, grad = value_and_gradient(
-        lambda z: reference.cross_entropy(constant._replace(logits=z)), input, upstream, scale
-    )
-    return value, input.detach().copy_(grad) if inplace else grad
+    return value_and_gradient(lambda z: reference.cross_entropy(constant._replace(logits=z)), input, upstream, scale)
 
 
 def may_overwrite(input: Tensor, inplace: bool) -> bool:

@@ -41,12 +41,13 @@ def eager(
     if whole:
         return loss
     counts = torch.ones_like(loss, dtype=torch.bool) if target.is_floating_point() else target != ignored
-    loss = loss + z_loss * z.logsumexp(1).square() * counts
-    if reduction != "mean":
-        return loss if reduction == "none" else loss.sum()
-    if normalizer is None:
-        normalizer = counts.sum() if weight is None or target.is_floating_point() else weight[target[counts]].sum()
-    return loss.sum() / normalizer
+    z_terms = z_loss * z.logsumexp(1).square() * counts
+    if reduction == "none":
+        return loss + z_terms
+    if reduction == "mean" and normalizer is None and weight is not None and not target.is_floating_point():
+        return loss.sum() / weight[target[counts]].sum() + z_terms.sum() / counts.sum()
+    total = (loss + z_terms).sum()
+    return total if reduction == "sum" else total / (counts.sum() if normalizer is None else normalizer)
 
 
 def _liger() -> Callable[..., Any]:

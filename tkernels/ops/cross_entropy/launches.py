@@ -11,14 +11,25 @@ from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, o
 from tkernels.launcher.plan import Plan, Problem, gpu_for
 from tkernels.ops.arguments import wide
 from tkernels.ops.cross_entropy import sharding
-from tkernels.ops.cross_entropy.kernels.schedules import BACKWARD, COUNT, MERGE, ROWS, SHARES, most_few, should_split
+from tkernels.ops.cross_entropy.kernels.schedules import (
+    BACKWARD,
+    COUNT,
+    MERGE,
+    ROWS,
+    SHARES,
+    TWO_MEANS,
+    most_few,
+    should_split,
+)
 from tkernels.ops.cross_entropy.options import Batch
 
 
 def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor) -> None:
+    """`counted` takes the summed weights and, if it has two elements, the number of rows."""
     walk, (walked,) = flatten(labels, labels)
+    two_means = counted.ndim == 1
     plan = COUNT.plan(Problem((walk.total,), counted.dtype), labels.device)
-    partials = partials_for(counted, plan)
+    partials = counted.new_empty((2, *plan.grid)) if two_means else partials_for(counted, plan)
     COUNT.launch(
         plan,
         labels.device,
@@ -29,8 +40,12 @@ def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int
         sizes=walk.sizes,
         classes=classes,
         ignore_index=ignore_index,
+        TWO_MEANS=two_means,
     )
-    finish(partials, counted, 1.0, None)
+    if two_means:
+        _finish_two_means(None, partials, None, counted)
+    else:
+        finish(partials, counted, 1.0, None)
 
 
 def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | None) -> None:
@@ -50,7 +65,7 @@ def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, 
 
 def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
     matrix, arguments = _describe(batch, grad, upstream)
-    counted = loss.new_empty(()) if batch.must_count else None
+    counted = batch.empty_counted()
     divided = batch if counted is None else batch._replace(divisor_tensor=counted)
     if _is_split(batch, matrix):
         kept = loss.new_empty((*batch.rows, 3))
@@ -59,7 +74,7 @@ def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, gra
         return
     if counted is not None:
         count(batch.target, batch.weight, batch.classes, batch.options.ignore_index, counted)
-    _whole_rows(divided, matrix, {**arguments, "scale": scale}, loss, None, None)
+    _whole_rows(divided, matrix, {**arguments, "scale": scale}, loss, None, counted if batch.two_means else None)
 
 
 def _is_split(batch: Batch, matrix: Matrix) -> bool:
@@ -169,14 +184,35 @@ def _contiguous(shape: tuple[int, ...]) -> Tensor:
 
 
 def _divisor(batch: Batch) -> dict[str, Any]:
-    return {"divisor": batch.options.divisor or 0.0, "divisor_pointer": batch.divisor_tensor}
+    return {
+        "divisor": batch.options.divisor or 0.0,
+        "divisor_pointer": batch.divisor_tensor,
+        "TWO_MEANS": batch.two_means,
+    }
 
 
 def _loss_outputs(batch: Batch, plan: Plan, loss: Tensor, counted: Tensor | None) -> dict[str, Tensor | None]:
+    if batch.two_means:
+        partials, partial_counts = (loss.new_empty((2, *plan.grid)) for _ in range(2))
+        return {"losses": None, "partials": partials, "partial_counts": partial_counts}
     losses, total = (loss, None) if batch.options.reduction == "none" else (None, loss)
     return {"losses": losses, "partials": partials_for(total, plan), "partial_counts": partials_for(counted, plan)}
 
 
 def _finish(batch: Batch, outputs: dict[str, Tensor | None], loss: Tensor, counted: Tensor | None) -> None:
-    divisor = batch.options.divisor or 0.0
-    finish(outputs["partials"], loss, divisor, batch.divisor_tensor, outputs["partial_counts"], counted)
+    partials, partial_counts = outputs["partials"], outputs["partial_counts"]
+    if batch.two_means:
+        _finish_two_means(partials, partial_counts, loss, counted)
+    else:
+        finish(partials, loss, batch.options.divisor or 0.0, batch.divisor_tensor, partial_counts, counted)
+
+
+def _finish_two_means(
+    partials: Tensor | None, partial_counts: Tensor | None, loss: Tensor | None, counted: Tensor | None
+) -> None:
+    assert partial_counts is not None
+    count, device = partial_counts.shape[1], partial_counts.device
+    plan = TWO_MEANS.plan(Problem((max(count, 1),), partial_counts.dtype), device)
+    TWO_MEANS.launch(
+        plan, device, partials=partials, partial_counts=partial_counts, loss=loss, counted=counted, count=count
+    )

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tkernels._settings import HAS_TRITON
 from tkernels.ops.arguments import wide
 from tkernels.ops.cross_entropy import reference, twin
-from tkernels.ops.cross_entropy.options import Batch, Options
+from tkernels.ops.cross_entropy.options import Batch, Options, has_two_means
 from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs, needs_dispatcher
 
 if HAS_TRITON:
@@ -17,6 +18,21 @@ if HAS_TRITON:
 
 def passes(options: Options) -> ModuleType:
     return launches if options.kernels else twin
+
+
+def needs_expression(batch: Batch, upstream: Tensor | None = None) -> bool:
+    """Whether the reference is being traced or transformed, which cannot see through its passes."""
+    if batch.options.kernels or batch.options.group is not None:
+        return False
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or needs_dispatcher((*batch[:4], upstream))
+        # A vectorised Jacobian batches the upstream gradient.
+        or (upstream is not None and torch._C._functorch.is_legacy_batchedtensor(upstream))
+    )
 
 
 @Operator
@@ -29,11 +45,11 @@ def cross_entropy(
     inplace: bool,
     options: Options,
 ) -> Outputs:
-    """The loss, then each row's peak and rates if `keep`, then the divisor if it had to be counted."""
+    """The loss, then each row's peak, rest and mass if `keep`, then the divisor if it had to be counted."""
     batch = Batch(input, target, weight, divisor_tensor, options)
     loss = _empty_loss(batch)
     kept = loss.new_empty((*batch.rows, 3)) if keep else None
-    counted = loss.new_empty(()) if batch.must_count else None
+    counted = batch.empty_counted()
     yield [tensor for tensor in (loss, kept, counted) if tensor is not None]
     passes(options).forward(batch, loss, kept, counted)
 
@@ -68,12 +84,12 @@ def cross_entropy_fused(
     batch = Batch(input, target, weight, divisor_tensor, options)
     loss, grad = _empty_loss(batch), _empty_gradient(input)
     yield [loss, grad]
-    launches.fused(batch, loss, upstream, scale, grad)
+    passes(batch.options).fused(batch, loss, upstream, scale, grad)
 
 
 @Operator
 def count_labels(target: Tensor, weight: Tensor | None, classes: int, dtype: torch.dtype, options: Options) -> Outputs:
-    counted = target.new_empty((), dtype=dtype)
+    counted = target.new_empty((2,) if has_two_means(weight, options) else (), dtype=dtype)
     yield [counted]
     passes(options).count(target, weight, classes, options.ignore_index, counted)
 
@@ -85,7 +101,7 @@ def fused(batch: Batch, upstream: Tensor | None, scale: float, inplace: bool) ->
         return loss, grad
     cross_entropy_fused.prepare(*arguments)
     loss = _empty_loss(batch)
-    launches.fused(batch, loss, upstream, scale, batch.logits)
+    passes(batch.options).fused(batch, loss, upstream, scale, batch.logits)
     return loss, _overwritten(batch.logits)
 
 
@@ -137,6 +153,8 @@ def _keep(
 def _gradients(upstream: Tensor, saved: Sequence[Any], state: tuple[bool, bool, Options]) -> list[Tensor | None]:
     inplace, to_target, options = state
     batch, kept = Batch(*saved[:4], options), saved[4]  # type: ignore[call-arg]
+    if needs_expression(batch, upstream):
+        return _by_autograd(upstream, batch, to_target)
     target_grad = reference.target_gradient(batch, upstream) if to_target else None
     arguments = (*saved, upstream, options)
     if kept is None:
@@ -148,4 +166,26 @@ def _gradients(upstream: Tensor, saved: Sequence[Any], state: tuple[bool, bool, 
     return [_overwritten(batch.logits), target_grad]
 
 
-LOSS = Differentiable(cross_entropy, _keep, _gradients)
+def _differentiable_gradients(
+    upstream: Tensor, saved: Sequence[Any], state: tuple[bool, bool, Options]
+) -> list[Tensor | None] | None:
+    _, to_target, options = state
+    if options.kernels or options.group is not None:
+        return None
+    return _by_autograd(upstream, Batch(*saved[:4], options), to_target)  # type: ignore[call-arg]
+
+
+def _by_autograd(upstream: Tensor, batch: Batch, to_target: bool) -> list[Tensor | None]:
+    create_graph, wanted = torch.is_grad_enabled(), (batch.logits.requires_grad, to_target)
+    with torch.enable_grad():
+        # Aliases keep the roles apart if the probabilities come from the logits.
+        logits, target = (tensor.view_as(tensor) for tensor in batch[:2])
+        # The expression counts its two divisors itself.
+        divisor = None if batch.two_means else batch.divisor_tensor
+        loss = reference.cross_entropy(Batch(logits, target, batch.weight, divisor, batch.options))
+    leaves = [tensor for tensor, want in zip((logits, target), wanted, strict=True) if want]
+    grads = iter(torch.autograd.grad(loss, leaves, upstream, create_graph=create_graph))
+    return [next(grads) if want else None for want in wanted]
+
+
+LOSS = Differentiable(cross_entropy, _keep, _gradients, _differentiable_gradients)

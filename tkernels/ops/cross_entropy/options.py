@@ -1,6 +1,10 @@
+import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from tkernels.ops.arguments import wide
 
 
 class Options(NamedTuple):
@@ -59,3 +63,26 @@ class Batch(NamedTuple):
     def must_count(self) -> bool:
         """Whether the divisor is the summed weight of the labels."""
         return self.options.divisor is None and self.divisor_tensor is None
+
+    @property
+    def two_means(self) -> bool:
+        """Whether the z-loss has a divisor of its own, the rows that count. `divisor_tensor` then holds both."""
+        if self.divisor_tensor is not None:
+            return self.divisor_tensor.ndim == 1
+        return self.must_count and has_two_means(self.weight, self.options)
+
+    def empty_counted(self) -> Tensor | None:
+        """Room for the divisors, if they have to be counted."""
+        shape = (2,) if self.two_means else ()
+        return self.logits.new_empty(shape, dtype=wide(self.logits.dtype)) if self.must_count else None
+
+
+def has_two_means(weight: Tensor | None, options: Options) -> bool:
+    """For a mean without a normalizer. The z-loss is unweighted, so the summed weights must not divide it."""
+    return weight is not None and options.z_loss is not None
+
+
+def balanced(weight: Tensor, divisors: Tensor) -> tuple[Tensor, Tensor]:
+    """Two means as one: class weights that average 1 over the rows that count, and the number of those rows."""
+    summed, rows = divisors.unbind()
+    return weight.to(divisors.dtype) * (rows / torch.where(summed == 0, math.inf, summed)), rows

@@ -1,5 +1,6 @@
+"""The loss as one expression that torch can differentiate again, transform and compile."""
+
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +19,9 @@ def cross_entropy(batch: Batch) -> Tensor:
     weights = logits.new_ones(batch.classes) if weight is None else weight.to(dtype)
     if batch.labels is None:
         z = adjusted(logits, options)
-        log_softmax = z.log_softmax(-1)
+        log_p = log_softmax(z)
         masses = weights * (on_target * target.movedim(dim, -1).to(dtype) + spread)
-        losses = -weigh(masses, log_softmax).sum(-1)
+        losses = -weigh(masses, log_p).sum(-1)
         counts, row_weight = torch.ones_like(losses, dtype=torch.bool), losses
     else:
         counts, bad = classify(target, batch.classes, options.ignore_index)
@@ -29,15 +30,29 @@ def cross_entropy(batch: Batch) -> Tensor:
             dtype
         )
         z = adjusted(logits, options)
-        log_softmax = z.log_softmax(-1)
+        log_p = log_softmax(z)
         label = torch.where(counts, target.long(), 0)
-        row_weight = torch.where(counts, weights.take(label), 0.0)
-        losses = -weigh(on_target * row_weight, log_softmax.gather(-1, label[..., None])[..., 0])
+        row_weight = torch.where(counts, weights.index_select(0, label.flatten()).view(label.shape), 0.0)
+        losses = -weigh(on_target * row_weight, log_p.gather(-1, label[..., None])[..., 0])
         if options.spread is not None:
-            losses = losses - weigh(spread * weights * counts[..., None], log_softmax).sum(-1)
-    if options.z_loss is not None:
-        losses = losses + z_loss * z.logsumexp(-1).square() * counts
-    return reduce(losses.to(dtype), options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
+            losses = losses - weigh(spread * weights * counts[..., None], log_p).sum(-1)
+    loss = reduce(losses.to(dtype), options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
+    if options.z_loss is None:
+        return loss
+    z_terms = z_loss * z.logsumexp(-1).square() * counts
+    return loss + reduce(z_terms.to(dtype), options.reduction, counts.sum(), options.divisor, divisor_tensor)
+
+
+def log_softmax(z: Tensor) -> Tensor:
+    """Torch's adds the other classes to the peak's 1, which rounds away the loss and the slope of a confident row."""
+    if z.numel() == 0:
+        return z.log_softmax(-1)
+    peak, position = z.max(-1, keepdim=True)
+    on_peak = position == torch.arange(z.shape[-1], device=z.device)
+    # The peak's own gap is a constant, so its slope is minus the sum of the others'. That sum cancels in other rows.
+    gaps = torch.where(on_peak, 0.0, z - peak)
+    rest = torch.where(on_peak, 0.0, gaps.exp()).sum(-1, keepdim=True)
+    return torch.where((rest < 1) & peak.isfinite(), gaps - rest.log1p(), z.log_softmax(-1))
 
 
 def target_gradient(batch: Batch, upstream: Tensor) -> Tensor:
@@ -45,30 +60,16 @@ def target_gradient(batch: Batch, upstream: Tensor) -> Tensor:
     input, target, weight, divisor_tensor, options = batch
     dtype = wide(input.dtype)
     factor = reduce(upstream.new_ones(()) * options.current[3], "sum", 0, options.divisor, divisor_tensor) * upstream
-    grad = -adjusted(input.movedim(options.dim, -1).to(dtype), options).log_softmax(-1) * factor[..., None]
+    grad = -log_softmax(adjusted(input.movedim(options.dim, -1).to(dtype), options)) * factor[..., None]
     return (grad if weight is None else grad * weight).movedim(-1, options.dim).to(target.dtype)
 
 
 def adjusted(logits: Tensor, options: Options) -> Tensor:
     logit_scale, softcap, *_ = options.current
-    z = logits * logit_scale
+    z = logits if options.dials is None and logit_scale == 1 else logits * logit_scale
     return z if options.softcap is None else softcap * torch.tanh(z / softcap)
 
 
 def weigh(mass: Tensor, gap: Tensor) -> Tensor:
     """A class without mass costs nothing, even if its logit is -inf."""
     return mass * torch.where((mass == 0) & gap.isinf(), 0.0, gap)
-
-
-class Overwritten(torch.autograd.Function):
-    """The identity, whose gradient then overwrites its input, so that `inplace` does the same on each backend."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor) -> Tensor:
-        ctx.save_for_backward(input)
-        return input.view_as(input)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (input,) = ctx.saved_tensors
-        return grad if torch.is_grad_enabled() else input.detach().copy_(grad)

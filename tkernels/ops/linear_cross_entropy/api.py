@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tkernels.ops import arguments, labels
 from tkernels.ops.cross_entropy.operators import count_labels
-from tkernels.ops.cross_entropy.options import Options
+from tkernels.ops.cross_entropy.options import Options, balanced, has_two_means
 from tkernels.ops.cross_entropy.parsing import Settings, parse
 from tkernels.ops.linear_cross_entropy import operators, planner, scaling
 from tkernels.ops.linear_cross_entropy.products import Layer
@@ -33,7 +33,7 @@ def linear_cross_entropy(
     The other options are those of `cross_entropy`. Under autocast, the products run in its type.
 
     Args:
-        input: Hidden states, [..., hidden].
+        input: Hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
         linear_weight: The head's weight, [classes, hidden]. It may be tied to an embedding, or frozen.
         target: Integer labels, [...].
         linear_bias: The head's bias, [classes].
@@ -60,6 +60,8 @@ def linear_cross_entropy(
     target = labels.checked_labels(target, classes, options.ignore_index)
     if options.divisor is None and divisor_tensor is None:
         (divisor_tensor,) = count_labels(target, weight, classes, arguments.wide(layer.input.dtype), options)
+        if weight is not None and has_two_means(weight, options):
+            weight, divisor_tensor = balanced(weight, divisor_tensor)
     return run(layer, target, weight, weight, divisor_tensor, most_rows, skip_ignored, options)
 
 

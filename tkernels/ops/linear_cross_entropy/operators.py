@@ -12,7 +12,7 @@ from tkernels.ops.cross_entropy.operators import passes
 from tkernels.ops.cross_entropy.options import Batch, Options
 from tkernels.ops.linear_cross_entropy import planner, scaling
 from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Wanted
-from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, scale_rows
+from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, ignored_rows, scale_rows
 from tkernels.ops.linear_cross_entropy.sums import empty_gradients, empty_sums, present, settle, spread
 from tkernels.ops.reduction import reduce
 from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
@@ -51,6 +51,7 @@ def linear_cross_entropy(
     chunks = planner.chunks(tokens, most_rows)
     workspace = held[0] if schedule == KEPT else layer.empty_logits(chunks[0].stop)
     per_token = options._replace(reduction="none", divisor=options.divisor if gain is None else 1.0)
+    ignored = ignored_rows(target, options.ignore_index) if schedule == EARLY and for_weight else None
     for rows in chunks:
         logits = layer.logits(rows, workspace)
         batch = Batch(logits, target[rows], weight, divisor_tensor if gain is None else None, per_token)
@@ -59,7 +60,7 @@ def linear_cross_entropy(
         else:
             passes(options).fused(batch, losses[rows], gain, 1.0, logits)
         if schedule == EARLY:
-            layer.pull_back(logits, rows, sums)
+            layer.pull_back(logits, rows, sums, ignored)
     if loss is not losses:
         loss.copy_(reduce(losses, options.reduction, 0, options.divisor, divisor_tensor))
 
@@ -69,6 +70,7 @@ def linear_cross_entropy_from_slopes(
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
+    target: Tensor,
     slopes: Tensor,
     factors: Tensor,
     for_input: bool,
@@ -86,9 +88,12 @@ def linear_cross_entropy_from_slopes(
     largest = torch.nn.functional.pad(factors.abs(), (0, 0, 0, 1), value=2.0**-100).amax(0, True) if narrow else None
     relative = factors if largest is None else factors / largest
     scaled = scale_rows(input, relative, torch.empty_like(input)) if for_weight else input
+    # This copy can lose its ignored tokens in place.
+    if for_weight and (ignored := ignored_rows(target, options.ignore_index)) is not None:
+        scaled.masked_fill_(ignored, 0)
     ones = relative.to(input.dtype).expand(len(input), 1).contiguous() if for_bias else None
     sums = empty_sums(layer, wanted, narrow, narrow, options, unless=grads)
-    Layer(scaled, linear_weight, None).pull_back(slopes, slice(0, None), sums, ones)
+    Layer(scaled, linear_weight, None).pull_back(slopes, slice(0, None), sums, None, ones)
     settle(sums, grads, factors, largest, options)
 
 
@@ -132,11 +137,12 @@ def linear_cross_entropy_recomputed(
     chunks = planner.chunks(len(input), most_rows)
     sums = empty_sums(layer, wanted, False, True, options, unless=grads)
     workspace, kept = layer.empty_logits(chunks[0].stop), kept.contiguous()
+    ignored = ignored_rows(target, options.ignore_index) if for_weight else None
     for rows in chunks:
         logits = layer.logits(rows, workspace)
         batch = Batch(logits, target[rows], weight, None, options)
         passes(options).backward(batch, kept[rows], upstream[rows], 1.0, logits)
-        layer.pull_back(logits, rows, sums)
+        layer.pull_back(logits, rows, sums, ignored)
     settle(sums, grads, None, None, options)
 
 
@@ -164,7 +170,7 @@ def _gradients(upstream: Tensor, saved: Sequence[Any], state: _State) -> Gradien
         grads = linear_cross_entropy_recomputed(*layer, target, weight, *held, upstream, most_rows, *wanted, options)
     elif schedule == KEPT:
         factors = scaling.remaining(upstream, gain, divisor_tensor, options)
-        grads = linear_cross_entropy_from_slopes(*layer, *held, factors, *wanted, options)
+        grads = linear_cross_entropy_from_slopes(*layer, target, *held, factors, *wanted, options)
     else:
         factors = scaling.remaining(upstream, gain, divisor_tensor, options)
         grads = linear_cross_entropy_from_sums(*spread(held, wanted), factors, dtype, options)
@@ -176,9 +182,11 @@ def _differentiable_gradients(upstream: Tensor, saved: Sequence[Any], state: _St
     if state.options.kernels or state.options.group is not None:
         return None
     # Aliases keep the roles apart if one tensor has two of them.
-    layer = [None if tensor is None else tensor.view_as(tensor) for tensor in saved[:3]]
+    layer: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in saved[:3]]
+    input, ignored = layer[0], ignored_rows(saved[3], state.options.ignore_index)
     with torch.autocast(upstream.device.type, enabled=False):
-        loss = reference.cross_entropy(Batch(torch.nn.functional.linear(*layer), *saved[3:6], state.options))  # type: ignore[arg-type, call-arg]
+        logits = torch.nn.functional.linear(input if ignored is None else torch.where(ignored, 0, input), *layer[1:])
+        loss = reference.cross_entropy(Batch(logits, *saved[3:6], state.options))  # type: ignore[call-arg]
     leaves = [tensor for tensor, want in zip(layer, state.wanted, strict=True) if want and tensor is not None]
     return spread(torch.autograd.grad(loss, leaves, upstream, create_graph=True), state.wanted)
 

@@ -31,15 +31,24 @@ class Layer(NamedTuple):
             return torch.mm(input, self.weight.T, out=workspace[: len(input)])
         return torch.addmm(self.bias, input, self.weight.T, out=workspace[: len(input)])
 
-    def pull_back(self, slopes: Tensor, rows: slice, into: Gradients, ones: Tensor | None = None) -> None:
+    def pull_back(
+        self, slopes: Tensor, rows: slice, into: Gradients, ignored: Tensor | None, ones: Tensor | None = None
+    ) -> None:
         """Add a chunk's share to each gradient. The bias is the weight of one more input, `ones`."""
         if into.input is not None:
             _add_product(into.input[rows], slopes, self.weight, first=True)
         if into.weight is not None:
-            _add_product(into.weight, slopes.T, self.input[rows], first=rows.start == 0)
+            # An ignored token's slopes are 0, but 0 times a NaN in its hidden state would reach the whole head.
+            input = self.input[rows] if ignored is None else torch.where(ignored[rows], 0, self.input[rows])
+            _add_product(into.weight, slopes.T, input, first=rows.start == 0)
         if into.bias is not None:
             ones = slopes.new_ones((len(slopes), 1)) if ones is None else ones
             _add_product(into.bias[:, None], slopes.T, ones, first=rows.start == 0)
+
+
+def ignored_rows(target: Tensor, ignore_index: int | None) -> Tensor | None:
+    """A column that marks the ignored tokens, if there can be any."""
+    return None if ignore_index is None else (target.long() == ignore_index)[:, None]
 
 
 def scale_rows(values: Tensor, factors: Tensor, out: Tensor) -> Tensor:

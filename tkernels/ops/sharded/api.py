@@ -6,7 +6,7 @@ from tkernels._settings import checks_values
 from tkernels.ops import arguments, labels
 from tkernels.ops.cross_entropy import operators, sharding
 from tkernels.ops.cross_entropy.api import may_overwrite
-from tkernels.ops.cross_entropy.options import Options
+from tkernels.ops.cross_entropy.options import Options, balanced, has_two_means
 from tkernels.ops.cross_entropy.parsing import Settings, parse
 from tkernels.ops.linear_cross_entropy import planner
 from tkernels.ops.linear_cross_entropy.api import parse_layer, run
@@ -45,7 +45,9 @@ def cross_entropy(
     labels.require_label_shape(target, input, dim)
     labels.require_class_weights(weight, input.shape[dim], input)
     settings = Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, normalizer)
-    census, divisor_tensor, options = _meet(input, target, weight, input.shape[dim], dim, class_offset, group, settings)
+    census, weight, divisor_tensor, options = _meet(
+        input, target, weight, input.shape[dim], dim, class_offset, group, settings
+    )
     keep = input.requires_grad and torch.is_grad_enabled()
     return operators.LOSS(input, census.labels, weight, divisor_tensor, keep, may_overwrite(input, inplace), options)
 
@@ -84,7 +86,7 @@ def linear_cross_entropy(
     layer = parse_layer(input, linear_weight, linear_bias, target, weight)
     classes, hidden = linear_weight.shape
     settings = Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, normalizer)
-    census, divisor_tensor, options = _meet(input, target, weight, classes, 1, class_offset, group, settings)
+    census, weight, divisor_tensor, options = _meet(input, target, weight, classes, 1, class_offset, group, settings)
     widest = classes if memory_budget is None else int(census.classes.max())
     most_rows = planner.rows_within(memory_budget, hidden, widest, layer.input.dtype.itemsize)
     heaviest = None if weight is None else census.heaviest
@@ -100,8 +102,8 @@ def _meet(
     class_offset: int,
     group: "dist.ProcessGroup | None",
     settings: Settings,
-) -> tuple[sharding.Census, Tensor | None, Options]:
-    """Take the census, and parse the options for the labels that it gives."""
+) -> tuple[sharding.Census, Tensor | None, Tensor | None, Options]:
+    """Take the census, and give the class weights, the divisor and the options that go with its labels."""
     if not dist.is_available() or not dist.is_initialized():
         raise RuntimeError("tkernels.distributed needs torch.distributed.init_process_group to have been called")
     ranks = dist.group.WORLD if group is None else group
@@ -117,4 +119,9 @@ def _meet(
         census = census._replace(labels=torch.where(census.labels == sharding.BAD, checked.long(), census.labels))
     if options.divisor is None and divisor_tensor is None:
         divisor_tensor = census.counted
-    return census, divisor_tensor, options._replace(ignore_index=sharding.IGNORED, group=ranks.group_name)
+        if weight is not None and has_two_means(weight, options):
+            divisors = torch.stack([census.counted, (census.labels >= 0).sum()])
+            weight, divisor_tensor = balanced(weight, divisors)
+            census = census._replace(heaviest=balanced(census.heaviest, divisors)[0])
+            weight = weight.to(arguments.wide(input.dtype))
+    return census, weight, divisor_tensor, options._replace(ignore_index=sharding.IGNORED, group=ranks.group_name)

@@ -8,7 +8,7 @@ from tkernels.blocks.matrix import body_tile
 from tkernels.blocks.numerics import widen
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import offsets, times
-from tkernels.ops.cross_entropy.kernels.formula import Dials, Targets, gradient, label_alone, soft_capped
+from tkernels.ops.cross_entropy.kernels.formula import Dials, Targets, gradient, pullback_of, soft_capped
 
 
 @triton.jit
@@ -60,10 +60,10 @@ def read_logits(addresses, mask, dials, FORM: tl.constexpr, EVICT: tl.constexpr)
 
 @triton.jit
 def read_label_logits(first_logits, class_stride, targets, mine, dials, FORM: tl.constexpr):
-    """Start the rows' summaries. One gather for a row is cheaper than a comparison for every logit."""
+    """Their logits and masses. One gather for a row is cheaper than a comparison for every logit."""
     found = mine & (targets.label >= 0)
     logit, _ = read_logits(first_logits + targets.label * class_stride, found, dials, FORM, "")
-    return label_alone(logit, tl.where(found, targets.weight * dials.on_target, 0.0))
+    return logit, tl.where(found, targets.weight * dials.on_target, 0.0)
 
 
 @triton.jit
@@ -98,20 +98,51 @@ def read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, wanted, 
 
 
 @triton.jit
-def is_at(column, label):
-    """Checked in 64 bits, a label can be compared in the columns' type, which is usually 32."""
-    return column == label.to(column.dtype)[:, None]
+def read_pullback(
+    kept, targets, upstream, scale, divisor, divisor_pointer, row, sizes, dials,
+    Z_LOSS: tl.constexpr, TWO_MEANS: tl.constexpr,
+):  # fmt: skip
+    """With TWO_MEANS, the z-loss's divisor follows the other."""
+    factor = read_factors(upstream, scale, divisor, divisor_pointer, row, sizes, targets.wanted, dials)
+    z_factor = factor
+    if TWO_MEANS:
+        z_factor = read_factors(upstream, scale, divisor, divisor_pointer + 1, row, sizes, targets.wanted, dials)
+    return pullback_of(kept, factor, z_factor, dials.z_loss, Z_LOSS)
+
+
+@triton.jit
+def with_label_mass(masses, column, label, mass, RUN: tl.constexpr):
+    """The masses with that of each row's label. A thread's columns come in aligned runs of RUN.
+
+    Comparing the run apart from the place in it takes a few registers, where columns would take one for each logit.
+    """
+    # Checked in 64 bits, a label can be compared in the columns' type, which is usually 32.
+    label = label.to(column.dtype)[:, None]
+    LAST: tl.constexpr = RUN - 1
+    in_place = tl.where((column & LAST) == (label & LAST), masses + mass[:, None], masses)
+    return tl.where((column | LAST) == (label | LAST), in_place, masses)
 
 
 @triton.jit
 def read_gradient(
-    logits, probabilities, weights, row, sizes, tile, pullback, dials, FORM: tl.constexpr, SMOOTHED: tl.constexpr
+    logits,
+    probabilities,
+    weights,
+    row,
+    sizes,
+    tile,
+    targets,
+    pullback,
+    dials,
+    FORM: tl.constexpr,
+    SMOOTHED: tl.constexpr,
 ):
     """The gradient of a tile that is read for the last time."""
     offset, column, mask = tile
     z, cap_slope = read_logits(logits + offset, mask, dials, FORM, "evict_first")
     masses = read_masses(probabilities, weights, row, sizes, tile, dials, SMOOTHED)
-    return gradient(z, cap_slope, masses, is_at(column, pullback.targets.label), pullback, dials)
+    masses = with_label_mass(masses, column, targets.label, targets.weight * dials.on_target, 1)
+    return gradient(z, cap_slope, masses, pullback)
 
 
 @triton.jit
@@ -120,22 +151,36 @@ def store_tile(grads, values, row, sizes, tile):
 
 
 @triton.jit
-def store_losses(losses, partials, partial_counts, loss, weight, slot, live, divisor, divisor_pointer):
+def store_losses(
+    losses, partials, partial_counts, entropy, z_term, targets, slot, live, divisor, divisor_pointer,
+    TWO_MEANS: tl.constexpr,
+):  # fmt: skip
+    """With TWO_MEANS, the z-loss and its divisor have partial sums of their own, after the others."""
+    loss = entropy if TWO_MEANS else entropy + z_term
     if losses is not None:
         tl.store(losses + slot, loss, live)
+    elif TWO_MEANS:
+        store_counts(partial_counts, targets.weight, targets.wanted & ~targets.bad, True)
+        tl.store(partials + tl.program_id(0), tl.sum(loss))
+        tl.store(partials + tl.num_programs(0) + tl.program_id(0), tl.sum(z_term))
     elif partial_counts is not None:
-        # An error in the divisor is one in every gradient, so its sum is rounded only once.
-        counted = tl.sum(weight.to(tl.float64)).to(weight.dtype)
-        tl.store(partial_counts + tl.program_id(0), counted)
-        store_partial(partials, tl.sum(loss), counted, None)
+        store_partial(partials, tl.sum(loss), store_counts(partial_counts, targets.weight, live, False), None)
     else:
         store_partial(partials, tl.sum(loss), divisor, divisor_pointer)
 
 
 @triton.jit
-def store_kept(kept, peak, rate, z_rate, slot, live):
-    """The three numbers from which the backward rebuilds a row's gradient."""
+def store_counts(partial_counts, weight, counts, TWO_MEANS: tl.constexpr):
+    """An error in the divisor is one in every gradient, so its sum is rounded only once."""
+    counted = tl.sum(weight.to(tl.float64)).to(partial_counts.dtype.element_ty)
+    tl.store(partial_counts + tl.program_id(0), counted)
+    if TWO_MEANS:
+        tl.store(partial_counts + tl.num_programs(0) + tl.program_id(0), tl.sum(counts.to(counted.dtype)))
+    return counted
+
+
+@triton.jit
+def store_kept(kept, numbers, slot, live):
     if kept is not None:
-        tl.store(kept + 3 * slot, peak, live)
-        tl.store(kept + 3 * slot + 1, rate, live)
-        tl.store(kept + 3 * slot + 2, z_rate, live)
+        for field in tl.static_range(3):
+            tl.store(kept + 3 * slot + field, numbers[field], live)

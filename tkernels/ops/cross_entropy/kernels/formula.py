@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.blocks.numerics import flushed_exp, quotient, reciprocal
-from tkernels.blocks.softmax import absorb, exp_below, no_logits
+from tkernels.blocks.numerics import flushed_exp, log1p, quotient, reciprocal
+from tkernels.blocks.softmax import absorb, excess, exp_below, no_logits
 
 
 class Dials(NamedTuple):
@@ -39,19 +39,25 @@ class Summary(NamedTuple):
     """All that the loss needs of some classes of a row. `pull` is sum(m * (peak - z)), whose terms never cancel."""
 
     peak: Any
-    total: Any
+    rest: Any
     mass: Any
     pull: Any
 
 
-class Pullback(NamedTuple):
-    """All that the gradient needs of a row. `factor` is the chain rule's. Without a z-loss, `z_rate` is a scalar 0."""
+class Kept(NamedTuple):
+    """The three numbers from which the backward rebuilds a row's gradient."""
 
     peak: Any
+    rest: Any
+    mass: Any
+
+
+class Pullback(NamedTuple):
+    """All that the gradient needs of a row. Without a z-loss, `z_rate` is a scalar 0."""
+
+    kept: Kept
     rate: Any
     z_rate: Any
-    factor: Any
-    targets: Targets
 
 
 @triton.jit
@@ -85,54 +91,60 @@ def pulled(pull, mass, gap):
 
 @triton.jit
 def no_classes(ROWS: tl.constexpr, DTYPE: tl.constexpr):
-    lowest, zero = no_logits(ROWS, DTYPE)
-    return Summary(lowest, zero, zero, zero)
+    lowest, rest = no_logits(ROWS, DTYPE)
+    return Summary(lowest, rest, tl.zeros_like(rest), tl.zeros_like(rest))
 
 
 @triton.jit
-def label_alone(logit, mass):
-    """The summary to start from. The label's share of the total comes later, with its tile."""
-    lowest, total = no_logits(logit.shape[0], logit.dtype)
-    peak = tl.maximum(lowest, logit)
-    return Summary(peak, total, mass, pulled(0.0, mass, peak - logit))
-
-
-@triton.jit
-def with_shares(summary, shares):
-    """`shares` holds a tile of summaries of further classes. Its mass is a scalar 0 if all mass is on the labels."""
-    peak, total = absorb(summary.peak, summary.total, shares.peak, shares.total)
-    mass, pull = summary.mass, pulled(summary.pull, summary.mass, peak - summary.peak)
-    if len(shares.mass.shape) == 2:
-        mass += tl.sum(shares.mass, 1)
-        pull += tl.sum(pulled(shares.pull, shares.mass, peak[:, None] - shares.peak), 1)
-    return Summary(peak, total, mass, pull)
+def with_shares(summary, peaks, rests, masses, pulls):
+    """Add a tile of summaries of further classes. `masses` is a scalar 0 if all mass is on the labels."""
+    peak, rest = absorb(summary.peak, summary.rest, peaks, rests)
+    mass, pull = summary.mass, summary.pull
+    if len(masses.shape) == 2:
+        pull = pulled(pull, mass, peak - summary.peak) + tl.sum(pulled(pulls, masses, peak[:, None] - peaks), 1)
+        mass += tl.sum(masses, 1)
+    return Summary(peak, rest, mass, pull)
 
 
 @triton.jit
 def with_tile(summary, z, masses):
     """A logit is the summary of one class."""
-    return with_shares(summary, Summary(z, 1.0, masses, 0.0))
+    return with_shares(summary, z, None, masses, 0.0)
 
 
 @triton.jit
-def loss_and_rates(summary, targets, z_loss):
-    """Each row's loss, and the two factors of exp(z - peak) in its gradient. Ignored rows give 0, and bad ones NaN."""
-    log_total = tl.log(summary.total)
-    logsumexp = summary.peak + log_total
-    drift = z_loss * logsumexp
-    loss = summary.mass * log_total + summary.pull + drift * logsumexp
-    rate, z_rate = quotient(summary.mass, summary.total), 2 * drift / summary.total
+def with_label(summary, logit, mass):
+    """The last step, for a summary that has seen the label's logit in its tile."""
+    return Summary(summary.peak, summary.rest, summary.mass + mass, pulled(summary.pull, mass, summary.peak - logit))
+
+
+@triton.jit
+def losses_and_kept(summary, targets, z_loss):
+    """Each row's cross entropy and z-loss, and what its gradient needs. Ignored rows give 0, and bad ones NaN."""
     counts, otherwise = targets.wanted & ~targets.bad, tl.where(targets.bad, float("nan"), 0.0)
-    return tl.where(counts, loss, otherwise), tl.where(counts, rate, otherwise), tl.where(counts, z_rate, 0.0)
+    peak, rest = summary.peak, tl.where(counts, summary.rest, 0.0)
+    mass, log_total = tl.where(counts, summary.mass, otherwise), log1p(rest)
+    logsumexp = peak + log_total
+    entropy = tl.where(counts, mass * log_total + summary.pull, otherwise)
+    return entropy, tl.where(counts, z_loss * logsumexp * logsumexp, 0.0), Kept(peak, rest, mass)
 
 
 @triton.jit
-def gradient(z, cap_slope, masses, on_label, pullback, dials):
+def pullback_of(kept, factor, z_factor, z_loss, Z_LOSS: tl.constexpr):
+    """The factors are the chain rule's, for the cross entropy and for the z-loss."""
+    total, z_rate = 1 + kept.rest, z_loss
+    if Z_LOSS:
+        # The factor comes first: an ignored row's is 0, and its peak would overflow.
+        z_rate = quotient(2 * z_loss * z_factor * (kept.peak + log1p(kept.rest)), total)
+    return Pullback(kept, quotient(factor, total), z_rate)
+
+
+@triton.jit
+def gradient(z, cap_slope, masses, pullback):
     """The label's p - 1 cancels first: before the small z-loss joins it, and before anything is rounded to 16 bits."""
-    peak, rate, z_rate, factor, targets = pullback
-    power = exp_below(z, peak[:, None])
-    label_mass = (targets.weight * dials.on_target)[:, None]
-    slope = tl.where(on_label, power * rate[:, None] - (masses + label_mass), power * rate[:, None] - masses)
+    kept, rate, z_rate = pullback
+    powers = exp_below(z, kept.peak[:, None])
+    slope = excess(powers, kept.rest[:, None], kept.mass[:, None], masses) * rate[:, None]
     if len(z_rate.shape) == 1:
-        slope += power * z_rate[:, None]
-    return slope * cap_slope * factor[:, None]
+        slope += powers * z_rate[:, None]
+    return slope * cap_slope

@@ -3,6 +3,7 @@
 import torch
 import triton
 
+from tkernels.blocks.reduction import FINISH
 from tkernels.launcher.kernel import Kernel, Schedule
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.schedules import MATRIX, block_grid, block_space, config
@@ -53,6 +54,13 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
 
 
+def _backward_tile(problem: Problem, gpu: Gpu) -> triton.Config:
+    """In float64, sixteen capped logits and their slopes would spill."""
+    if problem.variant == "across" and problem.dtype == torch.float64 and problem.bucket[1] >= 2048:
+        return config(8, ROWS=1, COLUMNS=2048)
+    return _streamed_tile(problem, gpu)
+
+
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
     _, columns = problem.bucket
@@ -76,9 +84,8 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 # Each problem is (rows, classes). Its variant is "few" or the matrix's direction, then "gradient", "rich" or "unsplit".
 # A rich gradient has a cap, smoothing, z-loss, probabilities or strides of its own.
 ROWS = Kernel(entry.cross_entropy_rows, Schedule(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
-_STREAMED = Schedule(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
-BACKWARD = Kernel(entry.cross_entropy_backward, _STREAMED)
-SHARES = Kernel(entry.cross_entropy_shares, _STREAMED)
+BACKWARD = Kernel(entry.cross_entropy_backward, Schedule(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid))
+SHARES = Kernel(entry.cross_entropy_shares, Schedule(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid))
 MERGE = Kernel(
     entry.cross_entropy_merge,
     Schedule(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid),
@@ -87,3 +94,4 @@ COUNT = Kernel(
     entry.count_labels,
     Schedule(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid),
 )
+TWO_MEANS = Kernel(entry.finish_two_means, FINISH.schedule)
