@@ -197,26 +197,23 @@ def first_users():
     return users
 
 
-@pytest.mark.parametrize(
-    ("kernel", "op", "case", "config"),
-    [
-        pytest.param(
-            kernel,
-            op,
-            case,
-            config,
-            id=f"{op.name}: {kernel.name}-{index}",
-            marks=pytest.mark.slow,
-        )
-        for kernel, (op, case) in first_users().items()
-        for index, config in enumerate(kernel.schedule.space)
-    ],
-)
-def test_every_configuration_of_each_search_space_is_right(kernels, kernel, op, case, config):
+def configurations():
+    """CI runs them all, and compiles every fourth from the end of a space. A sweep drops any that fails to."""
+    for kernel, (op, case) in first_users().items():
+        for index, config in enumerate(reversed(kernel.schedule.space)):
+            for compiles in {index % 4 == 0, True}:
+                title = f"{op.name}: {kernel.name}-{index}-{'compiled' if compiles else 'run'}"
+                marks = tier(quick=False, ci=compiles == (index % 4 == 0))
+                yield pytest.param(kernel, op, case, config, compiles, id=title, marks=marks)
+
+
+@pytest.mark.parametrize(("kernel", "op", "case", "config", "compiles"), list(configurations()))
+def test_every_configuration_of_each_search_space_is_right(kernels, kernel, op, case, config, compiles):
     # A few steps along a row show as much as the thousands that a narrow tile would take.
     shape = (*case.shape[:-1], min(case.shape[-1], 4 * config.kwargs.get("COLUMNS", math.inf) + 3))
     with override(kernel, config):
         assert_step_accurate(kernels, op, kernels.arguments(case, shape=shape))
         found = [x for x in launches(op, case, torch.float32, shape) if x.kernel is kernel]
     assert found[-1].plan.source == "override"
-    assert compile_launch(found[-1], "sm_90").registers > 0
+    if compiles:
+        assert compile_launch(found[-1], "sm_90").registers > 0

@@ -52,7 +52,7 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert bool(launches) == (backend.name != "reference")
 
 
-@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample, later_cases=False)
+@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample)
 def test_fullgraph_with_rows_that_a_mask_picks(backend, op, case):
     """The mask is written again for each tensor, as in loss(x[y != 0], y[y != 0]), so each has a length of its own."""
     arguments = backend.arguments(case, shape=small(case))

@@ -127,7 +127,7 @@ def _parse(input: Tensor, target: Tensor, weight: Tensor | None, dim: int, setti
             input, labels.checked_labels(target, classes, options.ignore_index), weight, divisor_tensor, options
         )
 
-    if target.shape != input.shape:
+    if not arguments.same_shape(target.shape, input.shape):
         raise ValueError(
             f"target must have input's shape {list(input.shape)} if it holds probabilities, and an integer type if it "
             f"holds labels; got {target.dtype} of shape {list(target.shape)}"

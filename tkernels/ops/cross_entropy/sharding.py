@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tkernels.ops.arguments import signed
 from tkernels.ops.cross_entropy.options import Batch
 from tkernels.ops.labels import classify
 
@@ -29,7 +30,7 @@ def take_census(
     target: Tensor, weight: Tensor | None, class_offset: int, classes: int, ignore_index: int | None, group: str
 ) -> Census:
     """A label is good if some rank owns it and no two ranks' classes overlap, which every rank learns alike."""
-    label = target.long()
+    label = signed(target).long()
     wanted = torch.logical_or(*classify(label, 0, ignore_index))
     local = torch.where(
         wanted & (label >= class_offset) & (label < class_offset + classes), label - class_offset, classes

@@ -79,7 +79,7 @@ def parse_layer(
             f"linear_weight must have shape [classes, {input.shape[-1]}], as input's is {list(input.shape)}; "
             f"got {list(linear_weight.shape)}"
         )
-    if target.shape != input.shape[:-1]:
+    if not arguments.same_shape(target.shape, input.shape[:-1]):
         raise ValueError(
             f"target must have shape {list(input.shape[:-1])}, which is input's without its last axis; "
             f"got {list(target.shape)}"
