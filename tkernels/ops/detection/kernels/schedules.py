@@ -60,6 +60,11 @@ def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     return config(8, ANCHORS=128, CLASSES=16)
 
 
+def _mining_tile(problem: Problem, gpu: Gpu) -> triton.Config:
+    """A lone program waits on each load, so it takes large tiles. With 16 warps, 1024 anchors spill on Triton 3.9."""
+    return config(16, ANCHORS=512) if _is_hungry(problem) or problem.shape[1] <= 512 else config(8, ANCHORS=1024)
+
+
 _IOU_TILES = [
     config(warps, BOXES=boxes, ANCHORS=anchors)
     for warps, boxes, anchors in ((4, 8, 256), (8, 4, 256), (8, 4, 512), (8, 4, 1024))
@@ -90,10 +95,9 @@ CLASSIFICATION = Schedule(
     _tiles_of_each_image,
 )
 
-# A lone program waits on each load, so it takes all the threads that it may.
 MINING = Schedule(
-    [config(16, ANCHORS=512), config(16, ANCHORS=1024)],
-    lambda problem, gpu: config(16, ANCHORS=512 if _is_hungry(problem) else 1024),
+    [config(16, ANCHORS=512), config(8, ANCHORS=1024), config(16, ANCHORS=1024)],
+    _mining_tile,
     _each_image,
 )
 

@@ -17,7 +17,9 @@ def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
     if problem.dtype == torch.float64:
         return config(8, BLOCK=512 if problem.variant in ("value, slope in a", "log, slope in a") else 256)
     # 64-bit positions take the registers of the other two elements.
-    return config(8, BLOCK=1024 if problem.shape[0] < 2**31 else 512)
+    if problem.shape[0] >= 2**31:
+        return config(8, BLOCK=512)
+    return config(4, BLOCK=512) if problem.variant == "censored, slope in a" else config(8, BLOCK=1024)
 
 
 # A small block skips more branches, and a single warp votes without a barrier. A large one has fewer partial sums.
