@@ -14,7 +14,7 @@ from torchvision.tv_tensors import BoundingBoxes
 
 import tkernels as tk
 from tkernels.integrations.torchvision import patch, unpatch
-from tkernels.launcher.execute import recording
+from tkernels.launcher.execute import executing_with, recording
 from tkernels.offline.meter import Meter
 
 
@@ -98,9 +98,10 @@ def test_losses_and_parameter_gradients_equal_the_stock_models(backend, make):
 )
 def test_torchvisions_own_models(kernels, builder, options):
     model = stock(builder, **options)
-    expected = training_step(copy.deepcopy(model), kernels.device)
-    assert "total_losses" in kernels_of(patch(copy.deepcopy(model)))
-    assert_trains_alike(training_step(patch(model), kernels.device), expected)
+    expected, launched = training_step(model, kernels.device), []
+    with executing_with(lambda launch: launched.append(launch.kernel.name) or execute(launch)) as execute:
+        assert_trains_alike(training_step(patch(model), kernels.device), expected)
+    assert "total_losses" in launched
 
 
 @each_model

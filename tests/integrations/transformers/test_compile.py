@@ -7,6 +7,9 @@ from tests.integrations.transformers.support import VOCABULARY, assert_same_step
 
 pytestmark = pytest.mark.slow
 
+# The patch never meets the layers, and they are most of the time that compiling takes.
+NO_LAYERS = {"num_hidden_layers": 0}
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -14,7 +17,7 @@ def fresh_compiler():
 
 
 def test_one_graph_through_inductor_and_the_kernels(kernels):
-    stock, patched = (model.to(kernels.device) for model in pair("gemma2"))
+    stock, patched = (model.to(kernels.device) for model in pair("gemma2", **NO_LAYERS))
     compiled = torch.compile(patched, fullgraph=True)
     assert_same_step(stock, compiled, **batch(kernels.device))
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -36,7 +39,7 @@ def test_dynamic_shapes_and_a_count_of_items():
 
 
 def test_changes_after_compiling_are_noticed():
-    stock, patched = pair("granite")
+    stock, patched = pair("granite", **NO_LAYERS)
     # The step and its stand-in must also survive a break in the graph.
     patched.lm_head.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     compiled = torch.compile(patched, backend="eager")

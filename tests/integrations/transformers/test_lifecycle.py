@@ -22,6 +22,8 @@ from tests.integrations.transformers.support import (
 )
 from tkernels.integrations.transformers import Fusion, patch, unpatch
 
+pytestmark = pytest.mark.versions
+
 
 def attributes(model):
     return [(type(module), set(vars(module))) for module in model.modules()]

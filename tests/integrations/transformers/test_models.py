@@ -22,6 +22,8 @@ from tests.support import ROOT
 from tkernels.integrations.transformers import Fusion, patch
 from tkernels.offline.meter import Meter
 
+pytestmark = pytest.mark.versions
+
 FUSED = {
     "gemma2": Fusion(1.0, 1.5, False),
     "cohere": Fusion(0.5, None, False),

@@ -6,6 +6,8 @@ from tkernels.integrations.transformers import patch, unpatch
 
 peft = pytest.importorskip("peft")
 
+pytestmark = pytest.mark.versions
+
 ON_THE_HEAD = [{"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
 
 

@@ -35,12 +35,13 @@ def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
     # In float32 the stock model's own gradients are off by 2e-4, so both are judged against it in float64.
     wide = copy.deepcopy(stock).double()
     wide.loss_function = lambda logits, labels, **_: F.cross_entropy(logits[0, :-1], labels[0, 1:])
-    _, exact = step(wide, tokens, labels=tokens)
+    truth, exact = step(wide, tokens, labels=tokens)
 
     expected, expected_gradients = step(stock, tokens, labels=tokens)
     actual, actual_gradients = step(patched, tokens, labels=tokens)
     assert actual.logits is None
-    torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-6, atol=0)
+    floor = 2 * torch.finfo(torch.float32).eps * truth.loss
+    assert (actual.loss - truth.loss).abs() <= max(2 * (expected.loss - truth.loss).abs(), floor)
     assert actual_gradients.keys() == exact.keys()
     for name, wanted in exact.items():
         assert (actual_gradients[name] - wanted).norm() <= 2 * (expected_gradients[name] - wanted).norm(), name

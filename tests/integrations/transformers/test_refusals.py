@@ -8,6 +8,8 @@ from torch import nn
 from tests.integrations.transformers.support import VOCABULARY, assert_same_step, batch, pair, tiny, transformers
 from tkernels.integrations.transformers import patch
 
+pytestmark = pytest.mark.versions
+
 
 class QuantisedLinear(nn.Linear):
     def forward(self, input):

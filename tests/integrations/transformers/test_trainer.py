@@ -16,6 +16,8 @@ from tkernels.integrations.transformers import patch, unpatch
 
 accelerate = pytest.importorskip("accelerate")
 
+pytestmark = pytest.mark.versions
+
 # Their counts of labels differ, so a mean of means would show. Trainer must drop the column that forward does not name.
 ROWS = [{**{name: value[0] for name, value in batch(seed=seed % 4).items()}, "text": "unused"} for seed in range(8)]
 
