@@ -248,7 +248,6 @@ def test_negatives_that_cost_nothing_are_all_mined_when_the_quota_has_room(backe
     assert (logits_grad[0, 1:, 1] > 0).all()
 
 
-@pytest.mark.parametrize("backend", ["reference"], indirect=True)
 def test_a_confident_class_keeps_its_loss_and_its_slope(backend):
     """Each image has a positive and a negative, whose classes lead all the others together by that image's lead."""
     leads, classes = torch.tensor([12.0, 16, 17, 23, 30]), 21
