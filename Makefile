@@ -50,7 +50,7 @@ test-newest-triton: $(READY) install-newest-triton
 
 rehearse: $(READY)
 	for stage in headline tests sweep bench; do \
-		$(BIN)/python -m gpu_visit run $$stage --op hinge_loss --rehearse --out build/rehearsal || exit; \
+		$(BIN)/python -m scripts.gpu_visit run $$stage --op hinge_loss --rehearse --out build/rehearsal || exit; \
 	done
 
 rehearse-oldest:

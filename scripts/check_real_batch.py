@@ -21,7 +21,8 @@ import tkernels as tk
 from examples import train_svm
 from tests.emulator.adapter import emulating
 from tests.support import errors_and_limits
-from tkernels.launcher.execute import Launch, executing_with
+from tkernels.launcher.execute import executing_with
+from tkernels.launcher.kernel import Launch
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Arguments, Op
 

@@ -4,8 +4,9 @@ import torch
 from tabulate import tabulate
 
 import tkernels as tk
-from tkernels.launcher.execute import Launch, recording
-from tkernels.launcher.schedules import WARP
+from tkernels.launcher.execute import recording
+from tkernels.launcher.kernel import Launch
+from tkernels.launcher.tilings import WARP
 from tkernels.offline.compiler import compile_launch
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler

@@ -17,9 +17,10 @@ from tabulate import tabulate
 from torch import Tensor
 
 import tkernels as tk
-from gpu_visit.stub_driver import StubDriver
-from tkernels.launcher.execute import Launch, executing_with
+from scripts.gpu_visit.stub_driver import StubDriver
+from tkernels.launcher.execute import executing_with
 from tkernels.launcher.gpu import run_on_gpu
+from tkernels.launcher.kernel import Launch
 from tkernels.offline.compiler import active_driver
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Arguments, Op, Sampler

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import triton
 
-from tkernels.launcher.execute import Launch
+from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import H100
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.machine_code import NvidiaBinary

@@ -2,6 +2,8 @@
 
 from tkernels import distributed, fused, nn
 from tkernels._settings import configure
+from tkernels._version import __version__ as __version__
+from tkernels.host import operator as _operator
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
 from tkernels.ops.detection.truth import GroundTruth
@@ -12,7 +14,6 @@ from tkernels.ops.mean.api import mean
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.target_assign.api import target_assign
 
-__version__ = "0.1.0"
 __all__ = [
     "GroundTruth",
     "configure",
@@ -34,3 +35,12 @@ __all__ = [
     "ssd_loss",
     "target_assign",
 ]
+
+
+def _tune_at_first_use(call: _operator.Call) -> None:
+    from tkernels.tuning.first_use import tune_missing
+
+    tune_missing(call)
+
+
+_operator.Operator.tuner = _tune_at_first_use

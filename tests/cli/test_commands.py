@@ -86,7 +86,7 @@ def test_doctor_names_a_bad_variable(monkeypatch):
 
 def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
-    assert "Schedule: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
+    assert "Tiling: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
     assert (
         "in 8 of [2048, 128256], and holds 525,336,576 bytes"
         in tkernels(*command, "--memory-budget", "530000000").output

@@ -12,8 +12,8 @@ from tests.compiled import calls
 from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
+from tkernels.host.arguments import wide
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.arguments import wide
 from tkernels.ops.catalog import OPS
 from tkernels.perf.launches import launches_of
 

@@ -21,8 +21,8 @@ from tests.support import (
     plainest,
     tier,
 )
+from tkernels.launcher.choose import override
 from tkernels.launcher.execute import recording
-from tkernels.launcher.kernel import override
 from tkernels.offline.compiler import TARGETS, compile_launch
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
@@ -200,7 +200,7 @@ def first_users():
 def configurations():
     """CI runs them all, and compiles every fourth from the end of a space. A sweep drops any that fails to."""
     for kernel, (op, case) in first_users().items():
-        for index, config in enumerate(reversed(kernel.schedule.space)):
+        for index, config in enumerate(reversed(kernel.tiling.space)):
             for compiles in {index % 4 == 0, True}:
                 title = f"{op.name}: {kernel.name}-{index}-{'compiled' if compiles else 'run'}"
                 marks = tier(quick=False, ci=compiles == (index % 4 == 0))

@@ -21,9 +21,9 @@ from tests.support import (
     plainest,
     upstream_for,
 )
+from tkernels.host.operator import Operator
 from tkernels.launcher.execute import recording
 from tkernels.ops.mean.options import Options as MeanOptions
-from tkernels.ops.registration import Operator
 from tkernels.ops.spec import Sampler
 
 

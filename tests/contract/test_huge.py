@@ -11,8 +11,8 @@ from triton.runtime import interpreter
 import tkernels as tk
 from tests.support import assert_step_accurate, each_case, map_tensors, plainest, upstream_for
 from tkernels.launcher.execute import executing_with
+from tkernels.launcher.interpreter.run import interpret
 from tkernels.offline.accesses import Trace
-from tkernels.offline.interpreter import interpret
 from tkernels.ops.spec import Sampler
 
 

@@ -26,7 +26,7 @@ from tests.support import (
     tier,
     upstream_for,
 )
-from tkernels.ops.arguments import INTEGERS
+from tkernels.host.arguments import INTEGERS
 from tkernels.ops.catalog import OPS
 
 

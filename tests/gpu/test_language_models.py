@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tkernels as tk
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 
@@ -16,8 +16,8 @@ each_vocabulary = pytest.mark.parametrize("classes", [32000, 128256])
 UPSTREAM = 0.75
 
 
-def rows(rig):
-    return 300 if rig.device.type == "cuda" else 2
+def rows(timer):
+    return 300 if timer.device.type == "cuda" else 2
 
 
 def labels(draw, count, classes):
@@ -43,11 +43,11 @@ def assert_as_near_as_torch(actual, function, tensors):
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @each_vocabulary
-def test_cross_entropy_at_a_real_vocabulary(rig, classes, fused, inplace):
+def test_cross_entropy_at_a_real_vocabulary(timer, classes, fused, inplace):
     """compute-sanitizer's memcheck runs these too."""
-    draw = Sampler(torch.bfloat16, rig.device)
-    logits, target = 2 * draw.normal((rows(rig), classes)), labels(draw, rows(rig), classes)
-    given, upstream = logits.clone(), torch.tensor(UPSTREAM, device=rig.device)
+    draw = Sampler(torch.bfloat16, timer.device)
+    logits, target = 2 * draw.normal((rows(timer), classes)), labels(draw, rows(timer), classes)
+    given, upstream = logits.clone(), torch.tensor(UPSTREAM, device=timer.device)
     if fused:
         loss, grad = tk.fused.cross_entropy(given, target, inplace=inplace, grad_output=upstream)
     else:
@@ -60,29 +60,29 @@ def test_cross_entropy_at_a_real_vocabulary(rig, classes, fused, inplace):
 
 @pytest.mark.parametrize("chunks", [1, 2])
 @each_vocabulary
-def test_linear_cross_entropy_at_a_real_vocabulary(rig, classes, chunks):
-    draw, tokens = Sampler(torch.bfloat16, rig.device), chunks * rows(rig)
+def test_linear_cross_entropy_at_a_real_vocabulary(timer, classes, chunks):
+    draw, tokens = Sampler(torch.bfloat16, timer.device), chunks * rows(timer)
     layer, target = [draw.normal((tokens, 64)), draw.normal((classes, 64)) / 4], labels(draw, tokens, classes)
-    budget = 2 * rows(rig) * classes
+    budget = 2 * rows(timer) * classes
     actual = torch_step(lambda x, w: tk.linear_cross_entropy(x, w, target, memory_budget=budget), layer, torch.bfloat16)
     assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
 
 
 @pytest.fixture
-def one_rank(rig, tmp_path, monkeypatch):
+def one_rank(timer, tmp_path, monkeypatch):
     """One GPU is enough to send the collectives through NCCL."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = dist.FileStore(str(tmp_path / "store"), 1)
-    dist.init_process_group("nccl" if rig.device.type == "cuda" else "gloo", store=store, rank=0, world_size=1)
+    dist.init_process_group("nccl" if timer.device.type == "cuda" else "gloo", store=store, rank=0, world_size=1)
     yield
     dist.destroy_process_group()
 
 
 @pytest.mark.usefixtures("one_rank")
-def test_sharded_cross_entropy_on_one_rank(rig):
-    draw = Sampler(torch.bfloat16, rig.device)
-    layer, target = [draw.normal((rows(rig), 64)), draw.normal((32000, 64)) / 4], labels(draw, rows(rig), 32000)
+def test_sharded_cross_entropy_on_one_rank(timer):
+    draw = Sampler(torch.bfloat16, timer.device)
+    layer, target = [draw.normal((rows(timer), 64)), draw.normal((32000, 64)) / 4], labels(draw, rows(timer), 32000)
     for loss in (
         lambda x, w: tk.distributed.cross_entropy(x @ w.T, target, class_offset=0),
         lambda x, w: tk.distributed.linear_cross_entropy(x, w, target, class_offset=0),

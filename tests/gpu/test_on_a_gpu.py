@@ -13,26 +13,26 @@ from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
 
 
-def prepared(rig, op, case, dtype=torch.float32):
-    arguments = case.make(Sampler(dtype, rig.device), case.shape)
+def prepared(timer, op, case, dtype=torch.float32):
+    arguments = case.make(Sampler(dtype, timer.device), case.shape)
     upstream = upstream_for(op, arguments)
     return arguments, upstream, functools.partial(op.step, op.function, arguments, upstream)
 
 
 @pytest.mark.gpu
 @each_case()
-def test_small_cases_never_make_the_host_wait(rig, op, case):
+def test_small_cases_never_make_the_host_wait(timer, op, case):
     """compute-sanitizer runs these too."""
-    arguments, upstream, step = prepared(rig, op, case, torch.bfloat16)
+    arguments, upstream, step = prepared(timer, op, case, torch.bfloat16)
     assert_accurate(op, arguments, upstream, step())
-    assert not rig.syncs(step)
+    assert not timer.syncs(step)
 
 
 @pytest.mark.gpu
 @each_op(lambda op: not is_detection(op) and not has_matmul(op))
-def test_a_captured_step_follows_its_inputs(rig, op):
-    arguments, upstream, step = prepared(rig, op, plainest(op))
-    replay, results = rig.capture(step)
+def test_a_captured_step_follows_its_inputs(timer, op):
+    arguments, upstream, step = prepared(timer, op, plainest(op))
+    replay, results = timer.capture(step)
     next(iter(arguments.values())).mul_(0.5)
     replay()
     assert_accurate(op, arguments, upstream, results)
@@ -40,17 +40,17 @@ def test_a_captured_step_follows_its_inputs(rig, op):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("module", [tk.nn.SSDLoss, tk.nn.RetinaNetLoss])
-def test_a_captured_detection_step_follows_its_boxes_and_their_number(rig, module):
-    scene = OPS["ssd_loss"].cases["from boxes"].make(Sampler(torch.float32, rig.device), (2, 75, 5))
+def test_a_captured_detection_step_follows_its_boxes_and_their_number(timer, module):
+    scene = OPS["ssd_loss"].cases["from boxes"].make(Sampler(torch.float32, timer.device), (2, 75, 5))
     truth = tk.GroundTruth(*(scene[name] for name in tk.GroundTruth._fields))
-    seed = torch.ones((), device=rig.device)
+    seed = torch.ones((), device=timer.device)
 
     def step():
         leaves = [scene[name].detach().requires_grad_() for name in ("class_logits", "box_deltas")]
         losses = module()(*leaves, truth, scene["anchors"])
         return *(loss.detach() for loss in losses), *torch.autograd.grad(losses, leaves, (seed, seed))
 
-    replay, results = rig.capture(step)
+    replay, results = timer.capture(step)
     truth.boxes.add_(1)
     truth.offsets.copy_(torch.tensor([0, 3, 11]))
     replay()
@@ -60,12 +60,12 @@ def test_a_captured_detection_step_follows_its_boxes_and_their_number(rig, modul
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", OPS["linear_cross_entropy"].cases)
-def test_a_step_with_matrix_products_can_be_captured(rig, case):
+def test_a_step_with_matrix_products_can_be_captured(timer, case):
     op = OPS["linear_cross_entropy"]
-    arguments, upstream, step = prepared(rig, op, op.cases[case], torch.bfloat16)
-    replay, results = rig.capture(step)
+    arguments, upstream, step = prepared(timer, op, op.cases[case], torch.bfloat16)
+    replay, results = timer.capture(step)
     # The stand-in's graph holds kernels, but not the products between them.
-    if rig.device.type == "cuda":
+    if timer.device.type == "cuda":
         arguments["input"].mul_(0.5)
         replay()
     else:
@@ -75,12 +75,12 @@ def test_a_step_with_matrix_products_can_be_captured(rig, case):
 
 @pytest.mark.huge
 @each_op(lambda op: not has_matmul(op))
-def test_real_tensors_past_2_to_the_31_elements(rig, op):
+def test_real_tensors_past_2_to_the_31_elements(timer, op):
     """Rows are independent, so the reference needs only the last few, whose offsets are the ones that could wrap."""
     case = plainest(op)
-    elements = 2**31 if rig.device.type == "cuda" else 2**13
+    elements = 2**31 if timer.device.type == "cuda" else 2**13
     shape = (elements // math.prod(case.shape[1:]) + 4, *case.shape[1:])
-    small = case.make(Sampler(torch.bfloat16, rig.device), (4, *shape[1:]))
+    small = case.make(Sampler(torch.bfloat16, timer.device), (4, *shape[1:]))
     small |= {"reduction": "none"} if is_loss(op) else {"dim": -1} if op.name == "mean" else {}
     sketch = case.make(Sampler(torch.bfloat16, "meta"), shape)
 
@@ -88,7 +88,7 @@ def test_real_tensors_past_2_to_the_31_elements(rig, op):
         if not torch.is_tensor(value) or value.shape == sketch[name].shape:
             return value
         if name.endswith("offsets"):
-            return torch.arange(len(sketch[name]), device=rig.device) * value[1]
+            return torch.arange(len(sketch[name]), device=timer.device) * value[1]
         whole = value.new_zeros(sketch[name].shape)
         whole[-len(value) :] = value
         return whole

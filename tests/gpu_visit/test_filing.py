@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from gpu_visit import filing, stages
-from gpu_visit.archive import Archive
-from gpu_visit.stand_in import STAND_IN, StandIn
-from gpu_visit.testing import Step, run_logged
+from scripts.gpu_visit import filing, stages
+from scripts.gpu_visit.archive import Archive
+from scripts.gpu_visit.fake_timer import FAKE_GPU, FakeGpuTimer
+from scripts.gpu_visit.testing import Step, run_logged
 from tests.support import ROOT
 from tkernels.launcher import tables
 from tkernels.launcher.plan import Gpu
@@ -27,8 +27,8 @@ def no_plots(monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
 
 
-def archive_of(stage, rig, out, gpu=CARD.gpu.name):
-    with Archive(stage, rig, out) as archive:
+def archive_of(stage, timer, out, gpu=CARD.gpu.name):
+    with Archive(stage, timer, out) as archive:
         if stage in ("tests", "headline"):
             (archive.folder / "tests.md").write_text("passed")
         if stage in ("bench", "headline"):
@@ -58,7 +58,7 @@ def test_archives_land_in_their_places(tmp_path):
 
 @pytest.mark.parametrize("stage", stages.STAGES)
 def test_a_rehearsal_is_never_filed_and_holds_back_the_rest(tmp_path, stage):
-    archives = [archive_of("tests", CARD, tmp_path / "real"), archive_of(stage, StandIn(), tmp_path / "rehearsed")]
+    archives = [archive_of("tests", CARD, tmp_path / "real"), archive_of(stage, FakeGpuTimer(), tmp_path / "rehearsed")]
     with pytest.raises(ValueError, match="is from a rehearsal"):
         filing.file_all(archives, tmp_path / "repository")
     assert not (tmp_path / "repository").exists()
@@ -67,7 +67,7 @@ def test_a_rehearsal_is_never_filed_and_holds_back_the_rest(tmp_path, stage):
 @pytest.mark.parametrize("stage", ["sweep", "bench"])
 def test_the_stand_ins_figures_are_refused_under_any_manifest(tmp_path, stage):
     with pytest.raises(ValueError, match="is from a rehearsal"):
-        filing.file_all([archive_of(stage, CARD, tmp_path, gpu=STAND_IN.name)], tmp_path)
+        filing.file_all([archive_of(stage, CARD, tmp_path, gpu=FAKE_GPU.name)], tmp_path)
 
 
 def test_a_stage_that_dies_leaves_its_archive_and_an_empty_one_is_refused(tmp_path):

@@ -2,10 +2,10 @@ import zipfile
 
 import pytest
 
-from gpu_visit import stages
-from gpu_visit.archive import Archive
-from gpu_visit.stand_in import StandIn
-from gpu_visit.wheels import importing_from
+from scripts.gpu_visit import stages
+from scripts.gpu_visit.archive import Archive
+from scripts.gpu_visit.fake_timer import FakeGpuTimer
+from scripts.gpu_visit.wheels import importing_from
 from tkernels.ops.catalog import OPS
 from tkernels.perf import benchmark, provenance
 from tkernels.perf.results import Report
@@ -13,7 +13,7 @@ from tkernels.tuning import recipes
 
 
 def test_every_timed_target_has_a_job_before_any_has_a_second():
-    jobs = benchmark.plan_jobs(list(OPS.values()), StandIn(), quick=False)
+    jobs = benchmark.plan_jobs(list(OPS.values()), FakeGpuTimer(), quick=False)
     goals = [(op, goal) for op in OPS.values() for goal in op.goals]
 
     def serves(job, op, goal):
@@ -29,13 +29,13 @@ def test_every_timed_target_has_a_job_before_any_has_a_second():
 def test_bench_warns_of_heuristics_and_resumes_unless_the_code_changed(tmp_path, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
     measured = []
-    monkeypatch.setattr(benchmark, "_measure", lambda job, blank, rig: measured.append(job.op.name) or blank)
+    monkeypatch.setattr(benchmark, "_measure", lambda job, blank, timer: measured.append(job.op.name) or blank)
 
     def run(*names):
         measured.clear()
-        with Archive("bench", StandIn(), tmp_path) as archive:
+        with Archive("bench", FakeGpuTimer(), tmp_path) as archive:
             with pytest.warns(UserWarning, match="no table .* is filed, so these are the heuristics' times"):
-                assert stages.bench(StandIn(), archive, [OPS[name] for name in names])
+                assert stages.bench(FakeGpuTimer(), archive, [OPS[name] for name in names])
             assert {result.op for result in Report.load(archive.folder).results} == set(names)
         return set(measured)
 
@@ -48,15 +48,15 @@ def test_bench_warns_of_heuristics_and_resumes_unless_the_code_changed(tmp_path,
 
 @pytest.mark.parametrize("milliseconds", [0.01, 31, 500])
 def test_a_slow_step_gets_ten_samples_too(milliseconds, monkeypatch):
-    rig, samples = StandIn(), []
+    timer, samples = FakeGpuTimer(), []
 
     def do_bench(step, *, warmup, rep, return_mode):
         taken = [milliseconds] * max(int(rep / milliseconds), 1)
         samples.extend(taken)
         return taken
 
-    monkeypatch.setattr(rig, "do_bench", do_bench)
-    assert rig.device_us(lambda: None).median == pytest.approx(1e3 * milliseconds)
+    monkeypatch.setattr(timer, "do_bench", do_bench)
+    assert timer.device_us(lambda: None).median == pytest.approx(1e3 * milliseconds)
     assert 10 <= len(samples) <= max(60 / milliseconds, 12)
 
 

@@ -10,11 +10,11 @@ import triton
 from triton.compiler import make_backend
 from triton.runtime.jit import native_specialize_impl
 
-from gpu_visit.stub_driver import StubDriver
+from scripts.gpu_visit.stub_driver import StubDriver
 from tests.support import each_op, is_sample, plainest
-from tkernels.launcher.execute import Launch, run_on_device
+from tkernels.launcher.execute import run_on_device
 from tkernels.launcher.gpu import _integer_traits
-from tkernels.launcher.kernel import Kernel
+from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Gpu, gpu_for
 from tkernels.offline.compiler import TARGETS, active_driver, compile_launch
 from tkernels.ops.catalog import OPS
@@ -29,7 +29,7 @@ def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkey
     monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
     for _, launch in launches_of(op, plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)):
         # A copy, so that the real kernel's cache never holds a stub.
-        kernel = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.schedule)
+        kernel = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.tiling)
         with active_driver(driver):
             for _ in ("through Triton", "remembered"):
                 run_on_device(launch._replace(kernel=kernel, device=torch.device("cuda", 3)))
@@ -48,7 +48,7 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
     aligned, labels = memory[:4096], torch.empty(4096)
     calls = [(aligned, labels), (memory[1:4097], labels), (memory[::4], labels), (aligned, labels.bool())]
     launches = [launches_of(OPS["hinge_loss"], {"input": input, "target": target})[0][1] for input, target in calls]
-    kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.schedule)
+    kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.tiling)
     with active_driver(driver):
         for margin, launch in enumerate(2 * launches):
             arguments = {**launch.arguments, "margin": float(margin), "count": 4096 - 16 * margin}
@@ -74,7 +74,7 @@ def test_integers_that_are_remembered_as_one_are_one_to_triton(value):
 
 def test_screening_a_launch_on_a_gpu_leaves_the_driver_in_place():
     (_, launch), *_ = launches_of(OPS["mean"], {"input": torch.empty(4096)})
-    kernel, driver = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.schedule), StubDriver()
+    kernel, driver = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.tiling), StubDriver()
     with active_driver(driver):
         compile_launch(launch._replace(kernel=kernel, device=torch.device("cuda", 0)), "sm_90")
     assert (list(kernel.function.device_caches), driver.launched) == ([0], [])

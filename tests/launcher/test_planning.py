@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import each_op, has_matmul
-from tkernels.launcher.execute import recording
-from tkernels.launcher.kernel import plan
+from tkernels.launcher.choose import plan, plan_on
+from tkernels.launcher.execute import launch_kernel, recording
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem
 from tkernels.ops.hinge.kernels import HINGE
 from tkernels.ops.mean.kernels import ROW_MEANS
@@ -19,7 +19,7 @@ def test_a_plan_is_frozen_and_reused():
     problem = Problem((10**6,), torch.float32)
     chosen = plan(HINGE, problem, H100)
     assert (chosen.grid, chosen.config.kwargs, chosen.source) == ((489,), {"BLOCK": 2048}, "heuristic")
-    assert HINGE.plan(problem, torch.device("cpu")) is chosen
+    assert plan_on(HINGE, problem, torch.device("cpu")) is chosen
     with pytest.raises(dataclasses.FrozenInstanceError):
         chosen.grid = (1,)
 
@@ -31,8 +31,8 @@ def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
     size = st.integers(0, 34 // len(case.shape)).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
     shape = data.draw(st.tuples(*[size] * len(case.shape)))
     for _, launch in launches_of(op, case.make(Sampler(torch.float32, "meta"), shape)):
-        assert len(launch.kernel.schedule.space) > 1
-        assert launch.plan.config in launch.kernel.schedule.space
+        assert len(launch.kernel.tiling.space) > 1
+        assert launch.plan.config in launch.kernel.tiling.space
         assert all(0 < size <= limit for size, limit in zip(launch.plan.grid, GRID_LIMITS, strict=False))
 
 
@@ -52,5 +52,5 @@ def test_a_grid_past_the_limit_is_refused():
 def test_empty_work_launches_nothing():
     device = torch.device("cpu")
     with recording() as launches:
-        HINGE.launch(HINGE.plan(Problem((0,), torch.float32), device), device)
+        launch_kernel(HINGE, plan_on(HINGE, Problem((0,), torch.float32), device), device)
     assert launches == []

@@ -11,11 +11,12 @@ from tests.cli.support import tkernels
 from tests.support import plainest
 from tkernels.blocks import numerics
 from tkernels.launcher import tables
+from tkernels.launcher.choose import override, plan, table_key
 from tkernels.launcher.execute import recording
 from tkernels.launcher.fingerprint import fingerprint
-from tkernels.launcher.kernel import Kernel, override, plan, table_key
+from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import H100, Gpu, Problem
-from tkernels.launcher.schedules import config
+from tkernels.launcher.tilings import config
 from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge import kernels
 from tkernels.ops.hinge.kernels import HINGE
@@ -165,9 +166,9 @@ def test_an_unusable_table_warns_once_and_is_left_alone(store, content, cause):
 
 
 def test_the_fingerprint_covers_the_device_functions_that_a_kernel_calls(monkeypatch):
-    assert Kernel(HINGE.function, HINGE.schedule).fingerprint == HINGE.fingerprint
+    assert Kernel(HINGE.function, HINGE.tiling).fingerprint == HINGE.fingerprint
     monkeypatch.setattr(kernels, "at_least", triton.jit(numerics.divide.fn))
-    assert Kernel(HINGE.function, HINGE.schedule).fingerprint != HINGE.fingerprint
+    assert Kernel(HINGE.function, HINGE.tiling).fingerprint != HINGE.fingerprint
 
 
 SOURCE = """

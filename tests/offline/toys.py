@@ -4,13 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import Plan
 
 
 def launch(function, programs=1, num_warps=4, **arguments):
     plan = Plan((programs,), triton.Config({}, num_warps=num_warps), "override", problem=None)
-    Kernel(function, schedule=None).launch(plan, torch.device("cpu"), **arguments)
+    launch_kernel(Kernel(function, tiling=None), plan, torch.device("cpu"), **arguments)
 
 
 @triton.jit

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tkernels as tk
 from tests.support import assert_accurate, upstream_for
+from tkernels.host import blockwise
+from tkernels.host.blockwise import Result
 from tkernels.offline.meter import Meter
-from tkernels.ops import blockwise
-from tkernels.ops.blockwise import Result
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 

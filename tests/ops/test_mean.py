@@ -5,8 +5,8 @@ import torch
 
 import tkernels as tk
 from tests.support import assert_matches_golden, each_dtype, golden
-from tkernels.launcher.kernel import override
-from tkernels.launcher.schedules import config
+from tkernels.launcher.choose import override
+from tkernels.launcher.tilings import config
 from tkernels.ops.mean.kernels import ROW_MEANS
 
 

@@ -6,7 +6,7 @@ import torch
 
 import tkernels as tk
 from tests.support import golden
-from tkernels.ops.arguments import REALS
+from tkernels.host.arguments import REALS
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tkernels as tk
-from gpu_visit.stand_in import StandIn
+from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Goal
 from tkernels.perf import benchmark, summary
@@ -13,8 +13,8 @@ from tkernels.perf.agreement import disagreement
 from tkernels.perf.results import Report, Spread
 
 
-def measured(op, rig=None, shape=(4096,)):
-    *_, report = benchmark.run([benchmark.Job(op, op.workloads[0], shape)], rig)
+def measured(op, timer=None, shape=(4096,)):
+    *_, report = benchmark.run([benchmark.Job(op, op.workloads[0], shape)], timer)
     return report
 
 
@@ -76,7 +76,7 @@ def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
         Goal("whole", "copy", 0.9, range(8192), "forward"),
         Goal("whole", "eager", 1.0, range(10**6, 2**63)),
     ]
-    report = measured(dataclasses.replace(OPS["mean"], goals=goals), StandIn())
+    report = measured(dataclasses.replace(OPS["mean"], goals=goals), FakeGpuTimer())
     assert set(statuses(report).values()) == {"ok"}
     assert report.ceilings.copy_gigabytes_per_second == pytest.approx(2 * 2**22 / 3e-6 / 1e9)
     assert report.ceilings.matmul_teraflops == pytest.approx(2 * 256**3 / 3e-6 / 1e12)
@@ -101,7 +101,7 @@ def test_a_wrong_answer_misses_its_target_however_fast():
         return input.new_zeros(()), torch.zeros_like(input)
 
     op = dataclasses.replace(OPS["mean"], fused=zeros, goals=[Goal("whole", "eager", 0.1, range(8192), "fused")])
-    assert [(verdict.measured, verdict.elements) for verdict in measured(op, StandIn()).verdicts] == [(0, [4096])]
+    assert [(verdict.measured, verdict.elements) for verdict in measured(op, FakeGpuTimer()).verdicts] == [(0, [4096])]
 
 
 def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no_failure():
@@ -115,25 +115,25 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
 
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
-    assert statuses(measured(OPS["mean"], StandIn(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
+    assert statuses(measured(OPS["mean"], FakeGpuTimer(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
 
 
 def test_a_reference_that_outgrows_its_estimate_does_not_end_the_benchmark(monkeypatch):
     monkeypatch.setattr("tkernels.ops.mean.reference.wide_mean", Mock(side_effect=torch.OutOfMemoryError))
-    assert statuses(measured(OPS["mean"], StandIn())) == {("tkernels", "forward"): "out of memory"}
+    assert statuses(measured(OPS["mean"], FakeGpuTimer())) == {("tkernels", "forward"): "out of memory"}
 
 
 def test_a_step_that_waits_for_the_host_is_told_from_one_that_fails():
     def raising(message):
         raise RuntimeError(message)
 
-    assert StandIn().syncs(lambda: raising("called a synchronizing CUDA operation"))
+    assert FakeGpuTimer().syncs(lambda: raising("called a synchronizing CUDA operation"))
     with pytest.raises(RuntimeError, match="other"):
-        StandIn().syncs(lambda: raising("other"))
+        FakeGpuTimer().syncs(lambda: raising("other"))
 
 
 def test_device_times_are_in_microseconds():
-    assert dataclasses.astuple(StandIn().device_us(lambda: None)) == pytest.approx(
+    assert dataclasses.astuple(FakeGpuTimer().device_us(lambda: None)) == pytest.approx(
         dataclasses.astuple(Spread(3, 2.982, 3.018))
     )
 

@@ -2,7 +2,8 @@ import math
 
 import torch
 
-from tkernels.launcher.execute import Launch
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import H100, Problem
 from tkernels.ops.hinge.kernels import HINGE
 from tkernels.perf.results import Spread
@@ -12,7 +13,7 @@ from tkernels.tuning.race import CandidateCrashError, line_up, race
 def run(times, spread=0.001, deadline=math.inf, wrong=(), statuses=None):
     """`times` holds each candidate's time by rank; a list gives successive timings, and None a crash."""
     device = torch.device("cpu")
-    outcome = line_up(Launch(HINGE, HINGE.plan(Problem((10**6,), torch.float32), device), device, {}), H100)
+    outcome = line_up(Launch(HINGE, plan_on(HINGE, Problem((10**6,), torch.float32), device), device, {}), H100)
     outcome.candidates = outcome.candidates[: len(times)]
     ranks = {str(candidate.config): rank for rank, candidate in enumerate(outcome.candidates)}
     for rank, candidate in enumerate(outcome.candidates):

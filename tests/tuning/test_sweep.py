@@ -7,12 +7,12 @@ import time
 import pytest
 import torch
 
-from gpu_visit.stand_in import STAND_IN, StandIn
+from scripts.gpu_visit.fake_timer import FAKE_GPU, FakeGpuTimer
 from tests.cli.support import tkernels
 from tests.support import ROOT
-from tests.tuning.rigs import Faulty
+from tests.tuning.timers import Faulty
 from tkernels.launcher import tables
-from tkernels.launcher.kernel import plan
+from tkernels.launcher.choose import plan
 from tkernels.perf.results import Spread
 from tkernels.tuning import sweep, tune, worker
 from tkernels.tuning.race import CandidateCrashError
@@ -47,7 +47,7 @@ def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe
     assert (matches.winner is not None, negatives.winner) == (True, None)
 
     # Resumed through the command line, with the first key's candidates out of reach.
-    monkeypatch.setattr("tkernels.tuning.api.local_rig", Faulty)
+    monkeypatch.setattr("tkernels.tuning.api.local_timer", Faulty)
     raced = []
     monkeypatch.setattr(
         sweep, "race", lambda outcome, race=sweep.race, **how: (raced.append(outcome.kernel), race(outcome, **how))
@@ -65,7 +65,7 @@ def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe
 
     stored = json.loads((cache / record.table).read_text())["entries"]
     assert [entry["kernel"] for entry in stored] == ["assign_matches", "assign_negatives"]
-    monkeypatch.setattr("tkernels.perf.rig.local_rig", StandIn)
+    monkeypatch.setattr("tkernels.perf.timer.local_timer", FakeGpuTimer)
     explained = tkernels("explain", "target_assign", "--case", "negatives", "--shape", "2,40,4").output
     assert re.search(r"assign_negatives .* BLOCK=1024 num_warps=16 +user cache", explained)
 
@@ -81,17 +81,17 @@ def test_screening_needs_no_gpu_and_stores_no_winner(cache, recipe, tmp_path):
 
 
 def test_a_spent_budget_leaves_candidates_unreached_and_stores_nothing(cache):
-    record = sweep.run([NEGATIVES], StandIn(), 1e-9, None, lambda *step: None)
+    record = sweep.run([NEGATIVES], FakeGpuTimer(), 1e-9, None, lambda *step: None)
     assert {candidate.status for outcome in record.outcomes for candidate in outcome.candidates} == {"not reached"}
-    assert (record.table, tables.read(tables.user_table(STAND_IN))) == (None, {})
+    assert (record.table, tables.read(tables.user_table(FAKE_GPU))) == (None, {})
 
 
 def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(cache, tmp_path, monkeypatch):
     job = Job("target_assign", "shared rows", torch.float32, (2, 37, 4))
     with monkeypatch.context() as patch:
         patch.setattr(sweep, "race", lambda outcome, race=sweep.race, **how: race(outcome, **{**how, "deadline": 0}))
-        (hurried,) = sweep.run([job], StandIn(), None, None, lambda *step: None).outcomes
-    (thorough,) = sweep.run([job], StandIn(), None, tmp_path, lambda *step: None).outcomes
+        (hurried,) = sweep.run([job], FakeGpuTimer(), None, None, lambda *step: None).outcomes
+    (thorough,) = sweep.run([job], FakeGpuTimer(), None, tmp_path, lambda *step: None).outcomes
     assert (hurried.complete, thorough.complete) == (False, True)
     assert thorough.gain > hurried.gain
     with pytest.raises(ValueError, match="holds a sweep timed on a stand-in"):
@@ -100,9 +100,9 @@ def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(ca
 
 def test_a_second_sweep_into_one_folder_keeps_the_earlier_timings(tmp_path, cache):
     earlier = Record.load(ROOT / "tests" / "stored" / "sweep-1.json")
-    earlier.gpu, earlier.outcomes[0].candidates[0].device_us = STAND_IN.name, Spread(2, 1, 3)
+    earlier.gpu, earlier.outcomes[0].candidates[0].device_us = FAKE_GPU.name, Spread(2, 1, 3)
     earlier.save(tmp_path / "sweep.json")
-    new = sweep.run([NEGATIVES], StandIn(), 1e-9, tmp_path, lambda *step: None)
+    new = sweep.run([NEGATIVES], FakeGpuTimer(), 1e-9, tmp_path, lambda *step: None)
     assert Record.load(tmp_path / "sweep.json").outcomes == [*new.outcomes, earlier.outcomes[0]]
     assert f"{earlier.outcomes[0].kernel}.png" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
@@ -110,12 +110,12 @@ def test_a_second_sweep_into_one_folder_keeps_the_earlier_timings(tmp_path, cach
 def test_a_cache_that_cannot_be_written_is_refused_before_the_work(cache):
     cache.write_text("a file, where a folder should be")
     with pytest.raises(ValueError, match=f"cannot write to {cache}"):
-        sweep.run([NEGATIVES], StandIn(), None, None, lambda *step: pytest.fail("the work began"))
+        sweep.run([NEGATIVES], FakeGpuTimer(), None, None, lambda *step: pytest.fail("the work began"))
 
 
 def test_a_shape_that_cannot_fit_is_refused_before_anything_is_allocated():
     with pytest.raises(ValueError, match=r"mean at shape \[1099511627776\] needs about .* GiB .* has 1.0 GiB free"):
-        sweep.run([Job("mean", "whole", torch.float32, (2**40,))], StandIn(), None, None, lambda *step: None)
+        sweep.run([Job("mean", "whole", torch.float32, (2**40,))], FakeGpuTimer(), None, None, lambda *step: None)
 
 
 def test_timing_without_a_gpu_points_to_screening(monkeypatch):

@@ -1,6 +1,6 @@
 import torch
 
-from gpu_visit.stand_in import STAND_IN
+from scripts.gpu_visit.fake_timer import FAKE_GPU
 from tkernels.offline.compiler import TARGETS
 from tkernels.offline.machine_code import NvidiaBinary
 from tkernels.tuning import tasks, trials
@@ -10,13 +10,13 @@ SM_90 = TARGETS["sm_90"]
 
 
 def screen(target=SM_90):
-    task, outcome = next(iter(tasks.discover([Job("mean", "whole", torch.float32, (4096,))], STAND_IN).items()))
-    return tasks.screen(task, outcome.candidates[0], target, STAND_IN)
+    task, outcome = next(iter(tasks.discover([Job("mean", "whole", torch.float32, (4096,))], FAKE_GPU).items()))
+    return tasks.screen(task, outcome.candidates[0], target, FAKE_GPU)
 
 
 def test_each_key_is_one_task_however_many_jobs_reach_it():
     jobs = [Job("hinge_loss", "float labels", torch.float32, (size,)) for size in (10**6, 900_000)]
-    assert [(task.key.kernel, task.key.variant, task.passes) for task in tasks.discover(jobs, STAND_IN)] == [
+    assert [(task.key.kernel, task.key.variant, task.passes) for task in tasks.discover(jobs, FAKE_GPU)] == [
         ("hinge", "forward", "forward+backward"),
         ("finish_loss", "", "forward+backward"),
         ("hinge_from_slopes", "", "forward+backward"),
@@ -26,13 +26,13 @@ def test_each_key_is_one_task_however_many_jobs_reach_it():
 
 
 def test_a_forward_that_needs_no_gradient_is_tuned_too():
-    found = tasks.discover([Job("gammaincc", "mixed", torch.float32, (10**6,))], STAND_IN)
+    found = tasks.discover([Job("gammaincc", "mixed", torch.float32, (10**6,))], FAKE_GPU)
     assert ("value", "forward") in [(task.key.variant, task.passes) for task in found]
 
 
 def test_odd_and_even_lengths_of_a_bucket_share_their_keys():
     even, odd = (
-        tasks.discover([Job("mean", "whole", torch.float32, (size,))], STAND_IN) for size in (10**6, 10**6 + 1)
+        tasks.discover([Job("mean", "whole", torch.float32, (size,))], FAKE_GPU) for size in (10**6, 10**6 + 1)
     )
     assert [task.key for task in even] == [task.key for task in odd]
 

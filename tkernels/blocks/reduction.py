@@ -9,9 +9,11 @@ from torch import Tensor
 
 from tkernels.blocks.numerics import divide, given
 from tkernels.blocks.strided import count_tiles, positions
-from tkernels.launcher.kernel import Kernel, Schedule
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
+from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import Plan, Problem
-from tkernels.launcher.schedules import block_space, config
+from tkernels.launcher.tilings import block_space, config
 
 
 @triton.jit
@@ -53,7 +55,7 @@ def finish_loss(
 
 FINISH = Kernel(
     finish_loss,
-    Schedule(
+    Tiling(
         block_space(1024, 4096),
         heuristic=lambda problem, gpu: config(8, BLOCK=1024 if problem.shape[0] <= 1024 else 4096),
         grid=lambda problem, config, gpu: (1,),
@@ -83,8 +85,9 @@ def finish(
         if counted is not None:
             counted.zero_()
         return
-    FINISH.launch(
-        FINISH.plan(Problem((count,), loss.dtype), loss.device),
+    launch_kernel(
+        FINISH,
+        plan_on(FINISH, Problem((count,), loss.dtype), loss.device),
         loss.device,
         partials=partials,
         partial_counts=partial_counts,

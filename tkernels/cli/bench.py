@@ -22,14 +22,14 @@ def bench(
     from tkernels.perf import benchmark, summary
     from tkernels.perf.compare import regressions, require_comparable
     from tkernels.perf.results import OURS, Report
-    from tkernels.perf.rig import local_rig
+    from tkernels.perf.timer import local_timer
 
-    rig = local_rig()
-    jobs = benchmark.plan_jobs(list(chosen.values()), rig, quick)
+    timer = local_timer()
+    jobs = benchmark.plan_jobs(list(chosen.values()), timer, quick)
     with refusing():
         old = Report.load(compare) if compare else None
         if old and compare:
-            require_comparable(old, *benchmark.identity(rig))
+            require_comparable(old, *benchmark.identity(timer))
             if compare.resolve() in (out.resolve(), (out / "results.json").resolve()):
                 refuse(f"this run would overwrite {compare}, which it is compared with; choose another --out")
             if not {(r.op, r.case, r.shape) for r in old.results} & {
@@ -39,7 +39,7 @@ def bench(
         summary.claim(out, with_results=True)
 
     with progress_bar() as progress:
-        for report in benchmark.run(jobs, rig):
+        for report in benchmark.run(jobs, timer):
             report.save(out / "results.json")
             progress("Measuring", len(report.results), len(jobs))
     typer.echo(summary.for_console(report))

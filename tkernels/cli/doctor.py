@@ -4,8 +4,8 @@ import torch
 import typer
 from tabulate import tabulate
 
-import tkernels
 from tkernels import _settings
+from tkernels._version import __version__
 from tkernels.cli.inputs import refuse
 
 
@@ -22,7 +22,7 @@ def doctor() -> None:
     }
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     facts = {
-        "tkernels": tkernels.__version__,
+        "tkernels": __version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "triton": _triton_version(),

@@ -9,7 +9,7 @@ from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import DTYPES, Sampler
 
 if TYPE_CHECKING:
-    from tkernels.launcher.execute import Launch
+    from tkernels.launcher.kernel import Launch
 
 
 def explain(
@@ -30,9 +30,9 @@ def explain(
     require_triton()
     from tkernels.launcher.plan import H100, planning_for
     from tkernels.perf.launches import launches_of
-    from tkernels.perf.rig import local_rig
+    from tkernels.perf.timer import local_timer
 
-    gpu = rig.gpu if (rig := local_rig()) else H100
+    gpu = timer.gpu if (timer := local_timer()) else H100
     with refusing(), planning_for(gpu):
         op.require_shape("--shape", sizes)
         arguments = op.cases[case].make(Sampler(kind, "meta"), sizes)

@@ -3,44 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 
 from tkernels.launcher.gpu import run_on_gpu
-from tkernels.launcher.layout import footprint
+from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Plan
-
-if TYPE_CHECKING:
-    from tkernels.launcher.kernel import Kernel
-
-
-class Launch(NamedTuple):
-    kernel: "Kernel"
-    plan: Plan
-    device: torch.device
-    arguments: dict[str, Any]
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """All that Triton is given. Its own default for fusing a product with a sum changes between releases."""
-        return {"enable_fp_fusion": True, **self.arguments, **self.plan.keywords}
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        leading = {name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()}
-        return {name: value for name, value in leading.items() if isinstance(value, torch.Tensor)}
-
-    @property
-    def least_bytes(self) -> int:
-        """The traffic if each element that the launch needs moves once."""
-        touched = self.kernel.sparse(self.arguments) if self.kernel.sparse else {}
-        return sum(
-            min(footprint(tensor), touched.get(name, tensor.numel()) * tensor.itemsize)
-            for name, tensor in self.tensors.items()
-        )
-
 
 Executor = Callable[[Launch], None]
 
@@ -51,7 +21,7 @@ def run_on_device(launch: Launch) -> None:
     if kind == "cuda" and isinstance(launch.kernel.function, triton.JITFunction):
         run_on_gpu(launch)
     elif kind in ("cpu", "cuda"):
-        from tkernels.offline.interpreter import interpret
+        from tkernels.launcher.interpreter.run import interpret
 
         interpret(launch.kernel.function, launch.plan.grid, launch.keywords)
     elif kind != "meta":
@@ -60,6 +30,11 @@ def run_on_device(launch: Launch) -> None:
 
 # Each with the one thread that it serves, or None for all: autograd runs a GPU backward on a thread of its own.
 _executors: list[tuple[int | None, Executor]] = [(None, run_on_device)]
+
+
+def launch_kernel(kernel: Kernel, plan: Plan, device: torch.device, /, **arguments: Any) -> None:
+    if 0 not in plan.grid:
+        execute(Launch(kernel, plan, device, arguments))
 
 
 def execute(launch: Launch) -> None:

@@ -4,14 +4,13 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from tkernels.launcher.execute import Launch
+from tkernels.launcher.kernel import Launch
 
 # AMD's backend also compiles for the size of each tensor's storage, which `_traits` leaves out.
 REMEMBERS = torch.version.hip is None
@@ -19,7 +18,7 @@ REMEMBERS = torch.version.hip is None
 Getter = Callable[[dict[str, Any]], Sequence[Any]]
 
 
-def run_on_gpu(launch: "Launch") -> None:
+def run_on_gpu(launch: Launch) -> None:
     """Triton takes longer to find a binary than a small kernel takes to run, so a plan remembers what it found."""
     kernel, plan, device, _ = launch
     # Triton takes the current device and its current stream, wherever the tensors are.

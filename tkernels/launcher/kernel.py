@@ -1,23 +1,20 @@
-"""A Triton kernel together with everything needed to plan it."""
+"""A Triton kernel with all that is needed to plan it, and one launch of it. Both are plain data."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from tkernels.launcher import tables
-from tkernels.launcher.execute import Launch, execute
 from tkernels.launcher.fingerprint import fingerprint
-from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Plan, Problem, Source, gpu_for
+from tkernels.launcher.layout import footprint
+from tkernels.launcher.plan import Gpu, Grid, Plan, Problem
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Tiling:
     """A search space, the choice to make in it when nothing is tuned, and the grid that a choice needs.
 
     Every configuration in `space` must be correct for every problem.
@@ -33,7 +30,7 @@ class Kernel:
     """`sparse` maps a launch's arguments to the elements it touches in tensors that it gathers or scatters."""
 
     function: Any
-    schedule: Schedule
+    tiling: Tiling
     sparse: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
 
     @property
@@ -44,61 +41,28 @@ class Kernel:
     def fingerprint(self) -> str:
         return fingerprint(self.function.fn)
 
-    def plan(self, problem: Problem, device: torch.device) -> Plan:
-        return plan(self, problem, gpu_for(device))
 
-    def launch(self, plan: Plan, device: torch.device, /, **arguments: Any) -> None:
-        if 0 not in plan.grid:
-            execute(Launch(self, plan, device, arguments))
+class Launch(NamedTuple):
+    kernel: Kernel
+    plan: Plan
+    device: torch.device
+    arguments: dict[str, Any]
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """All that Triton is given. Its own default for fusing a product with a sum changes between releases."""
+        return {"enable_fp_fusion": True, **self.arguments, **self.plan.keywords}
 
-Chooser = Callable[[Kernel, Problem, Gpu], "triton.Config | None"]
-_choosers: list[Chooser] = []
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        leading = {name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()}
+        return {name: value for name, value in leading.items() if isinstance(value, torch.Tensor)}
 
-
-@functools.lru_cache(maxsize=4096)
-def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
-    config, source, borrowed = _choose_config(kernel, problem, gpu)
-    grid = kernel.schedule.grid(problem, config, gpu)
-    if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
-        raise ValueError(f"{kernel.name} needs a grid of {grid} for {problem.shape}; the limit is {GRID_LIMITS}")
-    return Plan(grid, config, source, problem, borrowed)
-
-
-@contextmanager
-def choosing(chooser: Chooser) -> Iterator[None]:
-    """Let `chooser` override the tables and the heuristics, wherever it returns a configuration."""
-    _choosers.append(chooser)
-    plan.cache_clear()
-    try:
-        yield
-    finally:
-        _choosers.remove(chooser)
-        plan.cache_clear()
-
-
-def override(kernel: Kernel, config: triton.Config) -> AbstractContextManager[None]:
-    return choosing(lambda asking, problem, gpu: config if asking is kernel else None)
-
-
-def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
-    release = ".".join(triton.__version__.split(".")[:2])
-    dtype = str(problem.dtype).removeprefix("torch.")
-    return tables.Key(kernel.name, kernel.fingerprint, release, dtype, problem.variant, problem.bucket)
-
-
-def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source, str]:
-    for chooser in reversed(_choosers):
-        if config := chooser(kernel, problem, gpu):
-            return config, "override", ""
-    schedule, heuristic = kernel.schedule, kernel.schedule.heuristic(problem, gpu)
-    if any(tables.read(path) for _, path in tables.search_path(gpu)):
-        key = table_key(kernel, problem)
-        # One program needs no second launch. What won at a larger size could split the work, and lose that.
-        is_small = math.prod(schedule.grid(problem, heuristic, gpu)) <= 1
-        for source, found, entry in tables.nearest_first(key, gpu, other_rows=not is_small):
-            # Only the search space is known to be correct, so an entry outside it is stale.
-            for config in schedule.space:
-                if config.all_kwargs() == entry.get("config"):
-                    return config, source, found.difference_from(key)
-    return heuristic, "heuristic", ""
+    @property
+    def least_bytes(self) -> int:
+        """The traffic if each element that the launch needs moves once."""
+        touched = self.kernel.sparse(self.arguments) if self.kernel.sparse else {}
+        return sum(
+            min(footprint(tensor), touched.get(name, tensor.numel()) * tensor.itemsize)
+            for name, tensor in self.tensors.items()
+        )

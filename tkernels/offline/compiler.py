@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tkernels.launcher.execute import Launch
-from tkernels.offline.interpreter import LANGUAGE_LOCK
+from tkernels.launcher.interpreter.run import LANGUAGE_LOCK
+from tkernels.launcher.kernel import Launch
 from tkernels.offline.machine_code import AmdBinary, Binary, NvidiaBinary
 
 

@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 import triton
 
-from tkernels.launcher.execute import Launch, execute
-from tkernels.launcher.kernel import Kernel
+from tkernels.launcher.execute import execute
+from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Plan, Problem
-from tkernels.launcher.schedules import STREAMING
+from tkernels.launcher.tilings import STREAMING
 
 
 def adopting_kernels() -> AbstractContextManager[Any]:
@@ -21,6 +21,6 @@ def adopting_kernels() -> AbstractContextManager[Any]:
 def _adopt(function: Any, *positional: Any, grid: Any, warmup: bool, **named: Any) -> None:
     arguments = {**dict(zip(function.arg_names, positional, strict=False)), **named}
     sizes = tuple(grid(arguments) if callable(grid) else grid)
-    # The library has planned its own launch, so the schedule and the problem are never consulted.
+    # The library has planned its own launch, so the tiling and the problem are never consulted.
     plan = Plan(sizes, triton.Config({}), "override", Problem((), torch.float32))
     execute(Launch(Kernel(function, STREAMING), plan, torch.device("cpu"), arguments))

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tkernels.launcher.execute import Launch, executing_with
+from tkernels.launcher.execute import executing_with
+from tkernels.launcher.kernel import Launch
 from tkernels.offline import torch_model
 from tkernels.offline.accesses import Trace
 from tkernels.offline.poison import PoisonedMemory

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import FLOATS, wide
+from tkernels.host.arguments import FLOATS, wide
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 
 # The arguments, two sets of results, and the temporaries of a reference and of the comparison.
 FLOORS_TO_CHECK = 8

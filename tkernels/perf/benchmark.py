@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-import tkernels
+from tkernels._settings import configure
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
@@ -20,9 +20,9 @@ from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
 from tkernels.perf.launches import launches_of
 from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Counts, Report, Result, Run
-from tkernels.perf.rig import Rig
 from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.perf.text import first_line
+from tkernels.perf.timer import GpuTimer
 
 # Elements. Timed sizes go from bound by the host to many times the L2. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
@@ -37,16 +37,16 @@ class Job(NamedTuple):
     shape: tuple[int, ...]
 
 
-def plan_jobs(ops: Sequence[Op], rig: Rig | None, quick: bool) -> list[Job]:
+def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
     jobs = {}
-    for size, op in itertools.product(timed if rig else counted, ops):
+    for size, op in itertools.product(timed if timer else counted, ops):
         for workload in op.workloads:
-            if not rig and workload.most_counted == 0:
+            if not timer and workload.most_counted == 0:
                 continue
-            shape = workload.shape(size if rig else min(size, workload.most_counted or size))
+            shape = workload.shape(size if timer else min(size, workload.most_counted or size))
             jobs[op.name, workload, shape] = Job(op, workload, shape)
-    return _goals_first(list(jobs.values())) if rig else list(jobs.values())
+    return _goals_first(list(jobs.values())) if timer else list(jobs.values())
 
 
 def one_for_each_goal(jobs: Sequence[Job]) -> list[Job]:
@@ -65,45 +65,45 @@ def _goals_of(job: Job) -> list[Goal]:
     return [goal for goal in job.op.goals if goal.case == job.workload.name and elements in goal.elements]
 
 
-def identity(rig: Rig | None) -> tuple[Literal["counted", "timed"], str]:
+def identity(timer: GpuTimer | None) -> tuple[Literal["counted", "timed"], str]:
     """The kind of report that a run gives, and its GPU."""
-    return ("timed", rig.gpu.name) if rig else ("counted", H100.name)
+    return ("timed", timer.gpu.name) if timer else ("counted", H100.name)
 
 
-def run(jobs: Sequence[Job], rig: Rig | None, earlier: Sequence[Report] = ()) -> Generator[Report, None, None]:
-    """Time the jobs on `rig`, or count them if there is none. After each, yield the report so far.
+def run(jobs: Sequence[Job], timer: GpuTimer | None, earlier: Sequence[Report] = ()) -> Generator[Report, None, None]:
+    """Time the jobs on `timer`, or count them if there is none. After each, yield the report so far.
 
     A result of an `earlier` report is taken over if its GPU, code, versions and configurations' sources are today's.
     """
     ops, versions = list({job.op.name: job.op for job in jobs}.values()), provenance.benchmark_versions()
-    alike = [old for old in earlier if (old.kind, old.gpu, old.versions) == (*identity(rig), versions)]
+    alike = [old for old in earlier if (old.kind, old.gpu, old.versions) == (*identity(timer), versions)]
     known = [result for old in alike for result in old.results]
     with (
-        tkernels.configure(backend="triton", check=False, autotune=False),
-        rig.session() if rig else contextlib.nullcontext(),
+        configure(backend="triton", check=False, autotune=False),
+        timer.session() if timer else contextlib.nullcontext(),
     ):
-        blanks = [blank_result(job, rig) for job in jobs]
+        blanks = [blank_result(job, timer) for job in jobs]
         found = [next((x for x in known if dataclasses.replace(x, runs=[]) == blank), None) for blank in blanks]
         results = list(filter(None, found))
-        ceilings = rig.ceilings() if rig else None
+        ceilings = timer.ceilings() if timer else None
 
         def so_far() -> Report:
-            report = Report(*identity(rig), versions, provenance.commit(), ceilings, [], len(jobs), [*results])
+            report = Report(*identity(timer), versions, provenance.commit(), ceilings, [], len(jobs), [*results])
             return dataclasses.replace(report, verdicts=judge(ops, report))
 
         if results:
             yield so_far()
         for job, blank, old in zip(jobs, blanks, found, strict=True):
             if old is None:
-                results.append(_measure(job, blank, rig))
+                results.append(_measure(job, blank, timer))
                 yield so_far()
 
 
-def blank_result(job: Job, rig: Rig | None) -> Result:
+def blank_result(job: Job, timer: GpuTimer | None) -> Result:
     """All that is known of a job before it runs."""
     op, workload, shape = job
     sketch = op.cases[workload.case].make(Sampler(workload.dtype, "meta"), shape)
-    with planning_for(rig.gpu if rig else H100), tkernels.configure(backend="triton", check=False, autotune=False):
+    with planning_for(timer.gpu if timer else H100), configure(backend="triton", check=False, autotune=False):
         sources = sorted({_source(launch.plan) for _, launch in launches_of(op, sketch)})
         floors = _floors(op, sketch)
     dtype = str(workload.dtype).removeprefix("torch.")
@@ -114,27 +114,27 @@ def _source(plan: Plan) -> str:
     return f"{plan.source} (nearest entry)" if plan.borrowed else plan.source
 
 
-def _measure(job: Job, blank: Result, rig: Rig | None) -> Result:
+def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
     op, workload, shape = job
     make, result = op.cases[workload.case].make, dataclasses.replace(blank, runs=[])
     too_large = Run(OURS, FORWARD, "out of memory", "too large to check on this device")
-    if rig and bytes_to_check(max(blank.floor_bytes.values()), workload.dtype) > rig.free_bytes():
+    if timer and bytes_to_check(max(blank.floor_bytes.values()), workload.dtype) > timer.free_bytes():
         return dataclasses.replace(result, runs=[too_large])
 
-    device = rig.device if rig else torch.device("cpu")
+    device = timer.device if timer else torch.device("cpu")
     try:
         arguments = make(Sampler(workload.dtype, device), shape)
-        with tkernels.configure(backend="reference"):
+        with configure(backend="reference"):
             expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
     except torch.OutOfMemoryError:
         return dataclasses.replace(result, runs=[too_large])
-    for name, load in _implementations(op, rig).items():
+    for name, load in _implementations(op, timer).items():
         for passes in passes_of(op):
             if passes != FUSED or name == OURS:
                 # A peer may overwrite its arguments.
                 arguments = make(Sampler(workload.dtype, device), shape)
                 with adopting_kernels() if device.type == "cpu" else contextlib.nullcontext():
-                    result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, rig))
+                    result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, timer))
     return result
 
 
@@ -148,12 +148,12 @@ def _floors(op: Op, sketch: Arguments) -> dict[str, int]:
     return {FORWARD: fused - sum(footprint(sketch[name]) for name in op.differentiable), BOTH: whole, FUSED: fused}
 
 
-def _implementations(op: Op, rig: Rig | None) -> dict[str, Callable[[], Callable[..., Any]]]:
+def _implementations(op: Op, timer: GpuTimer | None) -> dict[str, Callable[[], Callable[..., Any]]]:
     loaders = {OURS: lambda: op.function, EAGER: lambda: op.eager, **op.peers}
-    if rig:
+    if timer:
         # Each size gets code of its own, which is torch.compile at its best.
         torch.compiler.reset()
-        loaders[COMPILED] = lambda: torch.compile(op.eager, dynamic=False, backend=rig.compiler)
+        loaders[COMPILED] = lambda: torch.compile(op.eager, dynamic=False, backend=timer.compiler)
     return loaders
 
 
@@ -163,20 +163,20 @@ def _attempt(
     arguments: Arguments,
     expected: Sequence[Tensor],
     job: Job,
-    rig: Rig | None,
+    timer: GpuTimer | None,
 ) -> Run:
     """Check one implementation and then measure it. Whatever stops it is its result."""
     try:
         step = make_step(job.op, load(), run.passes, arguments)
         meter = Meter()
-        with contextlib.nullcontext() if rig else meter:
+        with contextlib.nullcontext() if timer else meter:
             actual = step()
         peer_dtype = None if run.implementation == OURS else job.workload.dtype
         checked = run.implementation not in job.op.unchecked
         if checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
-        return _timed(run, step, job, rig) if rig else _counted(run, meter)
+        return _timed(run, step, job, timer) if timer else _counted(run, meter)
     except ImportError as error:
         return dataclasses.replace(run, status="absent", note=first_line(error))
     except NotImplementedError as error:
@@ -193,11 +193,11 @@ def _counted(run: Run, meter: Meter) -> Run:
     return dataclasses.replace(run, counts=counts, peak_bytes=meter.peak_bytes)
 
 
-def _timed(run: Run, step: Step, job: Job, rig: Rig) -> Run:
-    peak_bytes = rig.peak_bytes(step)
-    wall_us = rig.wall_us(step) if job.op.elements(job.shape) <= LARGEST_WALL_TIMED else None
-    if rig.syncs(step):
-        note, device_us = "waits for the host, so was timed without a graph", rig.device_us(step)
+def _timed(run: Run, step: Step, job: Job, timer: GpuTimer) -> Run:
+    peak_bytes = timer.peak_bytes(step)
+    wall_us = timer.wall_us(step) if job.op.elements(job.shape) <= LARGEST_WALL_TIMED else None
+    if timer.syncs(step):
+        note, device_us = "waits for the host, so was timed without a graph", timer.device_us(step)
     else:
-        note, device_us = "", rig.device_us(rig.capture(step)[0])
+        note, device_us = "", timer.device_us(timer.capture(step)[0])
     return dataclasses.replace(run, note=note, peak_bytes=peak_bytes, device_us=device_us, wall_us=wall_us)

@@ -2,8 +2,9 @@
 
 import torch
 
-import tkernels
-from tkernels.launcher.execute import Launch, recording
+from tkernels._settings import configure
+from tkernels.launcher.execute import recording
+from tkernels.launcher.kernel import Launch
 from tkernels.ops.spec import Arguments, Op
 
 
@@ -11,7 +12,7 @@ def launches_of(op: Op, arguments: Arguments) -> list[tuple[str, Launch]]:
     """Each launch with its pass: "forward", "backward" or "fused". None runs, so meta tensors will do."""
     leaves = {name: arguments[name].detach().requires_grad_() for name in op.differentiable}
     passes = {}
-    with tkernels.configure(backend="triton", check=False, autotune=False):
+    with configure(backend="triton", check=False, autotune=False):
         with recording() as passes["forward"]:
             value = op.function(**{**arguments, **leaves})
         if leaves:

@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 import triton
 
-import tkernels
+from tkernels._version import __version__
 
-CHECKOUT = Path(tkernels.__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 PEER_PACKAGES = ("liger-kernel", "torchvision")
 
 
 def versions() -> dict[str, str]:
-    return {"tkernels": tkernels.__version__, "torch": str(torch.__version__), "triton": triton.__version__}
+    return {"tkernels": __version__, "torch": str(torch.__version__), "triton": triton.__version__}
 
 
 def benchmark_versions() -> dict[str, str]:

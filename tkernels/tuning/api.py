@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tkernels.offline.compiler import find_target, require_compiler
-from tkernels.perf.rig import local_rig
+from tkernels.perf.timer import local_timer
 from tkernels.tuning import recipes, sweep
 from tkernels.tuning.record import Record
 
@@ -42,7 +42,7 @@ def tune(
     names = [ops] if isinstance(ops, str) else ops
     jobs = recipes.default_jobs(names) if recipe is None else recipes.load(Path(recipe), names)
     require_compiler()
-    hardware = local_rig() if target is None else find_target(target)
+    hardware = local_timer() if target is None else find_target(target)
     if hardware is None:
         raise ValueError(
             "timing needs a GPU, and there is none. A target such as sm_90 screens the candidates without one"

@@ -8,14 +8,14 @@ import warnings
 import torch
 from torch.utils._pytree import tree_map_only
 
+from tkernels.host.operator import Call
 from tkernels.launcher import tables
-from tkernels.launcher.execute import Launch
-from tkernels.launcher.kernel import plan
+from tkernels.launcher.choose import plan
+from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import Gpu, planning_for
-from tkernels.ops.registration import Call
 from tkernels.perf.results import Spread
-from tkernels.perf.rig import Rig
 from tkernels.perf.text import first_line
+from tkernels.perf.timer import GpuTimer
 from tkernels.tuning import trials
 from tkernels.tuning.race import CandidateCrashError, Config, line_up, race
 from tkernels.tuning.record import Candidate
@@ -29,27 +29,27 @@ _attempted: set[tuple[Gpu, tables.Key]] = set()
 
 
 @functools.cache
-def rig_for(device: torch.device) -> Rig | None:
-    return Rig(device) if device.type == "cuda" else None
+def timer_for(device: torch.device) -> GpuTimer | None:
+    return GpuTimer(device) if device.type == "cuda" else None
 
 
 def tune_missing(call: Call) -> None:
     signature = (call.func, *map(_signature, call.args))
     if signature in _settled_signatures:
         return
-    rig = rig_for(next(value.device for value in call.args if isinstance(value, torch.Tensor)))
-    if rig is None:
+    timer = timer_for(next(value.device for value in call.args if isinstance(value, torch.Tensor)))
+    if timer is None:
         return
-    with rig.session():
+    with timer.session():
         # Timing would break a capture. The bucket waits for a call outside one.
-        if rig.is_capturing():
+        if timer.is_capturing():
             return
         with _lock:
             # A winner can move the launches after it to other keys, so each round looks afresh.
-            while missing := _first_missing(call, rig.gpu):
-                _attempted.add((rig.gpu, missing[0]))
+            while missing := _first_missing(call, timer.gpu):
+                _attempted.add((timer.gpu, missing[0]))
                 try:
-                    _tune(call, *missing, rig)
+                    _tune(call, *missing, timer)
                 except Exception as error:
                     warnings.warn(f"tkernels could not tune {missing[0].kernel}: {first_line(error)}", stacklevel=1)
     if len(_settled_signatures) >= MOST_SIGNATURES:
@@ -90,9 +90,9 @@ def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
     return search()
 
 
-def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
+def _tune(call: Call, key: tables.Key, launch: Launch, timer: GpuTimer) -> None:
     # An operator has no reference of its own, and the tests vouch for the answer that it gives untuned.
-    expected, outcome, target = call(), line_up(launch, rig.gpu), rig.target()
+    expected, outcome, target = call(), line_up(launch, timer.gpu), timer.target()
 
     def screen(candidate: Candidate) -> None:
         candidate.become(trials.screened(call, key, candidate, target))
@@ -108,12 +108,12 @@ def _tune(call: Call, key: tables.Key, launch: Launch, rig: Rig) -> None:
     def clock(config: Config, milliseconds: float) -> Spread:
         # No graph: other threads of a training process may do what a capture forbids.
         with trials.trying(key, config):
-            return rig.device_us(call, milliseconds)
+            return timer.device_us(call, milliseconds)
 
     race(outcome, check, clock, time.monotonic() + SECONDS_PER_BUCKET, screen)
     for candidate in outcome.candidates:
         if candidate.status in ("crashed", "wrong"):
             warnings.warn(f"tkernels dropped {key.kernel} with {candidate.name}: {candidate.note}", stacklevel=1)
     if outcome.winner is not None:
-        tables.store(tables.user_table(rig.gpu), [outcome.table_entry()])
+        tables.store(tables.user_table(timer.gpu), [outcome.table_entry()])
         plan.cache_clear()

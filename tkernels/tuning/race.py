@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
-from tkernels.launcher.execute import Launch
-from tkernels.launcher.kernel import table_key
+from tkernels.launcher.choose import table_key
+from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import Gpu
 from tkernels.perf.results import Spread
 from tkernels.tuning.record import Candidate, Outcome
@@ -25,12 +25,12 @@ class CandidateCrashError(RuntimeError):
 
 def line_up(launch: Launch, gpu: Gpu) -> Outcome:
     """The heuristic's configuration, then the rest of the space from near to far."""
-    heuristic = launch.kernel.schedule.heuristic(launch.plan.problem, gpu).all_kwargs()
+    heuristic = launch.kernel.tiling.heuristic(launch.plan.problem, gpu).all_kwargs()
 
     def distance(config: Config) -> float:
         return sum(abs(math.log2((config.get(name) or 0.5) / (value or 0.5))) for name, value in heuristic.items())
 
-    others = [config.all_kwargs() for config in launch.kernel.schedule.space if config.all_kwargs() != heuristic]
+    others = [config.all_kwargs() for config in launch.kernel.tiling.space if config.all_kwargs() != heuristic]
     candidates = [Candidate(config) for config in (heuristic, *sorted(others, key=distance))]
     return Outcome(*table_key(launch.kernel, launch.plan.problem), candidates)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-import tkernels
+from tkernels._settings import configure
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import DTYPES, Arguments, Op, Sampler, Shape
 
@@ -87,7 +87,7 @@ def _default_shapes(op: Op, case: str) -> list[list[int]]:
 def _tried(job: Job) -> Job:
     """A case may need more of a shape than its op does, such as an axis to average over."""
     try:
-        with tkernels.configure(backend="triton", check=False):
+        with configure(backend="triton", check=False):
             OPS[job.op].function(**job.arguments("meta"))
     except (ValueError, IndexError) as error:
         raise ValueError(f"{list(job.shape)} in 'shapes' does not suit the case {job.case!r}: {error}") from None

@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tkernels.launcher import tables
-from tkernels.launcher.kernel import plan
+from tkernels.launcher.choose import plan
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.compiler import Target
 from tkernels.ops.catalog import OPS
 from tkernels.perf import folders, provenance
 from tkernels.perf.agreement import bytes_to_check
-from tkernels.perf.rig import Rig
+from tkernels.perf.timer import GpuTimer
 from tkernels.tuning import tasks
 from tkernels.tuning.race import CandidateCrashError, race
 from tkernels.tuning.recipes import Job
@@ -32,22 +32,22 @@ RECORD = "sweep.json"
 
 
 def run(
-    jobs: Sequence[Job], hardware: Rig | Target, budget: float | None, out: Path | None, progress: Progress
+    jobs: Sequence[Job], hardware: GpuTimer | Target, budget: float | None, out: Path | None, progress: Progress
 ) -> Record:
     """With a mere Target, stop after screening. The record in `out` is saved as each key is finished."""
     start, seconds = time.monotonic(), budget or math.inf
     if isinstance(hardware, Target):
-        rig, gpu, target = None, H100, hardware
+        timer, gpu, target = None, H100, hardware
     else:
         with hardware.session():
             _require_room(jobs, hardware)
-            rig, gpu, target = hardware, hardware.gpu, hardware.target()
+            timer, gpu, target = hardware, hardware.gpu, hardware.target()
     work = tasks.discover(jobs, gpu)
     record = Record(
-        gpu.name if rig else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
+        gpu.name if timer else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
     )
     earlier = _claim(out, record) if out else None
-    if rig:
+    if timer:
         folders.require_writable(tables.user_table(gpu).parent)
         known = {outcome.key: outcome for outcome in earlier.outcomes} if earlier and earlier.gpu else {}
         work = _resume(work, record, tables.user_table(gpu), known)
@@ -57,9 +57,9 @@ def run(
             record.after(earlier).save(out / RECORD)
 
     try:
-        _screen_all(work, target, gpu, start + (seconds / 2 if rig else seconds), progress)
-        if rig:
-            _race_all(work, rig, target, record, start + seconds, save, progress)
+        _screen_all(work, target, gpu, start + (seconds / 2 if timer else seconds), progress)
+        if timer:
+            _race_all(work, timer, target, record, start + seconds, save, progress)
     finally:
         save()
     if out:
@@ -69,13 +69,13 @@ def run(
     return record
 
 
-def _require_room(jobs: Sequence[Job], rig: Rig) -> None:
-    free = rig.free_bytes()
+def _require_room(jobs: Sequence[Job], timer: GpuTimer) -> None:
+    free = timer.free_bytes()
     for job in jobs:
         if (needed := bytes_to_check(OPS[job.op].floor_bytes(job.arguments("meta")), job.dtype)) > free:
             raise ValueError(
                 f"{job.op} at shape {list(job.shape)} needs about {needed / 2**30:.1f} GiB to be checked against "
-                f"its reference, and {rig.gpu.name} has {free / 2**30:.1f} GiB free"
+                f"its reference, and {timer.gpu.name} has {free / 2**30:.1f} GiB free"
             )
 
 
@@ -148,14 +148,14 @@ def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Can
 
 def _race_all(
     work: dict[Task, Outcome],
-    rig: Rig,
+    timer: GpuTimer,
     target: Target,
     record: Record,
     deadline: float,
     save: Callable[[], None],
     progress: Progress,
 ) -> None:
-    table = tables.user_table(rig.gpu)
+    table = tables.user_table(timer.gpu)
     with Worker() as worker:
         for done, (task, outcome) in enumerate(work.items()):
             now = time.monotonic()
@@ -163,10 +163,10 @@ def _race_all(
                 break
             race(
                 outcome,
-                check=functools.partial(worker.call, tasks.check, task, rig),
-                clock=functools.partial(worker.call, tasks.clock, task, rig),
+                check=functools.partial(worker.call, tasks.check, task, timer),
+                clock=functools.partial(worker.call, tasks.clock, task, timer),
                 deadline=now + (deadline - now) / (len(work) - done),
-                screen=functools.partial(_screen, worker, task, target, rig.gpu),
+                screen=functools.partial(_screen, worker, task, target, timer.gpu),
             )
             if outcome.winner is not None:
                 record.table = table.name if tables.store(table, [outcome.table_entry()]) else None

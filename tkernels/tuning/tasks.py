@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import tkernels
-from tkernels.launcher.kernel import choosing
+from tkernels._settings import configure
+from tkernels.host.operator import Call, operator_calls
+from tkernels.launcher.choose import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.launcher.tables import Key
 from tkernels.offline.compiler import Target
 from tkernels.ops.catalog import OPS
-from tkernels.ops.registration import Call, operator_calls
 from tkernels.perf.results import Spread
-from tkernels.perf.rig import Rig
 from tkernels.perf.steps import Step, make_step, passes_of
+from tkernels.perf.timer import GpuTimer
 from tkernels.tuning import trials
 from tkernels.tuning.race import Config, line_up
 from tkernels.tuning.recipes import Job
@@ -50,28 +50,28 @@ def screen(task: Task, candidate: Candidate, target: Target, gpu: Gpu) -> Candid
         return trials.screened(_sketched_calls(task.job, task.passes)[task.call], task.key, candidate, target)
 
 
-def check(task: Task, rig: Rig, config: Config) -> str:
-    with rig.session(), _untuned(rig.gpu):
-        step, expected, _ = _prepared(task.job, task.passes, rig.device)
+def check(task: Task, timer: GpuTimer, config: Config) -> str:
+    with timer.session(), _untuned(timer.gpu):
+        step, expected, _ = _prepared(task.job, task.passes, timer.device)
         return trials.fault(step, task.key, config, expected)
 
 
-def clock(task: Task, rig: Rig, config: Config, milliseconds: float) -> Spread:
+def clock(task: Task, timer: GpuTimer, config: Config, milliseconds: float) -> Spread:
     """The whole operator call is timed, since a configuration also sets the work of any launch that follows."""
-    with rig.session(), _untuned(rig.gpu):
-        _, _, calls = _prepared(task.job, task.passes, rig.device)
+    with timer.session(), _untuned(timer.gpu):
+        _, _, calls = _prepared(task.job, task.passes, timer.device)
         with trials.trying(task.key, config):
-            replay, _ = rig.capture(calls[task.call])
-        return rig.device_us(replay, milliseconds)
+            replay, _ = timer.capture(calls[task.call])
+        return timer.device_us(replay, milliseconds)
 
 
 @contextmanager
 def _untuned(gpu: Gpu) -> Iterator[None]:
     """Ignore the tables, which the sweep is changing: a stored winner could move a later launch to another key."""
     with (
-        tkernels.configure(backend="triton", check=False, autotune=False),
+        configure(backend="triton", check=False, autotune=False),
         planning_for(gpu),
-        choosing(lambda kernel, problem, gpu: kernel.schedule.heuristic(problem, gpu)),
+        choosing(lambda kernel, problem, gpu: kernel.tiling.heuristic(problem, gpu)),
     ):
         yield
 
@@ -93,7 +93,7 @@ def _prepared(job: Job, passes: str, device: torch.device) -> tuple[Step, Sequen
     # The cache would hold the last job's tensors until this one's were all made.
     _prepared.cache_clear()
     step = _step(job, passes, device)
-    with tkernels.configure(backend="reference"):
+    with configure(backend="reference"):
         expected = step()
     with operator_calls() as calls:
         step()

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager
 import triton
 from torch import Tensor
 
-from tkernels.launcher.execute import Launch, recording
-from tkernels.launcher.kernel import Kernel, choosing, table_key
+from tkernels.host.operator import Call
+from tkernels.launcher.choose import choosing, table_key
+from tkernels.launcher.execute import recording
+from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Gpu, Problem
 from tkernels.launcher.tables import Key
 from tkernels.offline.compiler import Target, TooLargeError, compile_launch
 from tkernels.offline.poison import PoisonedMemory
-from tkernels.ops.registration import Call
 from tkernels.perf.agreement import disagreement
 from tkernels.perf.text import first_line
 from tkernels.tuning.race import Config
@@ -24,7 +25,7 @@ def trying(key: Key, config: Config) -> AbstractContextManager[None]:
     """Use `config` for `key` alone: an operator may launch the same kernel again, on another problem."""
 
     def choose(kernel: Kernel, problem: Problem, gpu: Gpu) -> triton.Config | None:
-        space = kernel.schedule.space if table_key(kernel, problem) == key else ()
+        space = kernel.tiling.space if table_key(kernel, problem) == key else ()
         return next((option for option in space if option.all_kwargs() == config), None)
 
     return choosing(choose)

@@ -7,7 +7,7 @@ import tkernels as tk
 from tests.ops.cross_entropy.confident import LEADS, assert_each_close, assert_every_digit, confident, truth
 from tests.ops.cross_entropy.oracle import both_ways, doubled, normal, step
 from tkernels.launcher.plan import Gpu, planning_for
-from tkernels.ops.cross_entropy.kernels import schedules
+from tkernels.ops.cross_entropy.kernels import tilings
 
 
 def scattered(classes, device):
@@ -41,7 +41,7 @@ def test_so_it_does_in_rows_that_programs_share(kernels, monkeypatch):
     # The last label is the last of a tile, which only its row's ragged head keeps out of the next.
     target = kernels.tensor([9000, 0, 5000, 4096])
     input = confident(target, 9001)
-    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", 0)
+    monkeypatch.setattr(tilings, "LONGEST_UNSPLIT", 0)
     # Without a little smoothing, a label that is counted in the wrong part would cancel exactly.
     smoothing = 2.0**-40
     with planning_for(Gpu("small", 8)):

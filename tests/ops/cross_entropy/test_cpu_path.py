@@ -6,8 +6,8 @@ from torch.autograd import forward_ad
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, exact, labels, normal, step, unfused
+from tkernels.host import blockwise
 from tkernels.offline.meter import Meter
-from tkernels.ops import blockwise
 
 
 @pytest.mark.parametrize("probabilities", [False, True])

@@ -6,9 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, exact, labels, normal
+from tkernels.host.operator import operator_calls
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.registration import operator_calls
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from tests.ops.cross_entropy.oracle import (
     normal,
     step,
 )
-from tkernels.launcher.kernel import choosing
+from tkernels.launcher.choose import choosing
 from tkernels.launcher.plan import Gpu, planning_for
-from tkernels.launcher.schedules import config
-from tkernels.ops.cross_entropy.kernels import schedules
+from tkernels.launcher.tilings import config
+from tkernels.ops.cross_entropy.kernels import tilings
 
 
 def slow(value):
@@ -60,7 +60,7 @@ def test_probabilities_that_require_a_gradient_get_one(backend, input_too):
 @pytest.mark.parametrize("shape", [(3, 4099), (2, 9001), (2, 40, 3), *map(slow, [(2, 20001), (2, 150, 128)])], ids=str)
 def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape, monkeypatch):
     # The last two shapes are then split, in a quarter of the tiles that the real threshold would take.
-    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", schedules.LONGEST_UNSPLIT // 4)
+    monkeypatch.setattr(tilings, "LONGEST_UNSPLIT", tilings.LONGEST_UNSPLIT // 4)
     target = labels(shape[:1] + shape[2:], shape[1], kernels.device)
     # The last class is in a row's ragged end.
     target.view(-1)[:2] = torch.tensor([-100, shape[1] - 1])
@@ -101,7 +101,7 @@ def test_logits_that_feed_two_losses_are_unchanged_and_their_gradients_add(backe
 def test_a_float16_mean_over_more_rows_than_float16_can_count(backend):
     def tall(kernel, problem, gpu):
         """The interpreter's time goes by programs."""
-        return config(4, ROWS=2048, COLUMNS=4) if kernel is schedules.ROWS else kernel.schedule.heuristic(problem, gpu)
+        return config(4, ROWS=2048, COLUMNS=4) if kernel is tilings.ROWS else kernel.tiling.heuristic(problem, gpu)
 
     input = torch.zeros(70000, 4, dtype=torch.float16, device=backend.device)
     with choosing(tall):
@@ -134,7 +134,7 @@ def test_a_certain_label_keeps_every_digit_of_its_z_loss_gradient(backend):
 @pytest.mark.parametrize("shape", [(6, 50), (300, 3), (3, 4100), slow((8200, 2))], ids=str)
 def test_class_weights_do_not_divide_the_z_loss(backend, shape, monkeypatch):
     """In one program and in several, in shared rows, and with more labels than one program counts."""
-    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", 4096)
+    monkeypatch.setattr(tilings, "LONGEST_UNSPLIT", 4096)
     input, target = normal(*shape, device=backend.device), labels(shape[:1], shape[1], backend.device)
     weight, target[1] = normal(shape[1], device=backend.device).exp(), -100
 
@@ -268,21 +268,17 @@ def test_bad_options_are_named(options, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("turn", "split"),
-    [
-        (turn, x is schedules.SHARES)
-        for x in (schedules.ROWS, schedules.SHARES)
-        for turn in range(len(x.schedule.space))
-    ],
+    [(turn, x is tilings.SHARES) for x in (tilings.ROWS, tilings.SHARES) for turn in range(len(x.tiling.space))],
 )
 def test_every_configuration_is_right_when_fused_in_place_and_when_split(kernels, turn, split, monkeypatch):
     def choose(kernel, problem, gpu):
-        return kernel.schedule.space[turn % len(kernel.schedule.space)]
+        return kernel.tiling.space[turn % len(kernel.tiling.space)]
 
-    classes = max(5 * choose(schedules.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
+    classes = max(5 * choose(tilings.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
     input = 3 * normal(3, classes, device=kernels.device)
     others = {"target": kernels.tensor([0, -100, classes - 1]), "weight": input[0].exp(), **EVERY_OPTION}
     expected = exact({"input": input}, **others)
-    monkeypatch.setattr(schedules, "LONGEST_UNSPLIT", 0 if split else math.inf)
+    monkeypatch.setattr(tilings, "LONGEST_UNSPLIT", 0 if split else math.inf)
     with choosing(choose), planning_for(Gpu("small", 2)):
         loss, grad = kernels.run(tk.fused.cross_entropy, input, inplace=True, **others)
     assert ("cross_entropy_shares" in [event.name for event in kernels.meter.events]) == split

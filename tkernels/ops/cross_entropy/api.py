@@ -3,12 +3,12 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.ops import arguments, labels
+from tkernels.host import arguments, labels
+from tkernels.host.fused import split_grad_output, value_and_gradient
+from tkernels.host.reduction import parse_normalizer
 from tkernels.ops.cross_entropy import operators, reference
 from tkernels.ops.cross_entropy.options import Batch
 from tkernels.ops.cross_entropy.parsing import Settings, parse
-from tkernels.ops.fusion import split_grad_output, value_and_gradient
-from tkernels.ops.reduction import parse_normalizer
 
 _TARGETS = arguments.Types(
     f"an integer type for labels, or {arguments.FLOATS.description} for probabilities",

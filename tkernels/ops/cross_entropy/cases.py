@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import footprint
-from tkernels.nn import CrossEntropyLoss
 from tkernels.ops.cross_entropy.api import cross_entropy, fused_cross_entropy
+from tkernels.ops.cross_entropy.modules import CrossEntropyLoss
 from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 VOCABULARIES = (32000, 50257, 128256, 262144)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
+from tkernels.host.arguments import wide
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, operand
 from tkernels.launcher.plan import Plan, Problem, gpu_for
-from tkernels.ops.arguments import wide
 from tkernels.ops.cross_entropy import sharding
-from tkernels.ops.cross_entropy.kernels.schedules import (
+from tkernels.ops.cross_entropy.kernels.tilings import (
     BACKWARD,
     COUNT,
     MERGE,
@@ -28,9 +30,10 @@ def count(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int
     """`counted` takes the summed weights and, if it has two elements, the number of rows."""
     walk, (walked,) = flatten(labels, labels)
     two_means = counted.ndim == 1
-    plan = COUNT.plan(Problem((walk.total,), counted.dtype), labels.device)
+    plan = plan_on(COUNT, Problem((walk.total,), counted.dtype), labels.device)
     partials = counted.new_empty((2, *plan.grid)) if two_means else partials_for(counted, plan)
-    COUNT.launch(
+    launch_kernel(
+        COUNT,
         plan,
         labels.device,
         labels=walked,
@@ -59,8 +62,8 @@ def forward(batch: Batch, loss: Tensor, kept: Tensor | None, counted: Tensor | N
 def backward(batch: Batch, kept: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
     matrix, arguments = _describe(batch, grad, upstream)
     variant, constants = _variant(batch, matrix)
-    plan = BACKWARD.plan(Problem(matrix.shape, grad.dtype, variant), grad.device)
-    BACKWARD.launch(plan, grad.device, **arguments, **_divisor(batch), kept=kept, scale=scale, **constants)
+    plan = plan_on(BACKWARD, Problem(matrix.shape, grad.dtype, variant), grad.device)
+    launch_kernel(BACKWARD, plan, grad.device, **arguments, **_divisor(batch), kept=kept, scale=scale, **constants)
 
 
 def fused(batch: Batch, loss: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
@@ -96,10 +99,10 @@ def _whole_rows(
         options = batch.options
         rich = any(x is not None for x in (options.softcap, options.spread, options.z_loss, batch.probabilities))
         variant += " gradient rich" if rich or len(arguments["grads"]) > 1 else " gradient"
-    plan = ROWS.plan(Problem(matrix.shape, logits.dtype, variant), logits.device)
+    plan = plan_on(ROWS, Problem(matrix.shape, logits.dtype, variant), logits.device)
     outputs = _loss_outputs(batch, plan, loss, counted)
     constants["ONE_TILE"] = batch.classes <= plan.config.kwargs["COLUMNS"]
-    ROWS.launch(plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept, **constants)
+    launch_kernel(ROWS, plan, logits.device, **arguments, **outputs, **_divisor(batch), kept=kept, **constants)
     _finish(batch, outputs, loss, counted)
 
 
@@ -107,18 +110,19 @@ def _shares(batch: Batch, matrix: Matrix, arguments: dict[str, Any]) -> Tensor:
     logits, group = batch.logits, batch.options.group
     # Ranks must send equally many shares, whatever their class counts, so each sends one.
     variant = matrix.direction if group is None else f"{matrix.direction} unsplit"
-    plan = SHARES.plan(Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant), logits.device)
+    plan = plan_on(SHARES, Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant), logits.device)
     shares = logits.new_empty((plan.grid[1], 4, *batch.rows), dtype=wide(logits.dtype))
-    SHARES.launch(plan, logits.device, **arguments, shares=shares)
+    launch_kernel(SHARES, plan, logits.device, **arguments, shares=shares)
     return shares if group is None else sharding.gather(shares, group)
 
 
 def _merge(batch: Batch, shares: Tensor, loss: Tensor, kept: Tensor | None, counted: Tensor | None) -> None:
     options = batch.options
     walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
-    plan = MERGE.plan(Problem((walk.total, len(shares)), shares.dtype), shares.device)
+    plan = plan_on(MERGE, Problem((walk.total, len(shares)), shares.dtype), shares.device)
     outputs = _loss_outputs(batch, plan, loss, counted)
-    MERGE.launch(
+    launch_kernel(
+        MERGE,
         plan,
         shares.device,
         shares=shares,
@@ -212,7 +216,14 @@ def _finish_two_means(
 ) -> None:
     assert partial_counts is not None
     count, device = partial_counts.shape[1], partial_counts.device
-    plan = TWO_MEANS.plan(Problem((max(count, 1),), partial_counts.dtype), device)
-    TWO_MEANS.launch(
-        plan, device, partials=partials, partial_counts=partial_counts, loss=loss, counted=counted, count=count
+    plan = plan_on(TWO_MEANS, Problem((max(count, 1),), partial_counts.dtype), device)
+    launch_kernel(
+        TWO_MEANS,
+        plan,
+        device,
+        partials=partials,
+        partial_counts=partial_counts,
+        loss=loss,
+        counted=counted,
+        count=count,
     )

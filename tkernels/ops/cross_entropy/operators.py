@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tkernels._settings import HAS_TRITON
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs, needs_dispatcher
 from tkernels.ops.cross_entropy import reference, twin
 from tkernels.ops.cross_entropy.options import Batch, Options, has_two_means
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs, needs_dispatcher
 
 if HAS_TRITON:
     from tkernels.ops.cross_entropy import launches

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import uses_kernels
-from tkernels.ops import arguments, labels
+from tkernels.host import arguments, labels
+from tkernels.host.reduction import parse_normalizer, parse_reduction
 from tkernels.ops.cross_entropy.options import Options
-from tkernels.ops.reduction import parse_normalizer, parse_reduction
 
 
 class Settings(NamedTuple):

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
+from tkernels.host.labels import classify
+from tkernels.host.reduction import reduce
 from tkernels.ops.cross_entropy.options import Batch, Options
-from tkernels.ops.labels import classify
-from tkernels.ops.reduction import reduce
 
 
 def cross_entropy(batch: Batch) -> Tensor:

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tkernels.ops.arguments import signed
+from tkernels.host.arguments import signed
+from tkernels.host.labels import classify
 from tkernels.ops.cross_entropy.options import Batch
-from tkernels.ops.labels import classify
 
 IGNORED, BAD = -1, -2
 

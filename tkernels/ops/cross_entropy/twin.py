@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
-from tkernels.ops.blockwise import row_blocks
+from tkernels.host.arguments import wide
+from tkernels.host.blockwise import row_blocks
+from tkernels.host.labels import classify
+from tkernels.host.reduction import reduce
 from tkernels.ops.cross_entropy import sharding
 from tkernels.ops.cross_entropy.options import Batch, balanced
 from tkernels.ops.cross_entropy.reference import adjusted, weigh
-from tkernels.ops.labels import classify
-from tkernels.ops.reduction import reduce
 
 # An index into the axes of the rows.
 Place = tuple[slice, ...]

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
-from tkernels.ops.arguments import wide
 from tkernels.ops.detection import api, eager, parsing, peers
 from tkernels.ops.detection.eager import BOXES_PER_IMAGE
 from tkernels.ops.detection.truth import GroundTruth

@@ -1,17 +1,16 @@
 """Modules that match and then compute a loss."""
 
-import inspect
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from tkernels.host.module import Loss
 from tkernels.ops.detection import parsing
 from tkernels.ops.detection.api import DetectionLoss, match_boxes, retinanet_loss, ssd_loss
 from tkernels.ops.detection.truth import GroundTruth
 
 
-class _MatchingLoss(torch.nn.Module):
+class _MatchingLoss(Loss):
     def __init__(self, rule: str, threshold: float, background_threshold: float | None) -> None:
         super().__init__()
         parsing.match_options(rule, threshold, background_threshold)
@@ -24,10 +23,6 @@ class _MatchingLoss(torch.nn.Module):
         return match_boxes(
             truth, anchors, rule=self.rule, threshold=self.threshold, background_threshold=self.background_threshold
         )
-
-    def extra_repr(self) -> str:
-        options = inspect.signature(type(self)).parameters
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in options if name in vars(self))
 
 
 class SSDLoss(_MatchingLoss):

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import checks_values
-from tkernels.ops import arguments
+from tkernels.host import arguments
+from tkernels.host.offsets import parse_offsets
+from tkernels.host.reduction import parse_reduction
+from tkernels.host.values import reject
 from tkernels.ops.detection.options import IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
 from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels, require_corners
-from tkernels.ops.ragged import parse_offsets
-from tkernels.ops.reduction import parse_reduction
-from tkernels.ops.values import reject
 
 
 def match_options(rule: str, threshold: float, background_threshold: float | None) -> MatchOptions:

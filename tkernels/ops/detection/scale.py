@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 from tkernels.ops.detection.reference.geometry import pairwise_iou
 
 # Not 0: whatever is given in fractions lies within the first pixel, and so still touches what covers that.

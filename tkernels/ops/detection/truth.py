@@ -4,7 +4,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops import arguments
+from tkernels.host import arguments
 
 
 class GroundTruth(NamedTuple):

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
-from tkernels.ops import arguments
-from tkernels.ops.blockwise import Result
-from tkernels.ops.fusion import split_grad_output
+from tkernels.host import arguments
+from tkernels.host.blockwise import Result
+from tkernels.host.fused import split_grad_output
+from tkernels.host.reduction import parse_normalizer, parse_reduction, reduce
+from tkernels.host.values import reject
 from tkernels.ops.gamma.operands import Operands, parse_operands
 from tkernels.ops.gamma.options import LossOptions, TailOptions
 from tkernels.ops.gamma.reference import calls as reference
-from tkernels.ops.reduction import parse_normalizer, parse_reduction, reduce
-from tkernels.ops.values import reject
 
 if HAS_TRITON:
     from tkernels.ops.gamma import operators

@@ -4,10 +4,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
-from tkernels.nn import GammaNLLLoss
-from tkernels.ops.arguments import wide
 from tkernels.ops.gamma import api
+from tkernels.ops.gamma.modules import GammaNLLLoss
 from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 

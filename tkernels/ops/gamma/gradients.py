@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Kept, Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import flatten
 from tkernels.launcher.plan import Problem
-from tkernels.ops.arguments import wide
 from tkernels.ops.gamma.kernels.entry import FROM_SLOPES
 from tkernels.ops.mean.operators import sum_into
-from tkernels.ops.registration import Kept, Operator, Outputs
 
 Pair = Sequence[Tensor | None]
 
@@ -77,8 +79,9 @@ def gamma_backward(first_slopes: Tensor, second_slopes: Tensor | None, upstream:
     yield present(first, second)
     walk, (firsts, seconds, factors) = flatten(first_slopes, first_slopes, second_slopes, upstream)
     with summing((first, second), first_slopes, first_slopes.dtype) as (first_terms, second_terms):
-        FROM_SLOPES.launch(
-            FROM_SLOPES.plan(Problem((walk.total,), first.dtype), first.device),
+        launch_kernel(
+            FROM_SLOPES,
+            plan_on(FROM_SLOPES, Problem((walk.total,), first.dtype), first.device),
             first.device,
             first_slopes=firsts,
             second_slopes=seconds,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops import arguments
+from tkernels.host import arguments
 from tkernels.ops.gamma.mistakes import warn_of_column_against_row
 
 _TIMES = arguments.Types(

@@ -2,6 +2,9 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
+from tkernels.host.operator import Differentiable, Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import flatten
 from tkernels.launcher.plan import Problem
 from tkernels.ops.gamma.gradients import (
@@ -16,7 +19,6 @@ from tkernels.ops.gamma.gradients import (
 )
 from tkernels.ops.gamma.kernels.entry import LIKELIHOOD, TAIL
 from tkernels.ops.gamma.options import LossOptions, TailOptions
-from tkernels.ops.registration import Differentiable, Operator, Outputs
 
 
 @Operator
@@ -99,8 +101,9 @@ def _tail_pass(
 ) -> None:
     walk, (shapes, points, factors) = flatten(value, a, x, upstream)
     problem = Problem((walk.total,), options.dtype, _variant("log" if options.log else "value", grads))
-    TAIL.launch(
-        TAIL.plan(problem, value.device),
+    launch_kernel(
+        TAIL,
+        plan_on(TAIL, problem, value.device),
         value.device,
         shapes=shapes,
         points=points,
@@ -134,10 +137,11 @@ def _loss_pass(
         present(*grads, losses, layout)[0], *inputs, upstream
     )
     problem = Problem((walk.total,), options.dtype, _variant("observed" if events is None else "censored", grads))
-    plan = LIKELIHOOD.plan(problem, loss.device)
+    plan = plan_on(LIKELIHOOD, problem, loss.device)
     partials = partials_for(total, plan)
     divisor = float(walk.total) if options.divisor is None else options.divisor
-    LIKELIHOOD.launch(
+    launch_kernel(
+        LIKELIHOOD,
         plan,
         loss.device,
         concentrations=concentrations,

@@ -2,12 +2,12 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
-from tkernels.ops import arguments
-from tkernels.ops.fusion import split_grad_output, value_and_gradient
+from tkernels.host import arguments
+from tkernels.host.fused import split_grad_output, value_and_gradient
+from tkernels.host.reduction import parse_normalizer, parse_reduction
+from tkernels.host.values import reject
 from tkernels.ops.hinge import reference
 from tkernels.ops.hinge.options import Options
-from tkernels.ops.reduction import parse_normalizer, parse_reduction
-from tkernels.ops.values import reject
 
 if HAS_TRITON:
     from tkernels.ops.hinge import operators

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import footprint
-from tkernels.nn import HingeLoss
 from tkernels.ops.hinge.api import fused_hinge_loss, hinge_loss
+from tkernels.ops.hinge.modules import HingeLoss
 from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 

@@ -6,7 +6,7 @@ from tkernels.blocks.numerics import at_least, given, wide_scalar, widen
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import load, times
 from tkernels.launcher.kernel import Kernel
-from tkernels.launcher.schedules import STREAMING
+from tkernels.launcher.tilings import STREAMING
 
 
 @triton.jit

@@ -5,12 +5,14 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.reduction import empty_loss
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import flatten
 from tkernels.launcher.plan import Problem
 from tkernels.ops.hinge.kernels import FROM_SLOPES, HINGE
 from tkernels.ops.hinge.options import Options
-from tkernels.ops.reduction import empty_loss
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 
 @Operator
@@ -69,8 +71,9 @@ def hinge_loss_backward_from_slopes(
     grad = torch.empty_like(slopes, dtype=dtype)
     yield [grad]
     walk, (weights, factors) = flatten(grad, weight, upstream)
-    FROM_SLOPES.launch(
-        FROM_SLOPES.plan(Problem((walk.total,), dtype), grad.device),
+    launch_kernel(
+        FROM_SLOPES,
+        plan_on(FROM_SLOPES, Problem((walk.total,), dtype), grad.device),
         grad.device,
         slopes=slopes,
         weights=weights,
@@ -101,10 +104,11 @@ def _one_pass(
     lead = next(tensor for tensor in (grad, slopes, losses, input) if tensor is not None)
     walk, (scores, labels, weights, factors) = flatten(lead, input, target, weight, upstream)
     device = input.device
-    plan = HINGE.plan(Problem((walk.total,), input.dtype, "forward" if grad is None else "gradient"), device)
+    plan = plan_on(HINGE, Problem((walk.total,), input.dtype, "forward" if grad is None else "gradient"), device)
     partials = partials_for(total, plan)
     divisor = float(walk.total) if options.divisor is None else options.divisor
-    HINGE.launch(
+    launch_kernel(
+        HINGE,
         plan,
         device,
         scores=scores,

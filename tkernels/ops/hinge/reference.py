@@ -3,9 +3,9 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
+from tkernels.host.reduction import reduce
 from tkernels.ops.hinge.options import Options
-from tkernels.ops.reduction import reduce
 
 
 def signs(target: Tensor) -> Tensor:

@@ -3,7 +3,7 @@ import operator
 import torch
 from torch import Tensor
 
-from tkernels.ops import arguments, labels
+from tkernels.host import arguments, labels
 from tkernels.ops.cross_entropy.operators import count_labels
 from tkernels.ops.cross_entropy.options import Options, balanced, has_two_means
 from tkernels.ops.cross_entropy.parsing import Settings, parse

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.reduction import reduce
 from tkernels.ops.cross_entropy import reference
 from tkernels.ops.cross_entropy.operators import passes
 from tkernels.ops.cross_entropy.options import Batch, Options
@@ -14,8 +16,6 @@ from tkernels.ops.linear_cross_entropy import planner, scaling
 from tkernels.ops.linear_cross_entropy.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Wanted
 from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, ignored_rows, scale_rows
 from tkernels.ops.linear_cross_entropy.sums import empty_gradients, empty_sums, present, settle, spread
-from tkernels.ops.reduction import reduce
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 
 @Operator

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tkernels.ops import arguments
+from tkernels.host import arguments
 
 # No gradient is wanted.
 LOSS_ONLY = "loss only"

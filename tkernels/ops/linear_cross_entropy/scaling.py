@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from tkernels.host.reduction import reduce
 from tkernels.ops.cross_entropy.options import Options
-from tkernels.ops.reduction import reduce
 
 LARGEST_SLOPE = 2.0**15
 # No class count has a larger logarithm.

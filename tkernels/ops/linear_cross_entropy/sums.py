@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 from tkernels.ops.cross_entropy import sharding
 from tkernels.ops.cross_entropy.options import Options
 from tkernels.ops.linear_cross_entropy.planner import Wanted

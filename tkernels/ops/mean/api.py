@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, uses_kernels
-from tkernels.ops import arguments
-from tkernels.ops.fusion import split_grad_output, value_and_gradient
+from tkernels.host import arguments
+from tkernels.host.fused import split_grad_output, value_and_gradient
 from tkernels.ops.mean import reference
 from tkernels.ops.mean.options import Options
 

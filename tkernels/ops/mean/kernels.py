@@ -5,7 +5,7 @@ from tkernels.blocks.matrix import body_tile, ends_tile, own_rows
 from tkernels.blocks.numerics import divide, wide_scalar, widen
 from tkernels.blocks.strided import addresses, count_tiles, times
 from tkernels.launcher.kernel import Kernel
-from tkernels.launcher.schedules import MATRIX
+from tkernels.launcher.tilings import MATRIX
 
 
 @triton.jit

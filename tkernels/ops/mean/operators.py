@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import as_matrix
 from tkernels.launcher.plan import Problem
-from tkernels.ops.arguments import wide
 from tkernels.ops.mean.kernels import ROW_MEANS
 from tkernels.ops.mean.options import Options
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 Ints = tuple[int, ...]
 
@@ -65,12 +67,13 @@ def _one_pass(
     if count == 0 and result is not None:
         result.fill_(math.nan)
     job = "unsplit" if summed_from else "sum" if grad is None else "fill" if values is None else "sum and fill"
-    plan = ROW_MEANS.plan(Problem(matrix.shape, lead.dtype, f"{matrix.direction}, {job}"), lead.device)
+    plan = plan_on(ROW_MEANS, Problem(matrix.shape, lead.dtype, f"{matrix.direction}, {job}"), lead.device)
     partials = None
     if result is not None and means is not None and plan.grid[1] > 1:
         partials = result.new_empty((plan.grid[1], *result.shape), dtype=wide(lead.dtype))
         means = (partials, *means[1:])
-    ROW_MEANS.launch(
+    launch_kernel(
+        ROW_MEANS,
         plan,
         lead.device,
         values=values,

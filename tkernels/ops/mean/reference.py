@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 from tkernels.ops.mean.options import Options
 
 

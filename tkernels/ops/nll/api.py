@@ -2,11 +2,11 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, uses_kernels
-from tkernels.ops import arguments, labels
-from tkernels.ops.fusion import split_grad_output, value_and_gradient
+from tkernels.host import arguments, labels
+from tkernels.host.fused import split_grad_output, value_and_gradient
+from tkernels.host.reduction import parse_normalizer, parse_reduction
 from tkernels.ops.nll import reference
 from tkernels.ops.nll.options import Options
-from tkernels.ops.reduction import parse_normalizer, parse_reduction
 
 if HAS_TRITON:
     from tkernels.ops.nll import operators

@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import footprint
-from tkernels.nn import NLLLoss
 from tkernels.ops.nll.api import fused_nll_loss, nll_loss
+from tkernels.ops.nll.modules import NLLLoss
 from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 

@@ -7,9 +7,9 @@ from tkernels.blocks.matrix import body_tile, ends_tile, own_rows
 from tkernels.blocks.numerics import at_least, wide_scalar, widen
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import addresses, count_tiles, times
-from tkernels.launcher.kernel import Kernel, Schedule
+from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import Gpu, Problem, clamp
-from tkernels.launcher.schedules import MATRIX, block_grid, block_space, config
+from tkernels.launcher.tilings import MATRIX, block_grid, block_space, config
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def _gather_block(problem: Problem, gpu: Gpu) -> triton.Config:
 
 FORWARD = Kernel(
     nll_forward,
-    Schedule(block_space(256, 512, 1024, 2048, 4096), _gather_block, block_grid),
+    Tiling(block_space(256, 512, 1024, 2048, 4096), _gather_block, block_grid),
     sparse=lambda launch: {"values": launch["count"]},
 )
 BACKWARD = Kernel(nll_backward, MATRIX, sparse=lambda launch: {"values": launch["rows"][0]})

@@ -5,12 +5,14 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.reduction import empty_loss
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import as_matrix, flatten, operand
 from tkernels.launcher.plan import Problem
 from tkernels.ops.nll.kernels import BACKWARD, FORWARD
 from tkernels.ops.nll.options import Options, probability_floors
-from tkernels.ops.reduction import empty_loss
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 
 @Operator
@@ -25,10 +27,11 @@ def nll_loss(
     losses, total = (loss, None) if options.reduction == "none" else (None, loss)
     lead = target if losses is None else losses
     walk, (labels, values) = flatten(lead, target, input, skip=(options.dim,))
-    plan = FORWARD.plan(Problem((walk.total,), input.dtype), input.device)
+    plan = plan_on(FORWARD, Problem((walk.total,), input.dtype), input.device)
     partials, partial_counts = partials_for(total, plan), partials_for(counted, plan)
     divisor = options.divisor or 0.0
-    FORWARD.launch(
+    launch_kernel(
+        FORWARD,
         plan,
         input.device,
         values=values,
@@ -64,8 +67,9 @@ def nll_loss_backward(
 
     probabilities = None if options.log_input else input
     matrix, (values, labels, factors) = as_matrix(grad, (options.dim,), probabilities, target, upstream)
-    BACKWARD.launch(
-        BACKWARD.plan(Problem(matrix.shape, input.dtype, matrix.direction), input.device),
+    launch_kernel(
+        BACKWARD,
+        plan_on(BACKWARD, Problem(matrix.shape, input.dtype, matrix.direction), input.device),
         input.device,
         values=values,
         labels=labels,

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import checks_values
-from tkernels.ops.arguments import wide
-from tkernels.ops.labels import classify, weights_of
+from tkernels.host.arguments import wide
+from tkernels.host.labels import classify, weights_of
+from tkernels.host.reduction import reduce
 from tkernels.ops.nll.options import Options, probability_floors
-from tkernels.ops.reduction import reduce
 
 
 def nll_loss(

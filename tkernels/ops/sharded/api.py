@@ -3,14 +3,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tkernels._settings import checks_values
-from tkernels.ops import arguments, labels
+from tkernels.host import arguments, labels
+from tkernels.host.values import reject
 from tkernels.ops.cross_entropy import operators, sharding
 from tkernels.ops.cross_entropy.api import may_overwrite
 from tkernels.ops.cross_entropy.options import Options, balanced, has_two_means
 from tkernels.ops.cross_entropy.parsing import Settings, parse
 from tkernels.ops.linear_cross_entropy import planner
 from tkernels.ops.linear_cross_entropy.api import parse_layer, run
-from tkernels.ops.values import reject
 
 
 def cross_entropy(

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
-from tkernels.ops import arguments
-from tkernels.ops.ragged import parse_offsets
+from tkernels.host import arguments
+from tkernels.host.offsets import parse_offsets
+from tkernels.host.values import reject
 from tkernels.ops.target_assign import reference
 from tkernels.ops.target_assign.options import Options
-from tkernels.ops.values import reject
 
 if HAS_TRITON:
     from tkernels.ops.target_assign import operators

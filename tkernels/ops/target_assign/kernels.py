@@ -4,9 +4,9 @@ import triton.language as tl
 from tkernels.blocks.matrix import ends, peel
 from tkernels.blocks.ragged import image_span, matched_rows
 from tkernels.blocks.strided import count_tiles, positions
-from tkernels.launcher.kernel import Kernel, Schedule
+from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
-from tkernels.launcher.schedules import block_space, config
+from tkernels.launcher.tilings import block_space, config
 
 WIDEST_SLICE = 64
 ONE_BITS = tl.constexpr(0x3F800000)
@@ -128,11 +128,11 @@ def _match_block(problem: Problem, gpu: Gpu) -> triton.Config:
 
 MATCHES = Kernel(
     assign_matches,
-    Schedule(block_space(1024, 2048, 4096), _match_block, _image_grid),
+    Tiling(block_space(1024, 2048, 4096), _match_block, _image_grid),
     sparse=lambda launch: {"table": launch["out"].numel()},
 )
 NEGATIVES = Kernel(
     assign_negatives,
-    Schedule(block_space(256, 512, 1024), lambda problem, gpu: config(4, BLOCK=512), _image_grid),
+    Tiling(block_space(256, 512, 1024), lambda problem, gpu: config(4, BLOCK=512), _image_grid),
     sparse=lambda launch: {"out": launch["entries"] * launch["WIDTH"], "weight_bits": launch["entries"]},
 )

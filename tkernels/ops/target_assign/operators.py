@@ -3,9 +3,11 @@ import math
 import torch
 from torch import Tensor
 
+from tkernels.host.operator import Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import VECTOR_BYTES, operand
 from tkernels.launcher.plan import Problem, ceil_div
-from tkernels.ops.registration import Operator, Outputs
 from tkernels.ops.target_assign.kernels import MATCHES, NEGATIVES, slice_width
 from tkernels.ops.target_assign.options import Options
 
@@ -30,8 +32,9 @@ def target_assign(
     common = {"out": out, "priors": priors, "WIDTH": width, "SLICE": slice_width(width), **options._asdict()}
     row_stride, prior_stride, value_stride = input.stride()
     vector = math.gcd(VECTOR_BYTES // input.itemsize, row_stride, prior_stride)
-    MATCHES.launch(
-        MATCHES.plan(Problem((images, priors, width), input.dtype), device),
+    launch_kernel(
+        MATCHES,
+        plan_on(MATCHES, Problem((images, priors, width), input.dtype), device),
         device,
         table=(input, row_stride // vector, prior_stride // vector, value_stride),
         matches=(matches,) if matches.is_contiguous() else operand(matches),
@@ -44,8 +47,9 @@ def target_assign(
     )
     if negatives is not None and negative_offsets is not None:
         entries = negatives.numel()
-        NEGATIVES.launch(
-            NEGATIVES.plan(Problem((images, ceil_div(entries, images), width), input.dtype), device),
+        launch_kernel(
+            NEGATIVES,
+            plan_on(NEGATIVES, Problem((images, ceil_div(entries, images), width), input.dtype), device),
             device,
             negatives=operand(negatives),
             offsets=operand(negative_offsets),

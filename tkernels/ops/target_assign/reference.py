@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.ops.ragged import spans
+from tkernels.host.offsets import spans
 from tkernels.ops.target_assign.options import Options
 
 # Values move as bits: autocast would recast floats, and torch's indexing lacks the wider unsigned types.

@@ -9,8 +9,8 @@ from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.classes import beside, class_tile
 from tkernels.ops.detection.kernels.mining import NOT_A_NEGATIVE
-from tkernels.ops.detection.kernels.schedules import CLASSIFICATION
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
 
 
 @triton.jit

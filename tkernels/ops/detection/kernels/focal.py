@@ -7,8 +7,8 @@ from tkernels.blocks.numerics import LOG2_E, at_least, flushed_exp, reciprocal
 from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.classes import beside, class_tile
-from tkernels.ops.detection.kernels.schedules import CLASSIFICATION
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
 
 NO_CLASS = tl.constexpr(-1)
 

@@ -13,14 +13,14 @@ from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection import options
-from tkernels.ops.detection.kernels import schedules
+from tkernels.ops.detection.kernels import tilings
 from tkernels.ops.detection.kernels.geometry import load_boxes, pairwise_iou
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
 SPOILED = tl.constexpr(options.SPOILED)
 PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
-SHARES = tl.constexpr(schedules.MOST_SHARES)
+SHARES = tl.constexpr(tilings.MOST_SHARES)
 
 
 @triton.jit
@@ -222,10 +222,10 @@ def pair_greedily(
         iou, anchor, box = best_pair(peaks, favourites, first, owned, shares, count, BOXES)
 
 
-BEST_ANCHORS = Kernel(find_best_anchors, schedules.BOX_SEARCH)
-MATCH_ANCHORS = Kernel(match_anchors, schedules.ANCHOR_SEARCH)
+BEST_ANCHORS = Kernel(find_best_anchors, tilings.BOX_SEARCH)
+MATCH_ANCHORS = Kernel(match_anchors, tilings.ANCHOR_SEARCH)
 PAIR_GREEDILY = Kernel(
     pair_greedily,
-    schedules.GREEDY,
+    tilings.GREEDY,
     sparse=lambda launch: {"matches": launch["rows"], "taken": launch["rows"], "anchors": 0},
 )

@@ -10,7 +10,7 @@ import triton.language as tl
 from tkernels.blocks.reduction import sum_all
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.schedules import MINING
+from tkernels.ops.detection.kernels.tilings import MINING
 
 # The hardness of an anchor that is no negative. Its bits are below every cut.
 NOT_A_NEGATIVE = tl.constexpr(-1.0)

@@ -8,8 +8,8 @@ from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.geometry import load_boxes
-from tkernels.ops.detection.kernels.schedules import REGRESSION
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_matches
+from tkernels.ops.detection.kernels.tilings import REGRESSION
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from tkernels.blocks.numerics import quotient
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.schedules import TOTALS
+from tkernels.ops.detection.kernels.tilings import TOTALS
 
 
 @triton.jit

@@ -4,12 +4,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import operand
 from tkernels.launcher.plan import Problem, ceil_div
-from tkernels.ops.arguments import wide
 from tkernels.ops.detection.kernels.matching import BEST_ANCHORS, MATCH_ANCHORS, PAIR_GREEDILY
 from tkernels.ops.detection.options import PADDLE_EPSILON, PADDLE_LEAST_IOU, PADDLE_RULES, MatchOptions
-from tkernels.ops.registration import Operator, Outputs
 
 
 @Operator
@@ -36,18 +38,19 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
 
     peaks = favourites = shares = None
     if options.rule != "threshold":
-        plan = BEST_ANCHORS.plan(problem, device)
+        plan = plan_on(BEST_ANCHORS, problem, device)
         shares = plan.grid[1]
         peaks = boxes.new_empty((rows, shares), dtype=dtype)
         favourites = torch.empty_like(peaks, dtype=torch.int32 if count < 2**31 else torch.int64)
-        BEST_ANCHORS.launch(plan, device, peaks=peaks, favourites=favourites, **common)
+        launch_kernel(BEST_ANCHORS, plan, device, peaks=peaks, favourites=favourites, **common)
 
     taken = torch.empty_like(matches, dtype=torch.int8) if paddle else None
     common |= {"peaks": peaks, "favourites": favourites, "shares": shares, "matches": matches, "taken": taken}
     threshold, background_threshold = _thresholds(options)
     claims = None if paddle or options.rule == "threshold" else options.rule
-    MATCH_ANCHORS.launch(
-        MATCH_ANCHORS.plan(problem._replace(variant=claims or ""), device),
+    launch_kernel(
+        MATCH_ANCHORS,
+        plan_on(MATCH_ANCHORS, problem._replace(variant=claims or ""), device),
         device,
         threshold=threshold,
         background_threshold=background_threshold,
@@ -56,7 +59,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
         **common,
     )
     if paddle:
-        PAIR_GREEDILY.launch(PAIR_GREEDILY.plan(problem, device), device, **common)
+        launch_kernel(PAIR_GREEDILY, plan_on(PAIR_GREEDILY, problem, device), device, **common)
 
 
 def _thresholds(options: MatchOptions) -> tuple[float, float]:

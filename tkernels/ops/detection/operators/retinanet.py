@@ -1,11 +1,12 @@
 import torch
 from torch import Tensor
 
+from tkernels.host.operator import Operator, Outputs
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import operand
 from tkernels.ops.detection.kernels.focal import FOCAL_GRADIENTS, FOCAL_LOSSES
 from tkernels.ops.detection.operators import stages
 from tkernels.ops.detection.options import Batch, RetinaNetOptions
-from tkernels.ops.registration import Operator, Outputs
 
 
 @Operator
@@ -26,7 +27,9 @@ def retinanet_loss(
     box_partials, positives = stages.sum_box_losses(batch, totals, options, smooth=False)
     plan, common = stages.sweep_classes(FOCAL_LOSSES, logits, matches, labels, offsets)
     partials = stages.partials_for(plan, totals)
-    FOCAL_LOSSES.launch(plan, logits.device, logits=operand(logits), partials=partials, **_focus(options), **common)
+    launch_kernel(
+        FOCAL_LOSSES, plan, logits.device, logits=operand(logits), partials=partials, **_focus(options), **common
+    )
     reduction = "image" if options.reduction == "mean" else options.reduction
     stages.finish(totals, partials, None, box_partials, positives, reduction)
 
@@ -45,7 +48,8 @@ def focal_loss_backward(
     yield [grad]
 
     plan, common = stages.sweep_classes(FOCAL_GRADIENTS, grad, matches, labels, offsets)
-    FOCAL_GRADIENTS.launch(
+    launch_kernel(
+        FOCAL_GRADIENTS,
         plan,
         logits.device,
         logits=stages.beside(logits, grad),

@@ -1,13 +1,15 @@
 import torch
 from torch import Tensor
 
+from tkernels.host.operator import Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import operand
 from tkernels.launcher.plan import Problem
 from tkernels.ops.detection.kernels.cross_entropy import ANCHOR_ENTROPIES, ENTROPY_GRADIENTS
 from tkernels.ops.detection.kernels.mining import MINE_NEGATIVES
 from tkernels.ops.detection.operators import stages
 from tkernels.ops.detection.options import Batch, SSDOptions
-from tkernels.ops.registration import Operator, Outputs
 
 
 @Operator
@@ -32,7 +34,8 @@ def ssd_loss(
     box_partials, positives = stages.sum_box_losses(batch, results, options, smooth=True)
     plan, common = stages.sweep_classes(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
     partials, hardness = stages.partials_for(plan, results), torch.empty_like(peaks)
-    ANCHOR_ENTROPIES.launch(
+    launch_kernel(
+        ANCHOR_ENTROPIES,
         plan,
         device,
         logits=operand(logits),
@@ -44,8 +47,9 @@ def ssd_loss(
         **common,
     )
     mined_totals = torch.empty_like(results.divisors)
-    MINE_NEGATIVES.launch(
-        MINE_NEGATIVES.plan(Problem((images, count), hardness.dtype), device),
+    launch_kernel(
+        MINE_NEGATIVES,
+        plan_on(MINE_NEGATIVES, Problem((images, count), hardness.dtype), device),
         device,
         hardness=hardness,
         positives=positives,
@@ -78,7 +82,8 @@ def mined_entropy_backward(
     yield [grad]
 
     plan, common = stages.sweep_classes(ENTROPY_GRADIENTS, grad, matches, labels, offsets)
-    ENTROPY_GRADIENTS.launch(
+    launch_kernel(
+        ENTROPY_GRADIENTS,
         plan,
         logits.device,
         logits=stages.beside(logits, grad),

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import wide
+from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.launcher.choose import plan_on
+from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.layout import Operand, as_matrix, operand
 from tkernels.launcher.plan import Plan, Problem
-from tkernels.ops.arguments import wide
 from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES
 from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
 from tkernels.ops.detection.options import Batch, LossOptions, box_weights
-from tkernels.ops.registration import Differentiable, Kept, Operator, Outputs
 
 
 class Totals(NamedTuple):
@@ -53,7 +55,7 @@ def sweep_classes(
     _, count, classes = lead.shape
     # Down the anchors, a vector could run into the next image. Across, the matrix overlooks a lone anchor's stride.
     vectors = {"down": 1, "across": math.gcd(matrix.vector, lead.stride(1)), "peeled": matrix.vector}
-    return kernel.plan(Problem(tuple(lead.shape), lead.dtype, matrix.direction), lead.device), {
+    return plan_on(kernel, Problem(tuple(lead.shape), lead.dtype, matrix.direction), lead.device), {
         "matches": operand(matches),
         "labels": operand(labels),
         "offsets": operand(offsets),
@@ -77,9 +79,10 @@ def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions, *, smooth
     """Partial sums of the box loss, and of the positives."""
     images, count, classes = batch.logits.shape
     device = batch.logits.device
-    plan = BOX_LOSSES.plan(Problem((images, count), batch.deltas.dtype), device)
+    plan = plan_on(BOX_LOSSES, Problem((images, count), batch.deltas.dtype), device)
     partials, positives = partials_for(plan, totals), partials_for(plan, totals)
-    BOX_LOSSES.launch(
+    launch_kernel(
+        BOX_LOSSES,
         plan,
         device,
         deltas=operand(batch.deltas),
@@ -112,8 +115,9 @@ def finish(
         totals.classification.zero_()
         totals.regression.zero_()
         return
-    TOTAL_LOSSES.launch(
-        TOTAL_LOSSES.plan(Problem((images, class_parts), class_partials.dtype), device),
+    launch_kernel(
+        TOTAL_LOSSES,
+        plan_on(TOTAL_LOSSES, Problem((images, class_parts), class_partials.dtype), device),
         device,
         class_partials=class_partials,
         mined_totals=mined_totals,
@@ -143,8 +147,9 @@ def box_loss_backward(
 
     images, count, _ = deltas.shape
     weights = options._asdict()
-    BOX_GRADIENTS.launch(
-        BOX_GRADIENTS.plan(Problem((images, count), deltas.dtype), deltas.device),
+    launch_kernel(
+        BOX_GRADIENTS,
+        plan_on(BOX_GRADIENTS, Problem((images, count), deltas.dtype), deltas.device),
         deltas.device,
         deltas=operand(deltas),
         matches=operand(matches),

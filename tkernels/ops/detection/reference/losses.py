@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tkernels.ops import blockwise
-from tkernels.ops.arguments import wide
-from tkernels.ops.blockwise import Result
+from tkernels.host import blockwise
+from tkernels.host.arguments import wide
+from tkernels.host.blockwise import Result
+from tkernels.host.offsets import spans
 from tkernels.ops.detection.options import (
     BACKGROUND,
     IGNORED,
@@ -21,7 +22,6 @@ from tkernels.ops.detection.options import (
     box_weights,
 )
 from tkernels.ops.detection.reference.geometry import encode, is_box
-from tkernels.ops.ragged import spans
 
 
 class Targets(NamedTuple):

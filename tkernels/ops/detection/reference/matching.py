@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 from tkernels.ops.detection.options import (
     BACKGROUND,
     IGNORED,

@@ -8,10 +8,10 @@ from tkernels.blocks.numerics import wide_scalar
 from tkernels.blocks.reduction import averaged, store_partial
 from tkernels.blocks.strided import positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.launcher.schedules import STREAMING
+from tkernels.launcher.tilings import STREAMING
 from tkernels.ops.gamma.kernels.likelihood import loss_terms, weigh
-from tkernels.ops.gamma.kernels.schedule import ARITHMETIC
 from tkernels.ops.gamma.kernels.tails import tail_terms
+from tkernels.ops.gamma.kernels.tiling import ARITHMETIC
 
 
 @triton.jit

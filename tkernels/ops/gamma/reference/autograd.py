@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.ops import blockwise
+from tkernels.host import blockwise
 from tkernels.ops.gamma.reference.terms import terms
 
 

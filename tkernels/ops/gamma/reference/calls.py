@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from tkernels.ops import blockwise
-from tkernels.ops.arguments import wide
-from tkernels.ops.blockwise import Result
+from tkernels.host import blockwise
+from tkernels.host.arguments import wide
+from tkernels.host.blockwise import Result
 from tkernels.ops.gamma.operands import Operands
 from tkernels.ops.gamma.reference import autograd
 

@@ -1,8 +1,8 @@
-"""Schedules that several kernels share. The heuristics follow from the compiled code, and are not tuned."""
+"""Tilings that several kernels share. The heuristics follow from the compiled code, and are not tuned."""
 
 import triton
 
-from tkernels.launcher.kernel import Schedule
+from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
 
 WARP = 32
@@ -75,11 +75,11 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 
 # For a problem of shape (elements,), visited with `blocks.flat`.
-STREAMING = Schedule(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
+STREAMING = Tiling(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
 
 # For a problem of shape (rows, columns), visited with `blocks.matrix`. Its variant starts with the matrix's
 # direction, and ends in "unsplit" if each row must stay within one program.
-MATRIX = Schedule(
+MATRIX = Tiling(
     [
         config(warps, ROWS=tile >> log_width, COLUMNS=1 << log_width)
         for tile, warps in ((TILE // 4, 4), (TILE, 4), (TILE, 8))

@@ -4,9 +4,9 @@ import torch
 import triton
 
 from tkernels.blocks.reduction import FINISH
-from tkernels.launcher.kernel import Kernel, Schedule
+from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
-from tkernels.launcher.schedules import MATRIX, block_grid, block_space, config
+from tkernels.launcher.tilings import MATRIX, block_grid, block_space, config
 from tkernels.ops.cross_entropy.kernels import entry
 
 # Logits that one program streams in about the time of a launch. Up to here, splitting its rows gains nothing.
@@ -83,15 +83,15 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 # Each problem is (rows, classes). Its variant is "few" or the matrix's direction, then "gradient", "rich" or "unsplit".
 # A rich gradient has a cap, smoothing, z-loss, probabilities or strides of its own.
-ROWS = Kernel(entry.cross_entropy_rows, Schedule(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
-BACKWARD = Kernel(entry.cross_entropy_backward, Schedule(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid))
-SHARES = Kernel(entry.cross_entropy_shares, Schedule(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid))
+ROWS = Kernel(entry.cross_entropy_rows, Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
+BACKWARD = Kernel(entry.cross_entropy_backward, Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid))
+SHARES = Kernel(entry.cross_entropy_shares, Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid))
 MERGE = Kernel(
     entry.cross_entropy_merge,
-    Schedule(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid),
+    Tiling(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid),
 )
 COUNT = Kernel(
     entry.count_labels,
-    Schedule(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid),
+    Tiling(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid),
 )
-TWO_MEANS = Kernel(entry.finish_two_means, FINISH.schedule)
+TWO_MEANS = Kernel(entry.finish_two_means, FINISH.tiling)

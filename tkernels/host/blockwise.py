@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tkernels.ops.arguments import wide
+from tkernels.host.arguments import wide
 
 # Elements in a block. A CPU's stay in its cache; other devices want fewer launches.
 CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24

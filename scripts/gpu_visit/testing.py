@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from gpu_visit.archive import Archive
+from scripts.gpu_visit.archive import Archive
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.text import for_markdown
 

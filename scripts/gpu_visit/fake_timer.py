@@ -1,4 +1,4 @@
-"""A GPU for rehearsals. It replaces only what Rig calls, so every line of Rig runs. Its times are made up."""
+"""A GPU for rehearsals. It replaces only what GpuTimer calls, so every line of GpuTimer runs. Its times are made up."""
 
 import inspect
 import math
@@ -11,12 +11,13 @@ from unittest.mock import create_autospec
 import torch
 import triton.testing
 
-from tkernels.launcher.execute import Launch, execute, recording
+from tkernels.launcher.execute import execute, recording
+from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.offline.compiler import TARGETS
-from tkernels.perf.rig import Rig
+from tkernels.perf.timer import GpuTimer
 
-STAND_IN = Gpu("a stand-in clock (no GPU)", 132)
+FAKE_GPU = Gpu("a stand-in clock (no GPU)", 132)
 
 
 class _Graph:
@@ -44,9 +45,9 @@ def _cuda(**fakes: Callable[..., Any]) -> SimpleNamespace:
     return SimpleNamespace(**{name: _checked(getattr(torch.cuda, name), fake) for name, fake in fakes.items()})
 
 
-class StandIn(Rig):
+class FakeGpuTimer(GpuTimer):
     cuda = _cuda(
-        device=lambda device: planning_for(STAND_IN),
+        device=lambda device: planning_for(FAKE_GPU),
         empty_cache=lambda: None,
         mem_get_info=lambda: (2**30, 2**30),
         is_current_stream_capturing=lambda: False,
@@ -70,7 +71,7 @@ class StandIn(Rig):
     copy_bytes, matrix_size, wall_repeats = 2**22, 256, 1
 
     def __init__(self) -> None:
-        self.device, self.gpu = torch.device("cpu"), STAND_IN
+        self.device, self.gpu = torch.device("cpu"), FAKE_GPU
 
     def made_up_us(self, launch: Launch) -> float:
         """Depends on the configuration, so that a sweep has something to choose."""

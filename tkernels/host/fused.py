@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tkernels.ops import arguments
+from tkernels.host import arguments
 
 
 def split_grad_output(grad_output: float | Tensor, input: Tensor, shape: Sequence[int]) -> tuple[Tensor | None, float]:

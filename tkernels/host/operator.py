@@ -9,7 +9,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -45,6 +45,9 @@ class Operator:
     annotations. The first argument that is not None is a tensor, and the last is a NamedTuple of options.
     """
 
+    # Is given each call before it runs, when `autotune` is on. The tuner is a higher layer, so `tkernels` sets this.
+    tuner: ClassVar[Callable[[Call], None]]
+
     def __init__(self, steps: Callable[..., Outputs]) -> None:
         self._steps = steps
         self._options, self._leading, parameters = _signature(steps)
@@ -73,9 +76,7 @@ class Operator:
             calls.append(functools.partial(self._repeat, *arguments))
         # Ranks that repeated a collective unequally often would hang.
         if autotune() and getattr(arguments[-1], "group", None) is None:
-            from tkernels.tuning.first_use import tune_missing
-
-            tune_missing(functools.partial(self._repeat, *arguments))
+            Operator.tuner(functools.partial(self._repeat, *arguments))
 
     def compute(self, *arguments: Any) -> list[Tensor]:
         # Unpacking asks for a second item, which runs the generator to its end.

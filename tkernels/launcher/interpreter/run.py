@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tkernels.offline import gpu_arithmetic, hints
+from tkernels.launcher.interpreter import gpu_arithmetic, hints
 
 # Interpreting rewrites `triton.language` for every thread, so launches and compiles take turns.
 LANGUAGE_LOCK = threading.RLock()

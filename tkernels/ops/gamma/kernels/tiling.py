@@ -3,9 +3,9 @@
 import torch
 import triton
 
-from tkernels.launcher.kernel import Schedule
+from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import Gpu, Problem
-from tkernels.launcher.schedules import WARP, block_grid, config
+from tkernels.launcher.tilings import WARP, block_grid, config
 
 
 def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
@@ -23,7 +23,7 @@ def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 # A small block skips more branches, and a single warp votes without a barrier. A large one has fewer partial sums.
-ARITHMETIC = Schedule(
+ARITHMETIC = Tiling(
     [config(warps, BLOCK=warps * WARP * each) for warps, each in ((1, 4), (4, 2), (4, 4), (8, 1), (8, 2), (8, 4))],
     _arithmetic_block,
     block_grid,

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpu_visit import archive
-from gpu_visit.archive import Manifest
-from gpu_visit.stand_in import STAND_IN
+from scripts.gpu_visit import archive
+from scripts.gpu_visit.archive import Manifest
+from scripts.gpu_visit.fake_timer import FAKE_GPU
 from tkernels.launcher import tables
 from tkernels.launcher.plan import Gpu
 from tkernels.perf import provenance, summary
@@ -38,7 +38,7 @@ def _unpack(path: Path, folder: Path) -> tuple[Manifest, list[Content]]:
     contents = [read(file) for file, read in readers.items() if file.exists()]
     if not contents:
         raise ValueError(f"{path} is not a stage's archive with results: no step of it finished")
-    if manifest.rehearsal or STAND_IN.name in (manifest.gpu, *(getattr(each, "gpu", None) for each in contents)):
+    if manifest.rehearsal or FAKE_GPU.name in (manifest.gpu, *(getattr(each, "gpu", None) for each in contents)):
         raise ValueError(f"{path} is from a rehearsal. Its figures come from no GPU, and cannot be filed")
     if manifest.source != provenance.source_digest():
         warnings.warn(

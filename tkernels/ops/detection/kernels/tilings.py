@@ -8,9 +8,9 @@ from functools import partial
 import torch
 import triton
 
-from tkernels.launcher.kernel import Schedule
+from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
-from tkernels.launcher.schedules import PROGRAMS_PER_MULTIPROCESSOR, config
+from tkernels.launcher.tilings import PROGRAMS_PER_MULTIPROCESSOR, config
 
 MOST_SHARES = 32
 
@@ -71,22 +71,22 @@ _IOU_TILES = [
 ]
 
 # The third size is the boxes of an average image.
-BOX_SEARCH = Schedule(_IOU_TILES, partial(_iou_tile, 512), _box_search_grid)
-ANCHOR_SEARCH = Schedule(_IOU_TILES, partial(_iou_tile, 1024), _tiles_of_each_image)
-GREEDY = Schedule(
+BOX_SEARCH = Tiling(_IOU_TILES, partial(_iou_tile, 512), _box_search_grid)
+ANCHOR_SEARCH = Tiling(_IOU_TILES, partial(_iou_tile, 1024), _tiles_of_each_image)
+GREEDY = Tiling(
     [config(4, BOXES=32, ANCHORS=512), config(8, BOXES=64, ANCHORS=1024)],
     lambda problem, gpu: config(8, BOXES=64, ANCHORS=1024),
     _each_image,
 )
 
-REGRESSION = Schedule(
+REGRESSION = Tiling(
     [config(4, ANCHORS=256), config(8, ANCHORS=256)],
     lambda problem, gpu: config(8, ANCHORS=256),
     _tiles_of_each_image,
 )
 
 # The third size is the classes.
-CLASSIFICATION = Schedule(
+CLASSIFICATION = Tiling(
     [
         config(warps, ANCHORS=anchors, CLASSES=classes)
         for warps, anchors, classes in ((8, 256, 4), (8, 64, 16), (4, 128, 16), (8, 128, 16), (4, 64, 32), (4, 32, 64))
@@ -95,14 +95,14 @@ CLASSIFICATION = Schedule(
     _tiles_of_each_image,
 )
 
-MINING = Schedule(
+MINING = Tiling(
     [config(16, ANCHORS=512), config(8, ANCHORS=1024), config(16, ANCHORS=1024)],
     _mining_tile,
     _each_image,
 )
 
 # The second size is the partial sums of an image.
-TOTALS = Schedule(
+TOTALS = Tiling(
     [config(8, IMAGES=2048 // parts, PARTS=parts) for parts in (64, 256)],
     lambda problem, gpu: config(8, IMAGES=32, PARTS=64) if problem.shape[1] <= 128 else config(8, IMAGES=8, PARTS=256),
     lambda problem, config, gpu: (1,),

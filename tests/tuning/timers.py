@@ -3,11 +3,11 @@
 import os
 from contextlib import contextmanager
 
-from gpu_visit.stand_in import StandIn
+from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from tkernels.launcher.execute import executing_with
 
 
-class Faulty(StandIn):
+class Faulty(FakeGpuTimer):
     """In `assign_negatives`, 1 warp raises, 2 warps write nothing, and one configuration kills its process."""
 
     @contextmanager

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import checks_values
-from tkernels.ops import arguments
-from tkernels.ops.values import reject
+from tkernels.host import arguments
+from tkernels.host.values import reject
 
 REDUCTIONS = ("none", "sum", "mean")
 

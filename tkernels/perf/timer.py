@@ -19,7 +19,7 @@ Step = Callable[[], object]
 FEWEST_SAMPLES = 10
 
 
-class Rig:
+class GpuTimer:
     """It holds no CUDA object, so it can be sent to a worker process. A rehearsal replaces the class attributes."""
 
     cuda: Any = torch.cuda
@@ -112,5 +112,5 @@ class Rig:
         )
 
 
-def local_rig() -> Rig | None:
-    return Rig(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+def local_timer() -> GpuTimer | None:
+    return GpuTimer(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None

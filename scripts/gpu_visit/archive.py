@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 from tkernels import _stored
 from tkernels.perf import folders, provenance
-from tkernels.perf.rig import Rig
+from tkernels.perf.timer import GpuTimer
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -44,13 +44,13 @@ class Archive:
     A sweep or a benchmark starts with what the archive held before, and goes on from there.
     """
 
-    def __init__(self, stage: StageName, rig: Rig, out: Path) -> None:
+    def __init__(self, stage: StageName, timer: GpuTimer, out: Path) -> None:
         folders.require_writable(out)
         self.path = out / f"{stage}.zip"
         self._scratch = Path(tempfile.mkdtemp())
         self.folder = self._scratch / stage
-        rehearsal = rig.device.type != "cuda"
-        self.manifest = Manifest(stage, rig.gpu.name, rehearsal, provenance.source_digest(), provenance.versions())
+        rehearsal = timer.device.type != "cuda"
+        self.manifest = Manifest(stage, timer.gpu.name, rehearsal, provenance.source_digest(), provenance.versions())
         before = unpack(self.path, self.folder) if self.path.exists() else self.manifest
         if before.gpu != self.manifest.gpu:
             raise ValueError(f"{self.path} holds the results of {before.gpu}; choose another --out")

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from unittest import mock
 
-from gpu_visit.archive import Archive
-from gpu_visit.stand_in import StandIn
-from gpu_visit.testing import Step, pytest, run_queues
+from scripts.gpu_visit.archive import Archive
+from scripts.gpu_visit.fake_timer import FakeGpuTimer
+from scripts.gpu_visit.testing import Step, pytest, run_queues
 from tkernels.launcher import tables
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Op
@@ -20,7 +20,7 @@ from tkernels.perf import benchmark, summary
 from tkernels.perf.benchmark import Job
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.results import OURS, Report
-from tkernels.perf.rig import Rig
+from tkernels.perf.timer import GpuTimer
 from tkernels.tuning import recipes, sweep
 from tkernels.tuning import summary as sweep_summary
 
@@ -34,16 +34,18 @@ HEADLINE_OPS = ("cross_entropy", "linear_cross_entropy")
 WORKERS = ("--numprocesses=auto", "--maxprocesses=12")
 
 
-def headline(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
+def headline(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
     deadline = time.monotonic() + HEADLINE_SECONDS
     passed = run_queues([[Step("headline", _pytest(ops, "tests/gpu", "-m", "gpu", *WORKERS), 100)]], archive)
-    jobs = _jobs(sorted(ops, key=lambda op: op.name not in HEADLINE_OPS), rig)
-    return _time(benchmark.one_for_each_goal(jobs) or jobs[:1], rig, archive, deadline) and passed
+    jobs = _jobs(sorted(ops, key=lambda op: op.name not in HEADLINE_OPS), timer)
+    return _time(benchmark.one_for_each_goal(jobs) or jobs[:1], timer, archive, deadline) and passed
 
 
-def tests(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
+def tests(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
     def sanitized(tool: str, words: str) -> Step:
-        sanitizer = [] if isinstance(rig, StandIn) else ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        sanitizer = (
+            [] if isinstance(timer, FakeGpuTimer) else ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        )
         # With the caching allocator, a wild access lands in memory that the process owns, and goes unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return Step(tool, [*sanitizer, *_pytest(ops, "tests/gpu", words=words)], 400, uncached)
@@ -55,9 +57,9 @@ def tests(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
     return run_queues([[suite, huge], [memcheck], [racecheck]], archive)
 
 
-def tune(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
+def tune(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
     jobs, seconds = recipes.load(RECIPE, [op.name for op in ops]), WORK_SECONDS
-    if isinstance(rig, StandIn):
+    if isinstance(timer, FakeGpuTimer):
         jobs = list({job.op: job._replace(shape=OPS[job.op].cases[job.case].shape) for job in reversed(jobs)}.values())
         seconds = REHEARSAL_SECONDS
 
@@ -67,16 +69,16 @@ def tune(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
 
     with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(archive.folder / "table")):
         # What is filed need not be swept again.
-        (_, own), (_, shipped) = tables.search_path(rig.gpu)
+        (_, own), (_, shipped) = tables.search_path(timer.gpu)
         tables.store(own, (tables.read(shipped) | tables.read(own)).values())
-        record = sweep.run(jobs, rig, seconds, archive.folder / "record", progress)
+        record = sweep.run(jobs, timer, seconds, archive.folder / "record", progress)
     print(sweep_summary.for_console(record))
     statuses = {candidate.status for outcome in record.outcomes for candidate in outcome.candidates}
     return record.table is not None and not statuses & {"crashed", "wrong"}
 
 
-def bench(rig: Rig, archive: Archive, ops: Sequence[Op]) -> bool:
-    return _time(_jobs(ops, rig), rig, archive, time.monotonic() + WORK_SECONDS)
+def bench(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
+    return _time(_jobs(ops, timer), timer, archive, time.monotonic() + WORK_SECONDS)
 
 
 def _pytest(ops: Sequence[Op], *options: str, words: str = "") -> list[str]:
@@ -84,28 +86,28 @@ def _pytest(ops: Sequence[Op], *options: str, words: str = "") -> list[str]:
     return pytest(*options, "-k", " and ".join(f"({part})" for part in (words, names) if part))
 
 
-def _jobs(ops: Sequence[Op], rig: Rig) -> list[Job]:
-    if not isinstance(rig, StandIn):
-        return benchmark.plan_jobs(ops, rig, quick=False)
+def _jobs(ops: Sequence[Op], timer: GpuTimer) -> list[Job]:
+    if not isinstance(timer, FakeGpuTimer):
+        return benchmark.plan_jobs(ops, timer, quick=False)
     largest_first = sorted(benchmark.plan_jobs(ops, None, quick=True), key=lambda job: -math.prod(job.shape))
     return list({(job.op.name, job.workload): job for job in largest_first}.values())
 
 
-def _time(jobs: Sequence[Job], rig: Rig, archive: Archive, deadline: float) -> bool:
+def _time(jobs: Sequence[Job], timer: GpuTimer, archive: Archive, deadline: float) -> bool:
     """Time the jobs that no earlier run has, with the winners of a sweep beside the archive or else filed."""
     swept = archive.folder.parent / "swept"
     if (sweep_archive := archive.path.with_name("sweep.zip")).exists():
         shutil.unpack_archive(sweep_archive, swept)
-    filed = CHECKOUT / "perf_reports" / rig.gpu.slug
+    filed = CHECKOUT / "perf_reports" / timer.gpu.slug
     earlier = [Report.load(folder) for folder in (archive.folder, filed) if (folder / "results.json").exists()]
     with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(swept / "table")):
-        if all(benchmark.blank_result(job, rig).sources == ["heuristic"] for job in jobs):
-            warnings.warn(f"no table for {rig.gpu.name} is filed, so these are the heuristics' times", stacklevel=1)
-        with contextlib.closing(benchmark.run(jobs, rig, earlier)) as reports:
+        if all(benchmark.blank_result(job, timer).sources == ["heuristic"] for job in jobs):
+            warnings.warn(f"no table for {timer.gpu.name} is filed, so these are the heuristics' times", stacklevel=1)
+        with contextlib.closing(benchmark.run(jobs, timer, earlier)) as reports:
             for report in reports:
                 report.save(archive.folder / "results.json")
                 archive.save()
-                if time.monotonic() > deadline and not isinstance(rig, StandIn):
+                if time.monotonic() > deadline and not isinstance(timer, FakeGpuTimer):
                     break
     summary.write_page(report, archive.folder)
     print(summary.for_console(report))
@@ -115,7 +117,7 @@ def _time(jobs: Sequence[Job], rig: Rig, archive: Archive, deadline: float) -> b
 class Stage(NamedTuple):
     """The alarm ends a job that overruns."""
 
-    run: Callable[[Rig, Archive, Sequence[Op]], bool]
+    run: Callable[[GpuTimer, Archive, Sequence[Op]], bool]
     alarm_seconds: int
 
 

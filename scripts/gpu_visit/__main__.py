@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from gpu_visit import filing, stages
-from gpu_visit.archive import Archive, StageName
-from gpu_visit.stand_in import StandIn
-from gpu_visit.wheels import importing_from
+from scripts.gpu_visit import filing, stages
+from scripts.gpu_visit.archive import Archive, StageName
+from scripts.gpu_visit.fake_timer import FakeGpuTimer
+from scripts.gpu_visit.wheels import importing_from
 from tkernels.cli.inputs import choose, refuse, refusing
 from tkernels.ops.catalog import OPS
 from tkernels.perf.provenance import CHECKOUT
-from tkernels.perf.rig import local_rig
+from tkernels.perf.timer import local_timer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -31,16 +31,16 @@ def run(
     """Run one stage. Its archive is brought up to date as it goes."""
     name = choose("stage", stage, {name: name for name in typing.get_args(StageName)})
     ops = [choose("op", each, OPS) for each in op or OPS]
-    rig = StandIn() if rehearse else local_rig()
-    if rig is None:
+    timer = FakeGpuTimer() if rehearse else local_timer()
+    if timer is None:
         refuse("there is no GPU; --rehearse runs a stage without one")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(stages.STAGES[name].alarm_seconds * (10 if rehearse else 1))
     with contextlib.ExitStack() as stack:
         with refusing():
             stack.enter_context(importing_from(wheel or []))
-            archive = stack.enter_context(Archive(name, rig, out))
-        passed = stages.STAGES[name].run(rig, archive, ops)
+            archive = stack.enter_context(Archive(name, timer, out))
+        passed = stages.STAGES[name].run(timer, archive, ops)
     typer.echo(f"Wrote {archive.path}")
     raise typer.Exit(0 if passed else 1)
 
@@ -53,4 +53,4 @@ def file(archives: list[Path]) -> None:
             typer.echo(f"Filed {path}")
 
 
-app(prog_name="python -m gpu_visit")
+app(prog_name="python -m scripts.gpu_visit")

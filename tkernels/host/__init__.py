@@ -1,0 +1,1 @@
+"""What the ops share on the host. Nothing here needs Triton."""

@@ -1,0 +1,1 @@
+"""The executor for CPU tensors. It is loaded at the first such launch."""
