@@ -10,12 +10,14 @@ import torch
 from tests.gamma_oracle import ORACLES
 from tkernels.offline.meter import Meter
 from tkernels.ops.catalog import OPS
+from tkernels.ops.hinge import api as hinge
 from tkernels.ops.spec import Sampler
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["interpreted", "cuda"] if torch.cuda.is_available() else ["interpreted"]
 # How approximate instructions err, if the "interpreted" backend is to run the kernels' PTX instead.
 EMULATED = os.environ.get("EMULATE")
+HINGE = hinge.HINGE.launches.kernel
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 

@@ -14,7 +14,7 @@ from tkernels.perf.launches import launches_of
 def test_explain_prints_grid_configuration_source_and_bytes():
     output = tkernels("explain", "hinge_loss", "--shape", 1000000).output
     assert re.search(r"forward +hinge +\(489,\) +BLOCK=2048 num_warps=4 +heuristic +9,001,956\n", output)
-    assert re.search(r"backward +hinge_from_slopes .* 5,000,004\n", output)
+    assert re.search(r"backward +from_byte_slopes .* 5,000,004\n", output)
     assert "Floor: 12,000,000 bytes" in output
 
 

@@ -140,10 +140,10 @@ def test_transposed_and_sliced_arguments_compile(op):
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),
     [
-        ("hinge_loss", "float labels", torch.float32, (2**26 + 1,), "hinge", ["loads", "stores"]),
-        ("hinge_loss", "float labels", torch.float32, (4100,), "hinge", ["loads", "stores"]),
-        ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge", ["loads", "stores"]),
-        ("hinge_loss", "float labels", torch.float32, (1000003,), "hinge_from_slopes", ["loads", "stores"]),
+        ("hinge_loss", "float labels", torch.float32, (2**26 + 1,), "hinge_loss", ["loads", "stores"]),
+        ("hinge_loss", "float labels", torch.float32, (4100,), "hinge_loss", ["loads", "stores"]),
+        ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge_loss", ["loads", "stores"]),
+        ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_slopes", ["loads", "stores"]),
         ("gammaincc", "mixed", torch.float32, (11, 100003), "incomplete_gamma", ["loads", "stores"]),
         ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", ["loads", "stores"]),
         ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", ["loads", "stores"]),
@@ -154,7 +154,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_rows", ["loads", "stores"]),
         ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_backward", ["stores"]),
         ("cross_entropy", "rows", torch.bfloat16, (4097, 30522), "cross_entropy_rows", ["loads", "stores"]),
-        ("cross_entropy", "rows", torch.bfloat16, (9, 262144), "cross_entropy_shares", ["loads"]),
+        ("cross_entropy", "rows", torch.bfloat16, (9, 262144), "cross_entropy_parts", ["loads"]),
         ("target_assign", "shared rows", torch.float32, (33, 8733, 4), "assign_matches", ["loads", "stores"]),
         ("target_assign", "labels", torch.float32, (33, 8733, 1), "assign_matches", ["stores"]),
     ],

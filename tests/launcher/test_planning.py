@@ -5,11 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import each_op, has_matmul
+from tests.support import HINGE, each_op, has_matmul
 from tkernels.launcher.choose import plan, plan_on
 from tkernels.launcher.execute import launch_kernel, recording
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem
-from tkernels.ops.hinge.kernels import HINGE
 from tkernels.ops.mean.kernels import ROW_MEANS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of

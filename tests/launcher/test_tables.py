@@ -8,7 +8,7 @@ import triton
 
 import tkernels as tk
 from tests.cli.support import tkernels
-from tests.support import plainest
+from tests.support import HINGE, plainest
 from tkernels.blocks import numerics
 from tkernels.launcher import tables
 from tkernels.launcher.choose import override, plan, table_key
@@ -19,7 +19,6 @@ from tkernels.launcher.plan import H100, Gpu, Problem
 from tkernels.launcher.tilings import config
 from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge import kernels
-from tkernels.ops.hinge.kernels import HINGE
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
@@ -52,7 +51,7 @@ def store(tmp_path):
 def table(block, **changes):
     """Format version 1, spelled out: files like this one must stay readable."""
     entry = {
-        "kernel": "hinge",
+        "kernel": "hinge_loss",
         "fingerprint": HINGE.fingerprint,
         "triton": table_key(HINGE, PROBLEM).triton,
         "dtype": "float32",

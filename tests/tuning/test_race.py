@@ -2,10 +2,10 @@ import math
 
 import torch
 
+from tests.support import HINGE
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import H100, Problem
-from tkernels.ops.hinge.kernels import HINGE
 from tkernels.perf.results import Spread
 from tkernels.tuning.race import CandidateCrashError, line_up, race
 

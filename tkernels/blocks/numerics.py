@@ -28,6 +28,15 @@ def given(number, pointer, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def read_numbers(slots, on_device, DTYPE: tl.constexpr):
+    """A formula's numbers. Each comes from its slot, unless `on_device` has (pointer,) for it in place of ()."""
+    numbers = ()
+    for index in tl.static_range(len(on_device)):
+        numbers += ((tl.load(on_device[index][0]) if len(on_device[index]) else slots[index]).to(DTYPE),)
+    return numbers
+
+
+@triton.jit
 def quotient(numerator, denominator):
     """Correctly rounded. A GPU's float32 `/` is good to 2 ulp, so n / n need not be 1, and ties would break."""
     if numerator.dtype == tl.float64:

@@ -12,6 +12,7 @@ from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel, Tiling
+from tkernels.launcher.layout import Number, scalar
 from tkernels.launcher.plan import Plan, Problem
 from tkernels.launcher.tilings import block_space, config
 
@@ -71,8 +72,7 @@ def partials_for(result: Tensor | None, plan: Plan) -> Tensor | None:
 def finish(
     partials: Tensor | None,
     loss: Tensor | None,
-    divisor: float,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     partial_counts: Tensor | None = None,
     counted: Tensor | None = None,
 ) -> None:
@@ -85,6 +85,7 @@ def finish(
         if counted is not None:
             counted.zero_()
         return
+    number, pointer = scalar(divisor)
     launch_kernel(
         FINISH,
         plan_on(FINISH, Problem((count,), loss.dtype), loss.device),
@@ -94,6 +95,6 @@ def finish(
         loss=loss,
         counted=counted,
         count=count,
-        divisor=divisor,
-        divisor_pointer=divisor_tensor,
+        divisor=number,
+        divisor_pointer=pointer,
     )

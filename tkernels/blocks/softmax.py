@@ -1,52 +1,75 @@
 """Softmax over the rows of [rows, columns] tiles of widened logits, in which an absent lane is -inf.
 
-A row is known by two numbers: its `peak`, the largest logit, and its `rest`, the sum of exp(logit - peak) less the 1
-of one peak. Adding that 1 would round away all the loss of a confident row. Nor are the two folded into one logsumexp,
-whose rounding would cost the probabilities a digit for each digit of the peak.
+A row is known by two numbers: its `row_max`, and its `rest`, the sum of exp(logit - row_max) less the 1 of one
+maximum. Adding that 1 would round away all the loss of a confident row. Nor are the two folded into one logsumexp,
+whose rounding would cost the probabilities a digit for each digit of the maximum.
 """
 
 import triton
 import triton.language as tl
 
-from tkernels.blocks.numerics import flushed_exp, log1p
+from tkernels.blocks.numerics import flushed_exp, log1p, quotient, reciprocal
 
 
 @triton.jit
-def exp_below(value, peak):
-    """exp(value - peak). Subtracting first is exact near the peak, however large that is."""
-    return flushed_exp(value - peak)
+def exp_below(value, row_max):
+    """exp(value - row_max). Subtracting first is exact near the maximum, however large that is."""
+    return flushed_exp(value - row_max)
 
 
 @triton.jit
 def no_logits(ROWS: tl.constexpr, DTYPE: tl.constexpr):
-    """The peak and rest of empty rows. The peak is finite, so that a tile of -inf adds 0 rather than NaN."""
+    """Those of empty rows. The maximum is finite, so that a tile of -inf adds 0 rather than NaN."""
     LOWEST: tl.constexpr = -1.7976931348623157e308 if DTYPE == tl.float64 else -3.4028234663852886e38
     return tl.full((ROWS,), LOWEST, DTYPE), tl.full((ROWS,), -1, DTYPE)
 
 
 @triton.jit
-def absorb(peak, rest, logits, rests):
-    """The peak and rest with a tile of logits, or of other peaks with their `rests`. A NaN goes only into the rest."""
-    higher = tl.maximum(peak, tl.max(logits, 1))
-    shrink, powers = exp_below(peak, higher), exp_below(logits, higher[:, None])
-    # The peaks are counted apart from the other terms, so that taking one of them away is exact.
+def absorb(row_max, rest, logits, rests):
+    """The two with a tile of logits, or of other maxima with their `rests`. A NaN goes only into the rest."""
+    higher = tl.maximum(row_max, tl.max(logits, 1))
+    shrink, powers = exp_below(row_max, higher), exp_below(logits, higher[:, None])
+    # The maxima are counted apart from the other terms, so that taking one of them away is exact.
     ones = (powers == 1).to(powers.dtype)
     others = powers - ones
     if rests is not None:
         # Left to the compiler, a product may fuse into a thread's own addition, so that threads round apart.
         others = tl.fma(powers, rests, others)
     # One reduction of pairs has half the barriers of two. In the other order, a ragged held row spills on Triton 3.8.
-    peaks, below = tl.sum(tl.join(ones, others), 1).split()
-    return higher, tl.fma(rest, shrink, below) + (shrink + (peaks - 1))
+    maxima, below = tl.sum(tl.join(ones, others), 1).split()
+    return higher, tl.fma(rest, shrink, below) + (shrink + (maxima - 1))
 
 
 @triton.jit
-def surprise(logit, peak, rest):
+def neg_log_prob(logit, row_max, rest):
     """-log(softmax) of one logit in each row."""
-    return (peak - logit) + log1p(rest)
+    return (row_max - logit) + log1p(rest)
 
 
 @triton.jit
-def excess(powers, rest, mass, masses):
-    """(1 + rest) * (mass * softmax - masses). Where a peak has all the mass, the first difference is exactly 0."""
-    return (powers * mass - masses) - masses * rest
+def excess(powers, rest, target_sum, targets):
+    """(1 + rest) * (target_sum * softmax - targets). Where a maximum has all the target, the first difference is exactly 0."""
+    return (powers * target_sum - targets) - targets * rest
+
+
+@triton.jit
+def soft_capped(z, cap):
+    """cap * tanh(z / cap) and its slope. As a base less a correction, both keep their relative accuracy.
+
+    Every fma is spelt out, since a label's logit must round alike in its gather, in its tile and in the backward.
+    """
+    x = z * quotient(tl.full((), 1, cap.dtype), cap)
+    square = x * x
+    # Lambert's continued fraction: tanh(x) = x / (1 + x^2 / (3 + x^2 / (5 + ...))).
+    DEPTH: tl.constexpr = 9 if z.dtype == tl.float64 else 5
+    above, below = tl.fma(x, x, (2.0 * DEPTH - 3) * (2 * DEPTH - 1)), 2.0 * DEPTH - 1
+    for level in tl.static_range(DEPTH - 2, 0, -1):
+        rest = square * below
+        above, below = tl.fma(above, 2.0 * level - 1, rest), above
+    small = square < 0.5
+    inverse = reciprocal(tl.where(small, above, flushed_exp(2 * tl.abs(x)) + 1))
+    base = tl.where(small, z, tl.where(z < 0, -cap, cap))
+    correction = tl.where(small, rest, 2.0) * inverse
+    # 1 - tanh^2 would be all rounding error near the cap, where the correction is 1 - |tanh| itself.
+    tanh = tl.fma(x, -correction, x)
+    return tl.fma(base, -correction, base), tl.where(small, 1 - tanh * tanh, correction * (2 - correction))

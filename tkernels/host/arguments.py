@@ -4,11 +4,13 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T", bound=float | Tensor | None)
 
 
 class Types(NamedTuple):
@@ -31,7 +33,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def require_tensor(name: str, value: object, types: Types, beside: Tensor | None = None, whose: str = "input") -> None:
+def require_tensor(
+    name: str, value: object, types: Types, same_device_as: Tensor | None = None, whose: str = "input"
+) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if type(value).__name__ == "DTensor":
@@ -43,8 +47,8 @@ def require_tensor(name: str, value: object, types: Types, beside: Tensor | None
         raise TypeError(f"{name} must be a dense tensor; got layout {value.layout}")
     if value.dtype not in types.members:
         raise TypeError(f"{name} must be {types.description}; got {value.dtype}")
-    if beside is not None and value.device != beside.device:
-        raise ValueError(f"{name} must be on {whose}'s device, {beside.device}; got {value.device}")
+    if same_device_as is not None and value.device != same_device_as.device:
+        raise ValueError(f"{name} must be on {whose}'s device, {same_device_as.device}; got {value.device}")
 
 
 def on_device_of(input: Tensor, name: str, value: Tensor, whose: str = "input") -> Tensor:
@@ -116,14 +120,13 @@ def finite_number(name: str, value: object, expected: str = "a number") -> float
     return real
 
 
-def is_symbolic(value: float) -> bool:
-    """Whether torch.compile has seen `value` change."""
-    return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(value)
-
-
-def if_symbolic(value: float, input: Tensor) -> Tensor | None:
-    """`value` as a tensor, if it is symbolic. As a float, each value would need its own graph."""
-    return input.new_ones((), dtype=torch.float64) * value if is_symbolic(value) else None
+def as_number(value: T, input: Tensor) -> T | Tensor:
+    """`value`, or a tensor of it if torch.compile has seen it change. As a float, each value would need its own graph."""
+    if not torch.compiler.is_compiling() or value is None or isinstance(value, Tensor):
+        return value
+    if torch.fx.experimental.symbolic_shapes.has_static_value(value):
+        return value
+    return input.new_ones((), dtype=torch.float64) * value
 
 
 def integer(name: str, value: object) -> int:

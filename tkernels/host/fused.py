@@ -12,8 +12,8 @@ def split_grad_output(grad_output: float | Tensor, input: Tensor, shape: Sequenc
     """`grad_output` as the tensor and the number whose product it is. `shape` is the value's."""
     if not isinstance(grad_output, Tensor):
         scale = arguments.number("grad_output", grad_output, "a number or a tensor")
-        changing = arguments.if_symbolic(scale, input)
-        return changing, scale if changing is None else 1.0
+        number = arguments.as_number(scale, input)
+        return (number, 1.0) if isinstance(number, Tensor) else (None, number)
     arguments.require_tensor("grad_output", grad_output, arguments.REALS, input if grad_output.ndim else None)
     arguments.require_broadcast("grad_output", grad_output, shape, "the value's")
     return arguments.on_device_of(input, "grad_output", grad_output), 1.0
@@ -27,7 +27,7 @@ def value_and_gradient(
     def seed(value: Tensor) -> Tensor:
         return torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
 
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or _in_registered_op():
         value, pull_back = torch.func.vjp(reference, input.detach())[:2]
         return value, pull_back(seed(value))[0]
     # torch.func refuses to run under checkpointing's hooks, and in torch 2.11 gives zeros in inference mode.
@@ -36,3 +36,9 @@ def value_and_gradient(
         leaf = (input.clone() if input.is_inference() else input).detach().requires_grad_()
         value = reference(leaf)
         return value.detach(), torch.autograd.grad(value, leaf, seed(value))[0]
+
+
+def _in_registered_op() -> bool:
+    """There autograd is switched off, and cannot be switched on again."""
+    excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    return excluded and not torch.is_inference_mode_enabled()

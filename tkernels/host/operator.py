@@ -5,8 +5,6 @@ launches directly, under a bare autograd.Function, and only tracing goes through
 """
 
 import functools
-import inspect
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -15,54 +13,42 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import autotune
+from tkernels.host.schema import Schema
+from tkernels.launcher.layout import Number
 
 Outputs = Iterator[list[Tensor]]
-Kept = tuple[Sequence[Tensor | None], Any]
+Saved = tuple[Sequence[Number | None], Any]
 # An operator with its arguments. It writes only outputs that it allocates, so it may be run again and again.
 Call = functools.partial[list[Tensor]]
 
 _observers: list[list[Call]] = []
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_SCHEMA_TYPES: dict[object, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    torch.dtype: "ScalarType",
-    bool: "bool",
-    str: "str",
-    str | None: "str?",
-    int: "int",
-    int | None: "int?",
-    float: "float",
-    float | None: "float?",
-    tuple[int, ...]: "SymInt[]",
-}
 
 
 class Operator:
     """Registers a generator that allocates its outputs, yields them, and then launches what fills them.
 
     Tracing stops at the yield, so one function gives both the shapes and the values. The schema comes from its
-    annotations. The first argument that is not None is a tensor, and the last is a NamedTuple of options.
+    annotations, or from `kinds` by parameter. The first argument that is not None is a tensor.
     """
 
     # Is given each call before it runs, when `autotune` is on. The tuner is a higher layer, so `tkernels` sets this.
     tuner: ClassVar[Callable[[Call], None]]
 
-    def __init__(self, steps: Callable[..., Outputs]) -> None:
-        self._steps = steps
-        self._options, self._leading, parameters = _signature(steps)
-        self.name = steps.__name__
+    def __init__(self, steps: Callable[..., Outputs], name: str | None = None, **kinds: Any) -> None:
+        self._steps, self.name = steps, name or steps.__name__
+        self.schema = Schema(steps, kinds)
         self.registered = torch.library.custom_op(
             f"tkernels::{self.name}",
-            lambda *flat: self.run(*self.regroup(flat)),
+            lambda *flat: self.run(*self.schema.regroup(flat)),
             mutates_args=(),
-            schema=f"({', '.join(parameters)}) -> Tensor[]",
+            schema=self.schema.text,
         )
-        self.registered.register_fake(lambda *flat: next(steps(*self.regroup(flat))))
+        self.registered.register_fake(lambda *flat: next(steps(*self.schema.regroup(flat))))
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         if needs_dispatcher(arguments):
-            outputs: list[Tensor] = self.registered(*arguments[:-1], *arguments[-1])
+            outputs: list[Tensor] = self.registered(*self.schema.flatten(arguments))
             return outputs
         return self.run(*arguments)
 
@@ -75,7 +61,7 @@ class Operator:
         for calls in _observers:
             calls.append(functools.partial(self._repeat, *arguments))
         # Ranks that repeated a collective unequally often would hang.
-        if autotune() and getattr(arguments[-1], "group", None) is None:
+        if autotune() and not any(getattr(value, "group", None) for value in arguments):
             Operator.tuner(functools.partial(self._repeat, *arguments))
 
     def compute(self, *arguments: Any) -> list[Tensor]:
@@ -88,29 +74,12 @@ class Operator:
         """A repeated call is outside its autograd.Function, with arguments that may still require a gradient."""
         return self.compute(*arguments)
 
-    def regroup(self, flat: Sequence[Any]) -> tuple[Any, ...]:
-        values = [tuple(value) if isinstance(value, list) else value for value in flat]
-        return (*values[: self._leading], self._options(*values[self._leading :]))
-
-
-def _signature(steps: Callable[..., Outputs]) -> tuple[Any, int, list[str]]:
-    """The class of the options, how many arguments come before them, and the schema's parameters."""
-    hints = typing.get_type_hints(steps)
-    *leading, (_, options) = [(name, hints.get(name)) for name in inspect.signature(steps).parameters]
-    if not hasattr(options, "_fields"):
-        raise TypeError(f"the last argument of {steps.__name__} must be a NamedTuple of options; got {options}")
-    parameters = [*leading, *typing.get_type_hints(options).items()]
-    for name, kind in parameters:
-        if kind not in _SCHEMA_TYPES:
-            raise TypeError(f"{name} of {steps.__name__} must be one of {list(_SCHEMA_TYPES)}; got {kind}")
-    return options, len(leading), [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in parameters]
-
 
 class Differentiable:
     """Gives the first output of `forward` a gradient.
 
-    `keep(outputs, *arguments)` returns the tensors, and any other state, that the gradient needs.
-    `gradients(upstream, tensors, state)` returns those of the leading arguments.
+    `save(outputs, *arguments)` returns the tensors and numbers, and any other state, that the gradient needs.
+    `gradients(upstream, saved, state)` returns those of the leading arguments.
     `with_graph` does the same under create_graph=True, or returns None if it cannot.
 
     With several `values`, that many outputs get one. `upstream` is then a tuple, with None for a value not used.
@@ -119,18 +88,20 @@ class Differentiable:
     def __init__(
         self,
         forward: Operator,
-        keep: Callable[..., Kept],
+        save: Callable[..., Saved],
         gradients: Callable[[Any, Sequence[Any], Any], Sequence[Tensor | None]],
         with_graph: Callable[[Any, Sequence[Any], Any], Sequence[Tensor | None] | None] = lambda *_: None,
         values: int = 1,
     ) -> None:
         def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
-            tensors, ctx.state = keep(outputs, *arguments)
-            ctx.save_for_backward(*tensors)
+            saved, ctx.state = save(outputs, *arguments)
+            ctx.floats = [value if type(value) is float else None for value in saved]
+            ctx.save_for_backward(*[None if type(value) is float else value for value in saved])
 
         def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Any, ...]:
             upstream = upstreams if values > 1 else upstreams[0]
-            leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, ctx.saved_tensors, ctx.state)
+            saved = [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.floats, strict=True)]
+            leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, saved, ctx.state)
             # once_differentiable would let a gradient penalty through with its second derivative missing.
             if leading is None:
                 raise RuntimeError(
@@ -151,7 +122,7 @@ class Differentiable:
         def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
             ctx.mark_non_differentiable(*output[values:])
             ctx.set_materialize_grads(False)
-            remember(ctx, output, forward.regroup(inputs))
+            remember(ctx, output, forward.schema.regroup(inputs))
 
         methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(backward)}
         function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tkernels._settings import checks_values
 from tkernels.host import arguments
 from tkernels.host.values import reject
+from tkernels.launcher.layout import Number
 
 REDUCTIONS = ("none", "sum", "mean")
 
@@ -19,12 +20,10 @@ def parse_reduction(reduction: object) -> str:
     return name
 
 
-def parse_normalizer(
-    normalizer: float | Tensor | None, reduction: str, input: Tensor
-) -> tuple[float | None, Tensor | None]:
-    """The divisor as a number or else as a tensor. Neither means: divide by what the loss counts."""
+def parse_normalizer(normalizer: Number | None, reduction: str, input: Tensor) -> Number | None:
+    """The divisor. None means: divide by what the loss counts."""
     if normalizer is None:
-        return (None if reduction == "mean" else 1.0), None
+        return None if reduction == "mean" else 1.0
     if reduction != "mean":
         raise ValueError(f"normalizer needs reduction='mean', whose divisor it replaces; got {reduction!r}")
     if isinstance(normalizer, Tensor):
@@ -36,12 +35,11 @@ def parse_normalizer(
             value = normalizer.to(arguments.wide(normalizer.dtype))
             bad = (value < 0) | ~value.isfinite()
             normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
-        return None, arguments.on_device_of(input, "normalizer", normalizer)
+        return arguments.on_device_of(input, "normalizer", normalizer)
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
     if divisor < 0:
         raise ValueError(f"normalizer must not be negative; got {normalizer}")
-    changing = arguments.if_symbolic(divisor, input)
-    return (divisor, None) if changing is None else (None, changing)
+    return arguments.as_number(divisor, input)
 
 
 def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:
@@ -50,17 +48,11 @@ def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:
     return torch.empty_like(like, dtype=dtype) if reduction == "none" else input.new_empty((), dtype=dtype)
 
 
-def reduce(
-    losses: Tensor,
-    reduction: str,
-    counted: float | Tensor,
-    divisor: float | None,
-    divisor_tensor: Tensor | None,
-) -> Tensor:
-    """The references' twin of `blocks.reduction`."""
+def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Number = math.nan) -> Tensor:
+    """What `blocks.reduction` does, for the references. Without a `divisor`, a mean divides by what was `counted`."""
     if reduction == "none":
         return losses
-    count = divisor_tensor if divisor_tensor is not None else counted if divisor is None else divisor
+    count = counted if divisor is None else divisor
     if isinstance(count, Tensor):
         count = count.to(losses.dtype)
         return losses.sum() / torch.where(count == 0, math.inf, count)

@@ -48,7 +48,7 @@ def override(kernel: Kernel, config: triton.Config) -> AbstractContextManager[No
 def table_key(kernel: Kernel, problem: Problem) -> tables.Key:
     release = ".".join(triton.__version__.split(".")[:2])
     dtype = str(problem.dtype).removeprefix("torch.")
-    return tables.Key(kernel.name, kernel.fingerprint, release, dtype, problem.variant, problem.bucket)
+    return tables.Key(kernel.name, kernel.fingerprint, release, dtype, str(problem.variant), problem.bucket)
 
 
 def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.Config, Source, str]:

@@ -14,9 +14,11 @@ from typing import Any
 import triton
 
 
-def fingerprint(function: Any) -> str:
-    """Changes with the code of `function`, or of any device function or constant that it uses."""
-    return hashlib.sha256(" ".join(_with_dependencies(function, set())).encode()).hexdigest()[:16]
+def fingerprint(*functions: Any) -> str:
+    """Changes with the code of the `functions`, or of any device function or constant that they use."""
+    seen: set[Any] = set()
+    words = [word for function in functions for word in _with_dependencies(function, seen)]
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 
 def _with_dependencies(function: Any, seen: set[Any]) -> Iterator[str]:

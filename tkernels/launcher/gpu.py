@@ -45,13 +45,16 @@ def _traits(values: Sequence[Any]) -> list[Any]:
         kind = type(value)
         if kind is int:
             traits.append(_integer_traits(value))
-        elif kind is tuple:
-            traits.append(len(value))
-            queue += value
-        elif value is None or not isinstance(value, Tensor):
+        elif value is None or kind is float or kind is bool:
             traits.append(kind)
-        else:
+        elif isinstance(value, tuple):
+            traits += (kind, len(value))
+            queue += value
+        elif isinstance(value, Tensor):
             traits += (value.dtype, value.data_ptr() % 16 == 0)
+        else:
+            # A string or a device function is compiled in.
+            traits.append(value)
     return traits
 
 

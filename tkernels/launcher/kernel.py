@@ -1,7 +1,7 @@
 """A Triton kernel with all that is needed to plan it, and one launch of it. Both are plain data."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,19 +27,30 @@ class Tiling:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`sparse` maps a launch's arguments to the elements it touches in tensors that it gathers or scatters."""
+    """
+    Attributes:
+        sparse: Maps a launch's arguments to the elements that it touches in tensors that it gathers or scatters.
+        formula: The device functions that a frame's kernel is given.
+    """
 
     function: Any
     tiling: Tiling
     sparse: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
+    formula: tuple[Any, ...] = ()
+    title: str | None = None
 
     @property
     def name(self) -> str:
-        return str(self.function.fn.__name__)
+        return self.title or str(self.function.fn.__name__)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.function.fn)
+        return fingerprint(self.function.fn, *(function.fn for function in self.formula))
+
+
+def with_formula(function: Any, tiling: Tiling, name: str, formula: tuple[Any, ...]) -> Kernel:
+    """A frame's kernel for one loss. Its binaries have `name`, which is what a profiler shows."""
+    return Kernel(triton.jit(function.fn, repr=lambda _: name), tiling, formula=formula, title=name)
 
 
 class Launch(NamedTuple):
@@ -55,8 +66,8 @@ class Launch(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        leading = {name: value[0] if isinstance(value, tuple) else value for name, value in self.arguments.items()}
-        return {name: value for name, value in leading.items() if isinstance(value, torch.Tensor)}
+        """By name. One inside a record has a name such as "reads.input"."""
+        return {path: tensor for name, value in self.arguments.items() for path, tensor in _tensors(name, value)}
 
     @property
     def least_bytes(self) -> int:
@@ -66,3 +77,13 @@ class Launch(NamedTuple):
             min(footprint(tensor), touched.get(name, tensor.numel()) * tensor.itemsize)
             for name, tensor in self.tensors.items()
         )
+
+
+def _tensors(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, tuple):
+        # An operand, which is a tensor and its strides, goes by its own name.
+        names = getattr(value, "_fields", None) or ["", *map(str, range(1, len(value)))]
+        for name, item in zip(names, value, strict=False):
+            yield from _tensors(f"{path}.{name}" if name else path, item)

@@ -17,6 +17,9 @@ Layout = tuple[Ints, Ints]
 # No strides: one value serves every position.
 Operand = tuple[Tensor, *Ints]
 
+# A float, or a 0-d tensor if only the device knows it.
+Number = float | Tensor
+
 VECTOR_BYTES = 16
 # A shorter row would be mostly ragged ends.
 SHORTEST_PEELED_ROW = 64
@@ -70,6 +73,11 @@ def footprint(tensor: Tensor) -> int:
 def operand(tensor: Tensor | None) -> Operand | None:
     """A tensor with its own strides, for a kernel that indexes it by axis."""
     return None if tensor is None else (tensor, *tensor.stride())
+
+
+def scalar(number: Number | None) -> tuple[float, Tensor | None]:
+    """A number as a kernel takes it: a float, and a pointer that replaces it. `blocks.numerics.given` reads them."""
+    return (0.0, number) if isinstance(number, Tensor) else (number or 0.0, None)
 
 
 def flatten(lead: Tensor, *others: Tensor | None, skip: Ints = ()) -> tuple[Walk, list[Operand | None]]:

@@ -29,12 +29,34 @@ class Gpu(NamedTuple):
 H100 = Gpu("NVIDIA H100 80GB HBM3", 132)
 
 
+class Variant(NamedTuple):
+    """Tells apart uses of a kernel that want other configurations.
+
+    Attributes:
+        direction: Which way a matrix's memory runs, "across" or "down", or "few" if a thread takes a whole row.
+        formula: Which of a kernel's computations it is.
+        gradient: Whether the launch also writes a gradient.
+        rich: Whether it has options that take more registers.
+        unsplit: Whether each row must stay within one program.
+    """
+
+    direction: str = ""
+    formula: str = ""
+    gradient: bool = False
+    rich: bool = False
+    unsplit: bool = False
+
+    def __str__(self) -> str:
+        """As a table's key has it."""
+        return " ".join(name if value is True else value for name, value in self._asdict().items() if value)
+
+
 class Problem(NamedTuple):
-    """The work of one launch. `variant` tells apart uses of a kernel that want other configurations."""
+    """The work of one launch."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    variant: str = ""
+    variant: Variant = Variant()
 
     @property
     def bucket(self) -> tuple[int, ...]:

@@ -39,7 +39,7 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
     # Sixteen float64 values of each operand would spill, and a float32 gradient pass would take 64 registers.
-    hungry = problem.dtype.itemsize >= (4 if problem.variant == "gradient" else 8)
+    hungry = problem.dtype.itemsize >= (4 if problem.variant.gradient else 8)
     per_thread = 8 if hungry else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
     if count <= MOST_WARPS * WARP * per_thread:
@@ -50,13 +50,13 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
 def _matrix_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """A tile that is long on the axis that is fastest in memory, and no larger than it need be."""
     rows, columns = problem.bucket
-    if problem.variant.startswith("across") and columns <= 32:
+    if problem.variant.direction == "across" and columns <= 32:
         # In a tile of short rows each thread holds the state of many, and a full one doubles the registers.
         return config(4, ROWS=TILE // 4 // max(columns, 4), COLUMNS=max(columns, 4))
     width = columns
-    if problem.variant.startswith("down"):
+    if problem.variant.direction == "down":
         # An unsplit problem gets all its parallelism from the rows, so each program takes few.
-        width = min(columns, TILE // (16 if problem.variant.endswith("unsplit") else 128))
+        width = min(columns, TILE // (16 if problem.variant.unsplit else 128))
     width = clamp(max(width, TILE // rows), 4, TILE)
     return config(8, ROWS=TILE // width, COLUMNS=width)
 
@@ -67,7 +67,7 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     row_tiles = ceil_div(rows, config.kwargs["ROWS"])
     if rows * columns == 0:
         return 0, 1
-    if problem.variant.endswith("unsplit") or rows * columns <= ONE_PROGRAM_LIMIT:
+    if problem.variant.unsplit or rows * columns <= ONE_PROGRAM_LIMIT:
         return row_tiles, 1
     wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, row_tiles)
     possible = ceil_div(columns, max(config.kwargs["COLUMNS"], SHORTEST_SPLIT))
@@ -77,8 +77,7 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 # For a problem of shape (elements,), visited with `blocks.flat`.
 STREAMING = Tiling(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
 
-# For a problem of shape (rows, columns), visited with `blocks.matrix`. Its variant starts with the matrix's
-# direction, and ends in "unsplit" if each row must stay within one program.
+# For a problem of shape (rows, columns), visited with `blocks.matrix`.
 MATRIX = Tiling(
     [
         config(warps, ROWS=tile >> log_width, COLUMNS=1 << log_width)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import tkernels as tk
 from tests.ops.cross_entropy.confident import LEADS, assert_each_close, assert_every_digit, confident, truth
 from tests.ops.cross_entropy.oracle import both_ways, doubled, normal, step
+from tkernels.frames.rows.kernels import tilings
 from tkernels.launcher.plan import Gpu, planning_for
-from tkernels.ops.cross_entropy.kernels import tilings
 
 
 def scattered(classes, device):
@@ -46,7 +46,7 @@ def test_so_it_does_in_rows_that_programs_share(kernels, monkeypatch):
     smoothing = 2.0**-40
     with planning_for(Gpu("small", 8)):
         actual = kernels.run(tk.fused.cross_entropy, input, target, reduction="none")
-        assert "cross_entropy_shares" in [event.name for event in kernels.meter.events]
+        assert "cross_entropy_parts" in [event.name for event in kernels.meter.events]
         smoothed = tk.cross_entropy(input, target, reduction="none", label_smoothing=smoothing)
     assert_every_digit(actual, input, target)
     spread = -doubled(input).log_softmax(1).mean(1) * smoothing

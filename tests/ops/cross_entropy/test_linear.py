@@ -19,8 +19,8 @@ from tests.ops.cross_entropy.oracle import (
     step,
     unfused_linear,
 )
+from tkernels.frames.linear_head.products import _add_product
 from tkernels.offline.meter import Meter
-from tkernels.ops.linear_cross_entropy.products import _add_product
 
 SCHEDULES = {
     "kept": {},

@@ -16,10 +16,10 @@ from tests.ops.cross_entropy.oracle import (
     normal,
     step,
 )
+from tkernels.frames.rows.kernels import tilings
 from tkernels.launcher.choose import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.launcher.tilings import config
-from tkernels.ops.cross_entropy.kernels import tilings
 
 
 def slow(value):
@@ -281,5 +281,5 @@ def test_every_configuration_is_right_when_fused_in_place_and_when_split(kernels
     monkeypatch.setattr(tilings, "LONGEST_UNSPLIT", 0 if split else math.inf)
     with choosing(choose), planning_for(Gpu("small", 2)):
         loss, grad = kernels.run(tk.fused.cross_entropy, input, inplace=True, **others)
-    assert ("cross_entropy_shares" in [event.name for event in kernels.meter.events]) == split
+    assert ("cross_entropy_parts" in [event.name for event in kernels.meter.events]) == split
     assert max(error(loss, expected[0]), error(grad, expected[1])) < 1e-6

@@ -39,12 +39,14 @@ def _twin(function: Callable[..., Any]) -> Any:
 
 
 def _typed(value: Any, annotation: Any) -> Any:
-    """Give a scalar the type that it has on a GPU: as annotated, or else float32 for a float."""
+    """Give a scalar the type that it has on a GPU: as annotated, or else float32 for a float, in a tuple too."""
     if isinstance(annotation, tl.dtype):
         return gpu_arithmetic.scalar(value, annotation)
-    if isinstance(value, float) and annotation is not tl.constexpr:
-        return gpu_arithmetic.scalar(value, tl.float32)
-    return value
+    if annotation is tl.constexpr:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_typed(item, None) for item in value])
+    return gpu_arithmetic.scalar(value, tl.float32) if isinstance(value, float) else value
 
 
 def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:

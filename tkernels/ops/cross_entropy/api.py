@@ -1,18 +1,23 @@
-import math
-
 import torch
 from torch import Tensor
 
-from tkernels.host import arguments, labels
-from tkernels.host.fused import split_grad_output, value_and_gradient
-from tkernels.host.reduction import parse_normalizer
-from tkernels.ops.cross_entropy import operators, reference
-from tkernels.ops.cross_entropy.options import Batch
-from tkernels.ops.cross_entropy.parsing import Settings, parse
+from tkernels.frames.rows import RowLoss, Settings
+from tkernels.ops.cross_entropy import reference
+from tkernels.ops.cross_entropy.options import Options, options_for
+from tkernels.ops.cross_entropy.torch_passes import TorchPasses
 
-_TARGETS = arguments.Types(
-    f"an integer type for labels, or {arguments.FLOATS.description} for probabilities",
-    arguments.INTEGERS.members | arguments.FLOATS.members,
+CROSS_ENTROPY = RowLoss(
+    "cross_entropy",
+    Options,
+    reference.terms,
+    "tkernels.ops.cross_entropy.formula",
+    stats=4,
+    saved=3,
+    has_unweighted_term=lambda options: options.z_loss is not None,
+    reads_every_weight=lambda options: options.spread is not None,
+    is_lean=lambda options: options.z_loss is None and options.spread is None,
+    target_slopes=reference.target_slopes,
+    torch_passes=TorchPasses(),
 )
 
 
@@ -63,12 +68,11 @@ def cross_entropy(
         >>> tk.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 3]))
         tensor(1.3863)
     """
-    settings = Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, normalizer)
-    batch = _parse(input, target, weight, dim, settings)
-    inplace = may_overwrite(input, inplace)
-    if operators.needs_expression(batch):
-        return reference.cross_entropy(batch)
-    return operators.LOSS(*batch[:4], input.requires_grad and torch.is_grad_enabled(), inplace, batch.options)
+    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    batch = CROSS_ENTROPY.batch(
+        input, target, weight, dim, settings, options_for(label_smoothing, z_loss, input, target)
+    )
+    return CROSS_ENTROPY(batch, inplace)
 
 
 @torch.no_grad()
@@ -94,48 +98,8 @@ def fused_cross_entropy(
         >>> tk.fused.cross_entropy(torch.zeros(1, 2), torch.tensor([1]))
         (tensor(0.6931), tensor([[ 0.5000, -0.5000]]))
     """
-    settings = Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, normalizer)
-    batch = _parse(input, target, weight, dim, settings)
-    inplace = may_overwrite(input, inplace)
-    upstream, scale = split_grad_output(grad_output, input, batch.rows if batch.options.reduction == "none" else ())
-    if not operators.needs_expression(batch, upstream):
-        return operators.fused(batch, upstream, scale, inplace)
-    constant = batch._replace(target=batch.target.detach())
-    return value_and_gradient(lambda z: reference.cross_entropy(constant._replace(logits=z)), input, upstream, scale)
-
-
-def may_overwrite(input: Tensor, inplace: bool) -> bool:
-    # A compiler plans memory itself.
-    if not arguments.flag("inplace", inplace) or torch.compiler.is_compiling():
-        return False
-    # Autograd checks no version of a tensor that hooks have saved, as under checkpointing, and would not notice.
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    return not hooked and operators.span(input) is not None
-
-
-def _parse(input: Tensor, target: Tensor, weight: Tensor | None, dim: int, settings: Settings) -> Batch:
-    arguments.require_tensor("input", input, arguments.FLOATS)
-    arguments.require_tensor("target", target, _TARGETS, input)
-    dim = labels.parse_class_axis(input, dim)
-    classes = input.shape[dim]
-    labels.require_classes(input, dim)
-    labels.require_class_weights(weight, classes, input)
-    divisor_tensor, options = parse(settings, input, dim, classes)
-    if not target.is_floating_point():
-        labels.require_label_shape(target, input, dim)
-        return Batch(
-            input, labels.checked_labels(target, classes, options.ignore_index), weight, divisor_tensor, options
-        )
-
-    if not arguments.same_shape(target.shape, input.shape):
-        raise ValueError(
-            f"target must have input's shape {list(input.shape)} if it holds probabilities, and an integer type if it "
-            f"holds labels; got {target.dtype} of shape {list(target.shape)}"
-        )
-    if options.ignore_index is not None and options.ignore_index >= 0:
-        raise ValueError(f"ignore_index needs labels as target; got {options.ignore_index} with probabilities")
-    batch = Batch(input, target, weight, divisor_tensor, options)
-    if not batch.must_count:
-        return batch
-    divisor, divisor_tensor = parse_normalizer(math.prod(batch.rows), "mean", input)
-    return Batch(input, target, weight, divisor_tensor, options._replace(divisor=divisor))
+    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    batch = CROSS_ENTROPY.batch(
+        input, target, weight, dim, settings, options_for(label_smoothing, z_loss, input, target)
+    )
+    return CROSS_ENTROPY.fused(batch, grad_output, inplace)

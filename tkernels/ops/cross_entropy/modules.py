@@ -1,20 +1,23 @@
 import torch
 from torch import Tensor
 
+from tkernels.frames.rows.batch import Settings, parse_settings
 from tkernels.host import arguments
 from tkernels.host.module import ClassLoss
 from tkernels.ops.cross_entropy.api import cross_entropy
-from tkernels.ops.cross_entropy.parsing import Settings, parse
+from tkernels.ops.cross_entropy.options import options_for
 
 
 class SoftmaxLoss(ClassLoss):
-    def __init__(self, weight: Tensor | None, settings: Settings) -> None:
+    def __init__(self, weight: Tensor | None, settings: Settings, label_smoothing: float, z_loss: float) -> None:
         super().__init__(weight, settings.ignore_index, settings.reduction)
-        parse(settings, torch.empty(0, device="cpu"), dim=1, classes=1)
-        self.label_smoothing = settings.label_smoothing
+        no_input = torch.empty(0, device="cpu")
+        parse_settings(settings, no_input, dim=0)
+        options_for(label_smoothing, z_loss, no_input, None)
+        self.label_smoothing = label_smoothing
         self.logit_scale = settings.logit_scale
         self.softcap = settings.softcap
-        self.z_loss = settings.z_loss
+        self.z_loss = z_loss
 
 
 class CrossEntropyLoss(SoftmaxLoss):
@@ -33,7 +36,7 @@ class CrossEntropyLoss(SoftmaxLoss):
         dim: int = 1,
         inplace: bool = False,
     ) -> None:
-        super().__init__(weight, Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, None))
+        super().__init__(weight, Settings(ignore_index, reduction, None, logit_scale, softcap), label_smoothing, z_loss)
         self.dim = arguments.integer("dim", dim)
         self.inplace = arguments.flag("inplace", inplace)
 

@@ -107,17 +107,17 @@ def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tenso
     return images, count, classes
 
 
-def _truth(truth: GroundTruth, images: int | None, beside: Tensor, whose: str) -> GroundTruth:
+def _truth(truth: GroundTruth, images: int | None, same_device_as: Tensor, whose: str) -> GroundTruth:
     if not isinstance(truth, GroundTruth):
         raise TypeError(f"truth must be a tkernels.GroundTruth; got {type(truth).__name__}")
     boxes, labels, offsets = truth
-    require_boxes_and_labels("truth.boxes", boxes, "truth.labels", labels, beside, whose)
+    require_boxes_and_labels("truth.boxes", boxes, "truth.labels", labels, same_device_as, whose)
     arguments.require_tensor("truth.offsets", offsets, arguments.INTEGERS)
     if images is None:
         if offsets.ndim != 1 or offsets.shape[0] == 0:
             raise ValueError(f"truth.offsets must have shape [images + 1]; got {list(offsets.shape)}")
         images = offsets.shape[0] - 1
-    offsets = parse_offsets("truth.offsets", offsets, images, boxes.shape[0], beside, whose)
+    offsets = parse_offsets("truth.offsets", offsets, images, boxes.shape[0], same_device_as, whose)
     boxes = boxes.detach()
     if checks_values(boxes):
         boxes = _checked_boxes("truth.boxes", boxes, _owned_rows(offsets, labels))

@@ -43,10 +43,10 @@ class GroundTruth(NamedTuple):
 
 
 def require_boxes_and_labels(
-    boxes_name: str, boxes: Tensor, labels_name: str, labels: Tensor, beside: Tensor, whose: str
+    boxes_name: str, boxes: Tensor, labels_name: str, labels: Tensor, same_device_as: Tensor, whose: str
 ) -> None:
-    arguments.require_tensor(boxes_name, boxes, arguments.FLOATS, beside, whose)
-    arguments.require_tensor(labels_name, labels, arguments.INTEGERS, beside, whose)
+    arguments.require_tensor(boxes_name, boxes, arguments.FLOATS, same_device_as, whose)
+    arguments.require_tensor(labels_name, labels, arguments.INTEGERS, same_device_as, whose)
     require_corners(boxes_name, boxes)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise ValueError(f"{boxes_name} must have shape [boxes, 4]; got {list(boxes.shape)}")

@@ -141,12 +141,12 @@ def gamma_nll_loss(
         >>> tk.gamma_nll_loss(2, 0.5, torch.tensor([2.0, 2.0]), torch.tensor([True, False]), reduction="none")
         tensor([1.6931, 0.3069])
     """
-    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
+    operands, divisor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
     if not uses_kernels(operands.lead):
         result = Result(tuple(operands.shape) if options.reduction == "none" else (), options.dtype)
         total = reference.value(operands, _loss_formula(weight), result)
-        return reduce(total, options.reduction, math.prod(operands.shape), options.divisor, divisor_tensor)
-    return operators.LOSS(*_loss_tensors(operands, event, weight), divisor_tensor, *_wanted_slopes(operands), options)
+        return reduce(total, options.reduction, divisor, math.prod(operands.shape))
+    return operators.LOSS(*_loss_tensors(operands, event, weight), divisor, *_wanted_slopes(operands), options)
 
 
 @torch.no_grad()
@@ -167,15 +167,15 @@ def fused_gamma_nll_loss(
         >>> tk.fused.gamma_nll_loss(torch.tensor(1.0), torch.tensor(1.0), torch.tensor([1.0, 3.0]))
         (tensor(2.), tensor(-1.1265), tensor(1.))
     """
-    operands, divisor_tensor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
+    operands, divisor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
     shape = operands.shape if options.reduction == "none" else ()
     upstream, scale = split_grad_output(grad_output, operands.lead, shape)
     if uses_kernels(operands.lead):
         loss, *grads = operators.gamma_nll_loss_fused(
-            *_loss_tensors(operands, event, weight), divisor_tensor, upstream, scale, options
+            *_loss_tensors(operands, event, weight), divisor, upstream, scale, options
         )
         return _by_argument(loss, grads, concentration, rate)
-    reducing = options.reduction, math.prod(operands.shape), options.divisor, divisor_tensor
+    reducing = options.reduction, divisor, math.prod(operands.shape)
     factor = operands.lead.new_ones((), dtype=options.dtype) * scale if upstream is None else upstream.to(options.dtype)
     # An element's share of the loss is what the reduction makes of it alone.
     total, *grads = reference.value_and_gradients(
@@ -201,12 +201,12 @@ def _parse_loss(
     weight: Tensor | None,
     reduction: str,
     normalizer: Operand | None,
-) -> tuple[Operands, Tensor | None, LossOptions]:
+) -> tuple[Operands, Operand | None, LossOptions]:
     operands = parse_operands({"concentration": concentration, "rate": rate, "time": time}, event, weight)
     if isinstance(time, Tensor):
         arguments.require_constant("time", time)
     reduction = parse_reduction(reduction)
-    divisor, divisor_tensor = parse_normalizer(normalizer, reduction, operands.lead)
+    divisor = parse_normalizer(normalizer, reduction, operands.lead)
     checking = checks_values(operands.lead)
     for index, (name, is_bad, rule) in enumerate(_RANGES[: 3 if event is None else 4]):
         tensor, number = operands.tensors[index], operands.numbers[index]
@@ -215,7 +215,7 @@ def _parse_loss(
         if tensor is not None and checking:
             operands.tensors[index] = reject(tensor, is_bad(tensor), "ValueError", name, rule)
     numbers, dtype = operands.numbers, arguments.wide(operands.dtype)
-    return operands, divisor_tensor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction, divisor)
+    return operands, divisor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction)
 
 
 def _signed(time: Operand) -> Operand:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels.host.arguments import wide
-from tkernels.host.operator import Kept, Operator, Outputs
+from tkernels.host.operator import Operator, Outputs, Saved
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import flatten
@@ -93,7 +93,7 @@ def gamma_backward(first_slopes: Tensor, second_slopes: Tensor | None, upstream:
         )
 
 
-def keep_slopes(outputs: list[Tensor], first: Tensor | None, second: Tensor | None, *rest: Any) -> Kept:
+def save_slopes(outputs: list[Tensor], first: Tensor | None, second: Tensor | None, *rest: Any) -> Saved:
     """For an operator whose arguments end in two flags, for the slopes that follow its value, and the options."""
     wanted = rest[-3:-1]
     inputs = present(first if wanted[0] else None, second if wanted[1] else None)

@@ -56,8 +56,8 @@ def parse_operands(
         tensors["weight"] = weight
     lead = _gather_on_one_device(tensors)
     for name in list(numbers):
-        changing = arguments.if_symbolic(numbers[name], lead)
-        if changing is not None:
+        changing = arguments.as_number(numbers[name], lead)
+        if isinstance(changing, Tensor):
             tensors[name], numbers[name] = changing, 0.0
     names = [*given, *[name for name in ("event", "weight") if name in tensors]]
     return Operands(

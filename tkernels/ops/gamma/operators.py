@@ -5,16 +5,16 @@ from tkernels.blocks.reduction import finish, partials_for
 from tkernels.host.operator import Differentiable, Operator, Outputs
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
-from tkernels.launcher.layout import flatten
-from tkernels.launcher.plan import Problem
+from tkernels.launcher.layout import Number, flatten, scalar
+from tkernels.launcher.plan import Problem, Variant
 from tkernels.ops.gamma.gradients import (
     Pair,
     broadcast_layout,
     empty_gradients,
     empty_slopes,
     from_slopes,
-    keep_slopes,
     present,
+    save_slopes,
     summing,
 )
 from tkernels.ops.gamma.kernels.entry import LIKELIHOOD, TAIL
@@ -47,7 +47,7 @@ def gamma_nll_loss(
     time: Tensor | None,
     event: Tensor | None,
     weight: Tensor | None,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     by_concentration: bool,
     by_rate: bool,
     options: LossOptions,
@@ -56,7 +56,7 @@ def gamma_nll_loss(
     layout = broadcast_layout(*inputs)
     loss, slopes = _empty_loss(layout, options), empty_slopes(layout, options.dtype, by_concentration, by_rate)
     yield present(loss, *slopes)
-    _loss_pass(inputs, layout, divisor_tensor, options, loss, slopes)
+    _loss_pass(inputs, layout, divisor, options, loss, slopes)
 
 
 @Operator
@@ -66,7 +66,7 @@ def gamma_nll_loss_fused(
     time: Tensor | None,
     event: Tensor | None,
     weight: Tensor | None,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     upstream: Tensor | None,
     scale: float,
     options: LossOptions,
@@ -76,7 +76,7 @@ def gamma_nll_loss_fused(
     loss, grads = _empty_loss(layout, options), empty_gradients(layout, concentration, rate)
     yield present(loss, *grads)
     with summing(grads, layout, options.dtype) as terms:
-        _loss_pass(inputs, layout, divisor_tensor, options, loss, terms, upstream, scale)
+        _loss_pass(inputs, layout, divisor, options, loss, terms, upstream, scale)
 
 
 def _empty_loss(layout: Tensor, options: LossOptions) -> Tensor:
@@ -85,9 +85,9 @@ def _empty_loss(layout: Tensor, options: LossOptions) -> Tensor:
     return layout.new_empty((), dtype=options.dtype)
 
 
-def _variant(formula: str, grads: Pair) -> str:
+def _variant(formula: str, grads: Pair) -> Variant:
     """The slope in a is what adds registers."""
-    return formula if grads[0] is None else f"{formula}, slope in a"
+    return Variant(formula=formula, rich=grads[0] is not None)
 
 
 def _tail_pass(
@@ -124,7 +124,7 @@ def _tail_pass(
 def _loss_pass(
     inputs: tuple[Tensor | None, ...],
     layout: Tensor,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     options: LossOptions,
     loss: Tensor,
     grads: Pair,
@@ -139,7 +139,8 @@ def _loss_pass(
     problem = Problem((walk.total,), options.dtype, _variant("observed" if events is None else "censored", grads))
     plan = plan_on(LIKELIHOOD, problem, loss.device)
     partials = partials_for(total, plan)
-    divisor = float(walk.total) if options.divisor is None else options.divisor
+    divisor = float(walk.total) if divisor is None else divisor
+    number, pointer = scalar(divisor)
     launch_kernel(
         LIKELIHOOD,
         plan,
@@ -159,12 +160,12 @@ def _loss_pass(
         rate_number=options.rate_number,
         time_number=options.time_number,
         scale=scale,
-        divisor=divisor,
-        divisor_pointer=divisor_tensor,
+        divisor=number,
+        divisor_pointer=pointer,
         REDUCE=total is not None,
     )
-    finish(partials, total, divisor, divisor_tensor)
+    finish(partials, total, divisor)
 
 
-INCOMPLETE_GAMMA = Differentiable(incomplete_gamma, keep_slopes, from_slopes)
-LOSS = Differentiable(gamma_nll_loss, keep_slopes, from_slopes)
+INCOMPLETE_GAMMA = Differentiable(incomplete_gamma, save_slopes, from_slopes)
+LOSS = Differentiable(gamma_nll_loss, save_slopes, from_slopes)

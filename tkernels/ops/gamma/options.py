@@ -19,4 +19,3 @@ class LossOptions(NamedTuple):
     time_number: float
     dtype: torch.dtype
     reduction: str
-    divisor: float | None

@@ -1,16 +1,12 @@
-import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels._settings import checks_values
+from tkernels.frames.elementwise import Elementwise
 from tkernels.host import arguments
-from tkernels.host.fused import split_grad_output, value_and_gradient
-from tkernels.host.reduction import parse_normalizer, parse_reduction
 from tkernels.host.values import reject
-from tkernels.ops.hinge import reference
-from tkernels.ops.hinge.options import Options
+from tkernels.ops.hinge.reference import Options, losses, signs
 
-if HAS_TRITON:
-    from tkernels.ops.hinge import operators
+HINGE = Elementwise("hinge_loss", Options, losses, "tkernels.ops.hinge.formula", lambda options: not options.squared)
 
 
 def hinge_loss(
@@ -44,15 +40,9 @@ def hinge_loss(
         >>> tk.hinge_loss(torch.tensor([2.0, 0.5, 0.5]), torch.tensor([1, 1, 0]), reduction="none")
         tensor([0.0000, 0.5000, 1.5000])
     """
-    target, divisor_tensor, options = _parse(input, target, margin, squared, weight, reduction, normalizer)
-    if not uses_kernels(input):
-        return reference.hinge_loss(input, target, weight, divisor_tensor, options)
-    # A squared hinge's slope is no smaller than the score and label that give it, so it is computed again.
-    save_slopes = input.requires_grad and torch.is_grad_enabled() and not options.squared
-    return operators.LOSS(input, target, weight, divisor_tensor, save_slopes, options)
+    return HINGE(input, *_checked(target, margin, squared), weight, reduction, normalizer)
 
 
-@torch.no_grad()
 def fused_hinge_loss(
     input: Tensor,
     target: Tensor,
@@ -70,49 +60,12 @@ def fused_hinge_loss(
         >>> tk.fused.hinge_loss(torch.tensor([-2.0, 0.5]), torch.tensor([0, 0]))
         (tensor(0.7500), tensor([0.0000, 0.5000]))
     """
-    target, divisor_tensor, options = _parse(input, target, margin, squared, weight, reduction, normalizer)
-    shape = input.shape if options.reduction == "none" else ()
-    upstream, scale = split_grad_output(grad_output, input, shape)
-    if not uses_kernels(input):
-        return value_and_gradient(
-            lambda scores: reference.hinge_loss(scores, target, weight, divisor_tensor, options),
-            input,
-            upstream,
-            scale,
-        )
-    loss, grad = operators.hinge_loss_fused(input, target, weight, divisor_tensor, upstream, scale, options)
-    return loss, grad
+    return HINGE.fused(input, *_checked(target, margin, squared), weight, reduction, normalizer, grad_output)
 
 
-def _parse(
-    input: Tensor,
-    target: Tensor,
-    margin: float,
-    squared: bool,
-    weight: Tensor | None,
-    reduction: str,
-    normalizer: float | Tensor | None,
-) -> tuple[Tensor, Tensor | None, Options]:
-    arguments.require_tensor("input", input, arguments.FLOATS)
-    arguments.require_tensor("target", target, arguments.REALS, input)
-    if not arguments.same_shape(target.shape, input.shape):
-        raise ValueError(
-            f"target must have input's shape {list(input.shape)}; got {list(target.shape)}. Labels are not "
-            "broadcast, which would pair scores with other examples' labels: reshape one of the two"
-        )
-    if weight is not None:
-        arguments.require_tensor("weight", weight, arguments.REALS, input)
-        arguments.require_broadcast("weight", weight, input.shape, "input's")
-        arguments.require_constant("weight", weight)
-    margin, squared = arguments.finite_number("margin", margin), arguments.flag("squared", squared)
-    reduction = parse_reduction(reduction)
-    divisor, divisor_tensor = parse_normalizer(normalizer, reduction, input)
-    # The kernels give labels no gradient, so the reference must not.
-    if target.requires_grad:
-        target = target.detach()
+def _checked(target: Tensor, margin: float, squared: bool) -> tuple[Tensor, Options]:
+    arguments.require_tensor("target", target, arguments.REALS)
     if checks_values(target):
         rule = "a hinge label is 1 or True for one class, and 0, -1 or False for the other"
-        target = reject(target, reference.signs(target).isnan(), "ValueError", "target", rule)
-    changing = arguments.if_symbolic(margin, input)
-    options = Options(margin if changing is None else 0.0, changing, squared, reduction, divisor)
-    return arguments.signed(target), divisor_tensor, options
+        target = reject(target, signs(target).isnan(), "ValueError", "target", rule)
+    return target, Options(arguments.finite_number("margin", margin), arguments.flag("squared", squared))

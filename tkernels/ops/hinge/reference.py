@@ -1,11 +1,16 @@
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.host.arguments import wide
-from tkernels.host.reduction import reduce
-from tkernels.ops.hinge.options import Options
+from tkernels.launcher.layout import Number
+
+
+class Options(NamedTuple):
+    margin: Number
+    squared: bool
 
 
 def signs(target: Tensor) -> Tensor:
@@ -15,17 +20,8 @@ def signs(target: Tensor) -> Tensor:
     return torch.where(label == 1, 1.0, torch.where((label == 0) | (label == -1), -1.0, math.nan))
 
 
-def hinge_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
-) -> Tensor:
-    dtype = wide(input.dtype)
-    margin = options.margin if options.margin_tensor is None else options.margin_tensor.to(dtype)
-    gap = margin - signs(target).to(dtype) * input.to(dtype)
+def losses(score: Tensor, target: Tensor, options: Options) -> Tensor:
+    gap = options.margin - signs(target).to(score.dtype) * score
     # As a factor, the mask has no slope at the kink, and lets a NaN through both ways. Adding 0 turns -0 into 0.
-    losses = torch.where(gap == -math.inf, 0, gap) * (gap > 0) + 0.0
-    if options.squared:
-        losses = losses.square()
-    if weight is not None:
-        # Autograd cannot save a tensor that was made in inference mode, but it can save a copy.
-        losses = losses * weight.to(dtype, copy=True)
-    return reduce(losses, options.reduction, input.numel(), options.divisor, divisor_tensor)
+    hinges = torch.where(gap == -math.inf, 0, gap) * (gap > 0) + 0.0
+    return hinges.square() if options.squared else hinges

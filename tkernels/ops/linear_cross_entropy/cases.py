@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels.frames.linear_head import planner
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
 from tkernels.ops.cross_entropy import cases as unfused
-from tkernels.ops.linear_cross_entropy import planner
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.linear_cross_entropy.modules import LinearCrossEntropyLoss
 from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shape, Workload

@@ -1,8 +1,8 @@
 from torch import Tensor
 
+from tkernels.frames.rows import Settings
 from tkernels.host import arguments
 from tkernels.ops.cross_entropy.modules import SoftmaxLoss
-from tkernels.ops.cross_entropy.parsing import Settings
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 
 
@@ -22,7 +22,7 @@ class LinearCrossEntropyLoss(SoftmaxLoss):
         memory_budget: int | None = None,
         skip_ignored: bool = False,
     ) -> None:
-        super().__init__(weight, Settings(ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, None))
+        super().__init__(weight, Settings(ignore_index, reduction, None, logit_scale, softcap), label_smoothing, z_loss)
         if memory_budget is not None and arguments.finite_number("memory_budget", memory_budget) <= 0:
             raise ValueError(f"memory_budget must be a positive number of bytes, or None; got {memory_budget}")
         self.memory_budget = memory_budget

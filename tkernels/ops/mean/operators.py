@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tkernels.host.arguments import wide
-from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.operator import Differentiable, Operator, Outputs, Saved
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import as_matrix
-from tkernels.launcher.plan import Problem
+from tkernels.launcher.plan import Problem, Variant
 from tkernels.ops.mean.kernels import ROW_MEANS
 from tkernels.ops.mean.options import Options
 
@@ -66,8 +66,9 @@ def _one_pass(
     count = summed_from or divisor or matrix.columns.total
     if count == 0 and result is not None:
         result.fill_(math.nan)
-    job = "unsplit" if summed_from else "sum" if grad is None else "fill" if values is None else "sum and fill"
-    plan = plan_on(ROW_MEANS, Problem(matrix.shape, lead.dtype, f"{matrix.direction}, {job}"), lead.device)
+    job = "sum" if grad is None else "fill" if values is None else "sum and fill"
+    variant = Variant(matrix.direction, job, unsplit=bool(summed_from))
+    plan = plan_on(ROW_MEANS, Problem(matrix.shape, lead.dtype, variant), lead.device)
     partials = None
     if result is not None and means is not None and plan.grid[1] > 1:
         partials = result.new_empty((plan.grid[1], *result.shape), dtype=wide(lead.dtype))
@@ -88,14 +89,14 @@ def _one_pass(
         _one_pass((0,), values=partials, result=result, summed_from=count)
 
 
-def _keep(outputs: list[Tensor], input: Tensor, options: Options) -> Kept:
+def _save(outputs: list[Tensor], input: Tensor, options: Options) -> Saved:
     # A gradient in its input's memory order is one that autograd need not copy.
     strides = input.stride() if input.is_contiguous() else torch.empty_like(input, device="meta").stride()
     return (), (tuple(input.shape), strides, options)
 
 
-def _gradients(upstream: Tensor, kept: Sequence[Any], state: tuple[Ints, Ints, Options]) -> list[Tensor]:
+def _gradients(upstream: Tensor, saved: Sequence[Any], state: tuple[Ints, Ints, Options]) -> list[Tensor]:
     return mean_backward(upstream, *state)
 
 
-MEAN = Differentiable(mean, _keep, _gradients)
+MEAN = Differentiable(mean, _save, _gradients)

@@ -5,6 +5,7 @@ from tkernels._settings import HAS_TRITON, uses_kernels
 from tkernels.host import arguments, labels
 from tkernels.host.fused import split_grad_output, value_and_gradient
 from tkernels.host.reduction import parse_normalizer, parse_reduction
+from tkernels.launcher.layout import Number
 from tkernels.ops.nll import reference
 from tkernels.ops.nll.options import Options
 
@@ -47,10 +48,10 @@ def nll_loss(
         >>> tk.nll_loss(torch.tensor([[-0.5, -1.0], [-2.0, -0.25]]), torch.tensor([0, 1]))
         tensor(0.3750)
     """
-    target, divisor_tensor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
+    target, divisor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
     if not uses_kernels(input):
-        return reference.nll_loss(input, target, weight, divisor_tensor, options)
-    return operators.LOSS(input, target, weight, divisor_tensor, options)
+        return reference.nll_loss(input, target, weight, divisor, options)
+    return operators.LOSS(input, target, weight, divisor, options)
 
 
 @torch.no_grad()
@@ -72,16 +73,16 @@ def fused_nll_loss(
         >>> tk.fused.nll_loss(torch.tensor([[-0.5, -1.0]]), torch.tensor([1]))
         (tensor(1.), tensor([[ 0., -1.]]))
     """
-    target, divisor_tensor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
+    target, divisor, options = _parse(input, target, weight, ignore_index, reduction, log_input, dim, normalizer)
     upstream, scale = split_grad_output(grad_output, input, target.shape if options.reduction == "none" else ())
     if not uses_kernels(input):
         return value_and_gradient(
-            lambda values: reference.nll_loss(values, target, weight, divisor_tensor, options),
+            lambda values: reference.nll_loss(values, target, weight, divisor, options),
             input,
             upstream,
             scale,
         )
-    return operators.fused(input, target, weight, divisor_tensor, upstream, scale, options)
+    return operators.fused(input, target, weight, divisor, upstream, scale, options)
 
 
 def _parse(
@@ -93,7 +94,7 @@ def _parse(
     log_input: bool,
     dim: int,
     normalizer: float | Tensor | None,
-) -> tuple[Tensor, Tensor | None, Options]:
+) -> tuple[Tensor, Number | None, Options]:
     arguments.require_tensor("input", input, arguments.FLOATS)
     arguments.require_tensor("target", target, arguments.INTEGERS, input)
     dim = labels.parse_class_axis(input, dim)
@@ -102,6 +103,6 @@ def _parse(
     labels.require_class_weights(weight, input.shape[dim], input)
     ignore_index = labels.parse_ignore_index(ignore_index)
     reduction = parse_reduction(reduction)
-    divisor, divisor_tensor = parse_normalizer(normalizer, reduction, input)
-    options = Options(dim, ignore_index, arguments.flag("log_input", log_input), reduction, divisor)
-    return labels.checked_labels(target, input.shape[dim], ignore_index), divisor_tensor, options
+    divisor = parse_normalizer(normalizer, reduction, input)
+    options = Options(dim, ignore_index, arguments.flag("log_input", log_input), reduction)
+    return labels.checked_labels(target, input.shape[dim], ignore_index), divisor, options

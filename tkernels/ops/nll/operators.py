@@ -5,23 +5,21 @@ import torch
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
-from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.operator import Differentiable, Operator, Outputs, Saved
 from tkernels.host.reduction import empty_loss
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
-from tkernels.launcher.layout import as_matrix, flatten, operand
-from tkernels.launcher.plan import Problem
+from tkernels.launcher.layout import Number, as_matrix, flatten, operand, scalar
+from tkernels.launcher.plan import Problem, Variant
 from tkernels.ops.nll.kernels import BACKWARD, FORWARD
 from tkernels.ops.nll.options import Options, probability_floors
 
 
 @Operator
-def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
-) -> Outputs:
+def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, divisor: Number | None, options: Options) -> Outputs:
     """The loss and, for a mean that has to count its rows, their summed weight."""
     loss = empty_loss(input, target, options.reduction)
-    counted = torch.empty_like(loss) if options.divisor is None and divisor_tensor is None else None
+    counted = torch.empty_like(loss) if divisor is None else None
     yield [loss] if counted is None else [loss, counted]
 
     losses, total = (loss, None) if options.reduction == "none" else (None, loss)
@@ -29,7 +27,7 @@ def nll_loss(
     walk, (labels, values) = flatten(lead, target, input, skip=(options.dim,))
     plan = plan_on(FORWARD, Problem((walk.total,), input.dtype), input.device)
     partials, partial_counts = partials_for(total, plan), partials_for(counted, plan)
-    divisor = options.divisor or 0.0
+    number, pointer = scalar(divisor)
     launch_kernel(
         FORWARD,
         plan,
@@ -45,11 +43,11 @@ def nll_loss(
         classes=input.shape[options.dim],
         class_stride=input.stride(options.dim),
         ignore_index=options.ignore_index,
-        divisor=divisor,
-        divisor_pointer=divisor_tensor,
+        divisor=number,
+        divisor_pointer=pointer,
         FLOOR=None if options.log_input else probability_floors(input.dtype)[0],
     )
-    finish(partials, total, divisor, divisor_tensor, partial_counts, counted)
+    finish(partials, total, divisor, partial_counts, counted)
 
 
 @Operator
@@ -57,7 +55,7 @@ def nll_loss_backward(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     upstream: Tensor | None,
     scale: float,
     options: Options,
@@ -65,11 +63,12 @@ def nll_loss_backward(
     grad = torch.empty_like(input)
     yield [grad]
 
+    number, pointer = scalar(divisor)
     probabilities = None if options.log_input else input
     matrix, (values, labels, factors) = as_matrix(grad, (options.dim,), probabilities, target, upstream)
     launch_kernel(
         BACKWARD,
-        plan_on(BACKWARD, Problem(matrix.shape, input.dtype, matrix.direction), input.device),
+        plan_on(BACKWARD, Problem(matrix.shape, input.dtype, Variant(matrix.direction)), input.device),
         input.device,
         values=values,
         labels=labels,
@@ -79,8 +78,8 @@ def nll_loss_backward(
         class_stride=input.stride(options.dim),
         ignore_index=options.ignore_index,
         scale=scale,
-        divisor=options.divisor or 0.0,
-        divisor_pointer=divisor_tensor,
+        divisor=number,
+        divisor_pointer=pointer,
         FLOOR=None if options.log_input else probability_floors(input.dtype)[1],
         **matrix.arguments,
     )
@@ -90,30 +89,30 @@ def fused(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     upstream: Tensor | None,
     scale: float,
     options: Options,
 ) -> tuple[Tensor, Tensor]:
     """The two kernels in a row: a mean's gradient needs the whole count, and only the labels are read twice."""
-    outputs = nll_loss(input, target, weight, divisor_tensor, options)
-    tensors, _ = _keep(outputs, input, target, weight, divisor_tensor, options)
+    outputs = nll_loss(input, target, weight, divisor, options)
+    tensors, _ = _save(outputs, input, target, weight, divisor, options)
     return outputs[0], nll_loss_backward(*tensors, upstream, scale, options)[0]
 
 
-def _keep(
+def _save(
     outputs: list[Tensor],
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    divisor_tensor: Tensor | None,
+    divisor: Number | None,
     options: Options,
-) -> Kept:
-    return (input, target, weight, outputs[1] if len(outputs) > 1 else divisor_tensor), options
+) -> Saved:
+    return (input, target, weight, outputs[1] if len(outputs) > 1 else divisor), options
 
 
-def _gradients(upstream: Tensor, kept: Sequence[Any], options: Options) -> list[Tensor]:
-    return nll_loss_backward(*kept, upstream, 1.0, options)
+def _gradients(upstream: Tensor, saved: Sequence[Any], options: Options) -> list[Tensor]:
+    return nll_loss_backward(*saved, upstream, 1.0, options)
 
 
-LOSS = Differentiable(nll_loss, _keep, _gradients)
+LOSS = Differentiable(nll_loss, _save, _gradients)

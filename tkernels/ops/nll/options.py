@@ -8,7 +8,6 @@ class Options(NamedTuple):
     ignore_index: int | None
     log_input: bool
     reduction: str
-    divisor: float | None
 
 
 def probability_floors(dtype: torch.dtype) -> tuple[float, float]:

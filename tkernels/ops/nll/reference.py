@@ -7,12 +7,11 @@ from tkernels._settings import checks_values
 from tkernels.host.arguments import wide
 from tkernels.host.labels import classify, weights_of
 from tkernels.host.reduction import reduce
+from tkernels.launcher.layout import Number
 from tkernels.ops.nll.options import Options, probability_floors
 
 
-def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None, divisor_tensor: Tensor | None, options: Options
-) -> Tensor:
+def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, divisor: Number | None, options: Options) -> Tensor:
     dtype, dim = wide(input.dtype), options.dim
     counts, bad = classify(target, input.shape[dim], options.ignore_index)
     label = torch.where(counts, target.long(), 0)
@@ -24,7 +23,7 @@ def nll_loss(
         likelihood = _floored_log(likelihood, *probability_floors(input.dtype))
     row_weight = counts.to(dtype) if weight is None else torch.where(counts, weights_of(label, weight.to(dtype)), 0.0)
     losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0).to(dtype))
-    return reduce(losses, options.reduction, row_weight.sum(), options.divisor, divisor_tensor)
+    return reduce(losses, options.reduction, divisor, row_weight.sum())
 
 
 def _floored_log(probability: Tensor, loss_floor: float, slope_floor: float) -> Tensor:

@@ -36,7 +36,7 @@ def class_tile(
 
 
 @triton.jit
-def beside(logits, offset, image, anchor, column):
+def addresses_in(logits, offset, image, anchor, column):
     """Where the logits of a tile of gradients are. They come without strides if they have the gradient's."""
     if len(logits) > 1:
         offset = (image * logits[1] + anchor * logits[2])[:, None] + column.to(tl.int64) * logits[3]

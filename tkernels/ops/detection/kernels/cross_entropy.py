@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.numerics import quotient
-from tkernels.blocks.softmax import absorb, excess, exp_below, no_logits, surprise
+from tkernels.blocks.softmax import absorb, excess, exp_below, neg_log_prob, no_logits
 from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.classes import beside, class_tile
+from tkernels.ops.detection.kernels.classes import addresses_in, class_tile
 from tkernels.ops.detection.kernels.mining import NOT_A_NEGATIVE
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
 from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
@@ -19,8 +19,8 @@ def anchor_entropies(
     matches,
     labels,
     offsets,
-    peaks,
-    totals,
+    maxima,
+    rests,
     hardness,
     partials,
     rows,
@@ -32,25 +32,27 @@ def anchor_entropies(
     ANCHORS: tl.constexpr,
     CLASSES: tl.constexpr,
 ):
-    """Sum the positives' losses, and leave each negative's as its hardness. `totals` takes the softmax's rests."""
+    """Sum the positives' losses, and leave each negative's as its hardness. `rests` takes the softmax's rests."""
     DTYPE: tl.constexpr = partials.dtype.element_ty
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
-    peak, rest = no_logits(ANCHORS, DTYPE)
+    row_max, rest = no_logits(ANCHORS, DTYPE)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, _, mask = class_tile(logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
-            peak, rest = absorb(peak, rest, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE), None)
+            row_max, rest = absorb(
+                row_max, rest, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE), None
+            )
     at_label = logits[0] + image * logits[1] + anchor * logits[2] + label.to(tl.int64) * logits[3]
-    loss = surprise(tl.load(at_label, live).to(DTYPE), peak, rest)
+    loss = neg_log_prob(tl.load(at_label, live).to(DTYPE), row_max, rest)
 
     # A NaN is the hardest negative, and counts even in an image that mines none: it must not pass unseen.
     diverged = negative & (loss != loss)
     tl.store(partials + tl.program_id(0), tl.sum(tl.where(positive | diverged, loss, 0.0)))
     at = image * count + anchor
     tl.store(hardness + at, tl.where(diverged, float("inf"), tl.where(negative, tl.abs(loss), NOT_A_NEGATIVE)), live)
-    tl.store(peaks + at, peak, live)
-    tl.store(totals + at, rest, live)
+    tl.store(maxima + at, row_max, live)
+    tl.store(rests + at, rest, live)
 
 
 @triton.jit
@@ -59,8 +61,8 @@ def entropy_gradients(
     matches,
     labels,
     offsets,
-    peaks,
-    totals,
+    maxima,
+    rests,
     mined,
     divisors,
     upstream,
@@ -81,16 +83,18 @@ def entropy_gradients(
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
     # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
-    peak, rest = tl.load(peaks + at, live, other=0.0), tl.load(totals + at, live, other=0.0)
+    row_max, rest = tl.load(maxima + at, live, other=0.0), tl.load(rests + at, live, other=0.0)
     # A NaN went into the loss whether it was mined or not, and a loss scaler must find it in the gradient too.
     chosen |= negative & (rest != rest)
-    rate = quotient(tl.full((ANCHORS,), 1, rest.dtype), 1 + rest)
+    softmax_scale = quotient(tl.full((ANCHORS,), 1, rest.dtype), 1 + rest)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
-            logit = tl.load(beside(logits, offset, image, anchor, column), mask & chosen[:, None]).to(factor.dtype)
+            logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask & chosen[:, None]).to(
+                factor.dtype
+            )
             one_hot = (column == label[:, None]).to(factor.dtype)
-            slope = excess(exp_below(logit, peak[:, None]), rest[:, None], 1, one_hot) * rate[:, None]
+            slope = excess(exp_below(logit, row_max[:, None]), rest[:, None], 1, one_hot) * softmax_scale[:, None]
             tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * slope, elsewhere), mask)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from tkernels.blocks.numerics import LOG2_E, at_least, flushed_exp, reciprocal
 from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.classes import beside, class_tile
+from tkernels.ops.detection.kernels.classes import addresses_in, class_tile
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
 from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
 
@@ -50,7 +50,7 @@ def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
     likelier = reciprocal(1 + odds)
     hit, miss = tl.where(wrong > 0, odds * likelier, likelier), tl.where(wrong > 0, likelier, odds * likelier)
     tail = log1p_to_one(odds)
-    surprise = tl.maximum(wrong, 0.0) + tail
+    neg_log_prob = tl.maximum(wrong, 0.0) + tail
     gamma = gamma.to(logit.dtype)
     if SQUARE:
         focus = miss * miss
@@ -58,8 +58,8 @@ def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
         # The bound keeps 0 * inf out of gamma = 0.
         focus = flushed_exp(gamma * (tl.maximum(tl.minimum(wrong, 0.0), -1e30) - tail))
     weight = tl.where(is_target, alpha.to(logit.dtype), (1 - alpha).to(logit.dtype)) * focus
-    slope = weight * (miss + gamma * hit * surprise)
-    return weight * surprise, tl.where(is_target, -slope, slope)
+    slope = weight * (miss + gamma * hit * neg_log_prob)
+    return weight * neg_log_prob, tl.where(is_target, -slope, slope)
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def focal_gradients(
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
-            logit = tl.load(beside(logits, offset, image, anchor, column), mask).to(factor.dtype)
+            logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask).to(factor.dtype)
             _, slope = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
             tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, elsewhere), mask)
 

@@ -52,7 +52,7 @@ def focal_loss_backward(
         FOCAL_GRADIENTS,
         plan,
         logits.device,
-        logits=stages.beside(logits, grad),
+        logits=stages.second_matrix(logits, grad),
         divisors=divisors,
         upstream=stages.per_image(upstream),
         grads=operand(grad),

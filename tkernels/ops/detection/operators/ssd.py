@@ -23,24 +23,24 @@ def ssd_loss(
     anchors: Tensor,
     options: SSDOptions,
 ) -> Outputs:
-    """The losses and divisors, then each anchor's softmax peak and total, and whether it is a mined negative."""
+    """The losses and divisors, then each anchor's largest logit and rest, and whether it is a mined negative."""
     batch = Batch(logits, deltas, matches, boxes, labels, offsets, anchors)
     results = stages.empty_totals(batch, options.reduction)
-    peaks, totals = (results.divisors.new_empty(matches.shape) for _ in range(2))
-    mined = torch.empty_like(peaks, dtype=torch.int8)
-    yield [*results, peaks, totals, mined]
+    maxima, rests = (results.divisors.new_empty(matches.shape) for _ in range(2))
+    mined = torch.empty_like(maxima, dtype=torch.int8)
+    yield [*results, maxima, rests, mined]
 
     (images, count), device = matches.shape, logits.device
     box_partials, positives = stages.sum_box_losses(batch, results, options, smooth=True)
     plan, common = stages.sweep_classes(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
-    partials, hardness = stages.partials_for(plan, results), torch.empty_like(peaks)
+    partials, hardness = stages.partials_for(plan, results), torch.empty_like(maxima)
     launch_kernel(
         ANCHOR_ENTROPIES,
         plan,
         device,
         logits=operand(logits),
-        peaks=peaks,
-        totals=totals,
+        maxima=maxima,
+        rests=rests,
         hardness=hardness,
         partials=partials,
         background=options.background,
@@ -54,7 +54,7 @@ def ssd_loss(
         hardness=hardness,
         positives=positives,
         mined=mined,
-        totals=mined_totals,
+        rests=mined_totals,
         count=count,
         parts=positives.shape[1],
         ratio=options.negative_ratio,
@@ -72,8 +72,8 @@ def mined_entropy_backward(
     labels: Tensor,
     offsets: Tensor,
     divisors: Tensor,
-    peaks: Tensor,
-    totals: Tensor,
+    maxima: Tensor,
+    rests: Tensor,
     mined: Tensor,
     upstream: Tensor,
     options: SSDOptions,
@@ -86,9 +86,9 @@ def mined_entropy_backward(
         ENTROPY_GRADIENTS,
         plan,
         logits.device,
-        logits=stages.beside(logits, grad),
-        peaks=peaks,
-        totals=totals,
+        logits=stages.second_matrix(logits, grad),
+        maxima=maxima,
+        rests=rests,
         mined=mined,
         divisors=divisors,
         upstream=stages.per_image(upstream),

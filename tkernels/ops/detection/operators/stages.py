@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tkernels.host.arguments import wide
-from tkernels.host.operator import Differentiable, Kept, Operator, Outputs
+from tkernels.host.operator import Differentiable, Operator, Outputs, Saved
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.layout import Operand, as_matrix, operand
-from tkernels.launcher.plan import Plan, Problem
+from tkernels.launcher.plan import Plan, Problem, Variant
 from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES
 from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
 from tkernels.ops.detection.options import Batch, LossOptions, box_weights
@@ -55,7 +55,7 @@ def sweep_classes(
     _, count, classes = lead.shape
     # Down the anchors, a vector could run into the next image. Across, the matrix overlooks a lone anchor's stride.
     vectors = {"down": 1, "across": math.gcd(matrix.vector, lead.stride(1)), "peeled": matrix.vector}
-    return plan_on(kernel, Problem(tuple(lead.shape), lead.dtype, matrix.direction), lead.device), {
+    return plan_on(kernel, Problem(tuple(lead.shape), lead.dtype, Variant(matrix.direction)), lead.device), {
         "matches": operand(matches),
         "labels": operand(labels),
         "offsets": operand(offsets),
@@ -67,7 +67,7 @@ def sweep_classes(
     }
 
 
-def beside(logits: Tensor, grad: Tensor) -> Operand | None:
+def second_matrix(logits: Tensor, grad: Tensor) -> Operand | None:
     return (logits,) if logits.stride() == grad.stride() else operand(logits)
 
 
@@ -166,17 +166,17 @@ def box_loss_backward(
     )
 
 
-def _keep(outputs: Sequence[Tensor], *arguments: Any) -> Kept:
+def _save(outputs: Sequence[Tensor], *arguments: Any) -> Saved:
     """The batch, then every output but the two losses; and the options, with which predictions need a gradient."""
     *batch, options = arguments
     return (*batch, *outputs[2:]), (options, batch[0].requires_grad, batch[1].requires_grad)
 
 
 def differentiable(loss: Operator, class_backward: Operator, *, smooth: bool) -> Differentiable:
-    """`class_backward` takes the logits, matches, labels and offsets, what was kept, and its upstream gradient."""
+    """`class_backward` takes the logits, matches, labels and offsets, what was saved, and its upstream gradient."""
 
-    def gradients(upstreams: Sequence[Tensor | None], kept: Sequence[Any], state: Any) -> list[Tensor | None]:
-        logits, deltas, matches, boxes, labels, offsets, anchors, divisors, *per_anchor = kept
+    def gradients(upstreams: Sequence[Tensor | None], saved: Sequence[Any], state: Any) -> list[Tensor | None]:
+        logits, deltas, matches, boxes, labels, offsets, anchors, divisors, *per_anchor = saved
         (of_classes, of_boxes), (options, for_logits, for_deltas) = upstreams, state
         grads: list[Tensor | None] = [None, None]
         if for_logits and of_classes is not None:
@@ -186,4 +186,4 @@ def differentiable(loss: Operator, class_backward: Operator, *, smooth: bool) ->
             (grads[1],) = box_loss_backward(deltas, matches, boxes, offsets, anchors, divisors, of_boxes, box_options)
         return grads
 
-    return Differentiable(loss, _keep, gradients, values=2)
+    return Differentiable(loss, _save, gradients, values=2)

@@ -15,7 +15,7 @@ def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
     variant clear of such a threshold.
     """
     if problem.dtype == torch.float64:
-        return config(8, BLOCK=512 if problem.variant in ("value, slope in a", "log, slope in a") else 256)
+        return config(8, BLOCK=512 if problem.variant.rich and problem.variant.formula in ("value", "log") else 256)
     # 64-bit positions take the registers of the other two elements.
     if problem.shape[0] >= 2**31:
         return config(8, BLOCK=512)

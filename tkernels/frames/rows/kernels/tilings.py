@@ -3,11 +3,9 @@
 import torch
 import triton
 
-from tkernels.blocks.reduction import FINISH
-from tkernels.launcher.kernel import Kernel, Tiling
+from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
-from tkernels.launcher.tilings import MATRIX, block_grid, block_space, config
-from tkernels.ops.cross_entropy.kernels import entry
+from tkernels.launcher.tilings import MATRIX, block_space, config
 
 # Logits that one program streams in about the time of a launch. Up to here, splitting its rows gains nothing.
 LONGEST_UNSPLIT = 65536
@@ -45,9 +43,9 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
-    if problem.variant.startswith("down") and problem.dtype == torch.float64:
+    if problem.variant.direction == "down" and problem.dtype == torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=4)
-    if not problem.variant.startswith("across"):
+    if problem.variant.direction != "across":
         return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= 32 else 16)
     if width == 4096:
         return config(8, ROWS=1, COLUMNS=width)
@@ -56,19 +54,19 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 def _backward_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """In float64, sixteen capped logits and their slopes would spill."""
-    if problem.variant == "across" and problem.dtype == torch.float64 and problem.bucket[1] >= 2048:
+    if problem.variant.direction == "across" and problem.dtype == torch.float64 and problem.bucket[1] >= 2048:
         return config(8, ROWS=1, COLUMNS=2048)
     return _streamed_tile(problem, gpu)
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
-    _, columns = problem.bucket
-    if problem.variant == "across gradient" and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
+    (_, columns), (direction, _, gradient, rich, _) = problem.bucket, problem.variant
+    if direction == "across" and gradient and not rich and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
-    if problem.variant == "across gradient rich" and columns >= 4096 and problem.dtype.itemsize > 2:
+    if direction == "across" and rich and columns >= 4096 and problem.dtype.itemsize > 2:
         return config(8, ROWS=1, COLUMNS=2048)
-    if problem.variant.startswith("down gradient") and columns > 32 and problem.dtype != torch.float64:
+    if direction == "down" and gradient and columns > 32 and problem.dtype != torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=8)
     return _streamed_tile(problem, gpu)
 
@@ -81,17 +79,8 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     return (ceil_div(problem.shape[0], ceil_div(config.kwargs["BLOCK"], problem.bucket[1])),)
 
 
-# Each problem is (rows, classes). Its variant is "few" or the matrix's direction, then "gradient", "rich" or "unsplit".
-# A rich gradient has a cap, smoothing, z-loss, probabilities or strides of its own.
-ROWS = Kernel(entry.cross_entropy_rows, Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid))
-BACKWARD = Kernel(entry.cross_entropy_backward, Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid))
-SHARES = Kernel(entry.cross_entropy_shares, Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid))
-MERGE = Kernel(
-    entry.cross_entropy_merge,
-    Tiling(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid),
-)
-COUNT = Kernel(
-    entry.count_labels,
-    Tiling(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid),
-)
-TWO_MEANS = Kernel(entry.finish_two_means, FINISH.tiling)
+# Each problem is (rows, classes). A rich gradient has a cap, probabilities, strides of its own or a formula that is not lean.
+WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid)
+GRADIENTS = Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid)
+PARTS = Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
+MERGE = Tiling(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid)

@@ -28,6 +28,11 @@ class Wanted(NamedTuple):
     bias: bool
 
 
+class Plan(NamedTuple):
+    schedule: str
+    most_rows: int
+
+
 def padded(classes: int) -> int:
     return (classes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 

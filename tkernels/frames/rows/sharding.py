@@ -1,7 +1,7 @@
 """What ranks exchange when each holds a slice of the classes.
 
-A census, once a call, turns global labels into this rank's own: from 0 for one of its classes, its class count for
-a class of another rank, IGNORED, or BAD. After that, ranks exchange only each row's share of the softmax.
+One exchange, once a call, turns global labels into this rank's own: from 0 for one of its classes, its class count for
+a class of another rank, IGNORED, or BAD. After that, ranks exchange only each row's partial stats.
 """
 
 from typing import NamedTuple
@@ -12,12 +12,11 @@ from torch import Tensor
 
 from tkernels.host.arguments import signed
 from tkernels.host.labels import classify
-from tkernels.ops.cross_entropy.options import Batch
 
 IGNORED, BAD = -1, -2
 
 
-class Census(NamedTuple):
+class ShardInfo(NamedTuple):
     """`counted` is the summed weight of the rows that count. The last two have a number for each rank."""
 
     labels: Tensor
@@ -26,9 +25,9 @@ class Census(NamedTuple):
     heaviest: Tensor
 
 
-def take_census(
+def gather_shard_info(
     target: Tensor, weight: Tensor | None, class_offset: int, classes: int, ignore_index: int | None, group: str
-) -> Census:
+) -> ShardInfo:
     """A label is good if some rank owns it and no two ranks' classes overlap, which every rank learns alike."""
     label = signed(target).long()
     wanted = torch.logical_or(*classify(label, 0, ignore_index))
@@ -43,18 +42,13 @@ def take_census(
     shared = torch.minimum(ends, ends[:, None]) > torch.maximum(starts, starts[:, None])
     good = ((label[..., None] >= starts) & (label[..., None] < ends)).any(-1) & ~shared.triu(1).any()
     labels = torch.where(wanted, torch.where(good, local, BAD), IGNORED)
-    return Census(labels, counted.sum(), ends - starts, heaviest)
+    return ShardInfo(labels, counted.sum(), ends - starts, heaviest)
 
 
-def good_labels(batch: Batch) -> int:
-    """How many values a label that counts can have."""
-    return batch.classes + (batch.options.group is not None)
-
-
-def gather(shares: Tensor, group: str) -> Tensor:
-    """Every rank's shares, in the order of the ranks, so that all add them up to the same bits."""
-    gathered = shares.new_empty((_named(group).size() * len(shares), *shares.shape[1:]))
-    dist.all_gather_into_tensor(gathered, shares, _named(group))
+def gather(parts: Tensor, group: str) -> Tensor:
+    """Every rank's parts, in the order of the ranks, so that all add them up to the same bits."""
+    gathered = parts.new_empty((_named(group).size() * len(parts), *parts.shape[1:]))
+    dist.all_gather_into_tensor(gathered, parts, _named(group))
     return gathered
 
 
@@ -67,7 +61,7 @@ def added_up(tensor: Tensor, group: str) -> Tensor:
 
 _gather_in_graph = torch.library.custom_op("tkernels::gather", gather, mutates_args=())
 _gather_in_graph.register_fake(
-    lambda shares, group: shares.new_empty((_named(group).size() * shares.shape[0], *shares.shape[1:]))
+    lambda parts, group: parts.new_empty((_named(group).size() * parts.shape[0], *parts.shape[1:]))
 )
 
 

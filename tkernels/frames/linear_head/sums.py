@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tkernels.frames.linear_head.planner import Wanted
+from tkernels.frames.linear_head.products import Gradients, Layer, scale_rows
+from tkernels.frames.rows import sharding
 from tkernels.host.arguments import wide
-from tkernels.ops.cross_entropy import sharding
-from tkernels.ops.cross_entropy.options import Options
-from tkernels.ops.linear_cross_entropy.planner import Wanted
-from tkernels.ops.linear_cross_entropy.products import Gradients, Layer, scale_rows
 
 
 def present(gradients: Gradients) -> list[Tensor]:
@@ -29,23 +28,23 @@ def empty_gradients(layer: Layer, wanted: Sequence[bool], dtypes: Sequence[torch
 
 
 def empty_sums(
-    layer: Layer, wanted: Wanted, wide_input: bool, wide_head: bool, options: Options, unless: Gradients | None = None
+    layer: Layer, wanted: Wanted, wide_input: bool, wide_head: bool, group: str | None, unless: Gradients | None = None
 ) -> Gradients:
     """Where the products go: to wide accumulators, `unless` a gradient already has the type that is asked for."""
     own, ready = layer.input.dtype, unless or Gradients(None, None, None)
     head = wide(own) if wide_head else own
-    dtypes = wide(own) if wide_input or options.group is not None else own, head, head
+    dtypes = wide(own) if wide_input or group is not None else own, head, head
     missing = [want and (grad is None or dtype != own) for want, grad, dtype in zip(wanted, ready, dtypes, strict=True)]
     fresh = empty_gradients(layer, missing, dtypes)
     return Gradients(*[grad if new is None else new for new, grad in zip(fresh, ready, strict=True)])
 
 
 def settle(
-    sums: Gradients, grads: Gradients, token_factors: Tensor | None, head_factor: Tensor | None, options: Options
+    sums: Gradients, grads: Gradients, token_factors: Tensor | None, head_factor: Tensor | None, group: str | None
 ) -> None:
     """Scale each sum and round it into its gradient, in one pass."""
-    if options.group is not None and sums.input is not None:
-        sums = sums._replace(input=sharding.added_up(sums.input, options.group))
+    if group is not None and sums.input is not None:
+        sums = sums._replace(input=sharding.added_up(sums.input, group))
     bias_factor = None if head_factor is None else head_factor[:, 0]
     for total, grad, factor in zip(sums, grads, (token_factors, head_factor, bias_factor), strict=True):
         if total is None or grad is None:

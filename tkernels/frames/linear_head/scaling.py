@@ -5,33 +5,34 @@ probability to zero, and the loss scale that prevents it comes only later. So th
 as they safely can be, and the divisor waits for the backward.
 """
 
-import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tkernels.frames.rows.batch import Common
 from tkernels.host.reduction import reduce
-from tkernels.ops.cross_entropy.options import Options
+from tkernels.launcher.layout import Number
+
+SlopeBound = Callable[[Tensor, Number, Any], Tensor]
 
 LARGEST_SLOPE = 2.0**15
-# No class count has a larger logarithm.
-MOST_LOG_CLASSES = 44
 
 
-def float16_gain(like: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+def float16_gain(like: Tensor, weight: Tensor | None, common: Common, options: Any, slope_bound: SlopeBound) -> Tensor:
     """A power of two that lifts the bound on a slope to just under LARGEST_SLOPE."""
-    logit_scale, softcap, z_loss, *_ = options.current
-    stretch = logit_scale.abs() if isinstance(logit_scale, Tensor) else abs(logit_scale)
-    reach = softcap if options.softcap is not None else stretch * torch.finfo(torch.float16).max
+    stretch = common.logit_scale.abs() if isinstance(common.logit_scale, Tensor) else abs(common.logit_scale)
+    largest_z = stretch * torch.finfo(torch.float16).max if common.softcap is None else common.softcap
     heaviest = like.new_ones((), dtype=torch.float32)
     if weight is not None and len(weight):
         heaviest = weight.abs().amax().float()
-    bound = stretch * (heaviest + 2 * z_loss * (reach + MOST_LOG_CLASSES))
+    bound = stretch * slope_bound(heaviest, largest_z, options)
     return (LARGEST_SLOPE / bound.clamp(min=2.0**-64)).log2().floor().exp2().float()
 
 
-def remaining(upstream: Tensor, gain: Tensor | None, divisor_tensor: Tensor | None, options: Options) -> Tensor:
+def remaining(upstream: Tensor, gain: Tensor | None, divisor: Number) -> Tensor:
     """What the stored slopes still lack, as a column: a 0-d factor would be rounded to the type that it scales."""
     if gain is not None:
-        upstream = upstream * reduce(1 / gain, "sum", math.nan, options.divisor, divisor_tensor)
+        upstream = upstream * reduce(1 / gain, "sum", divisor)
     return upstream.reshape(-1, 1)

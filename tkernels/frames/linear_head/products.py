@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.linear_cross_entropy.planner import padded
+from tkernels.frames.linear_head.planner import padded
 
 CPU_BLOCK = 512
 

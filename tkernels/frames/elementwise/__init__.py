@@ -1,0 +1,5 @@
+"""Losses with one term for each element of the input."""
+
+from tkernels.frames.elementwise.frame import Elementwise
+
+__all__ = ["Elementwise"]

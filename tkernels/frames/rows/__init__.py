@@ -1,0 +1,6 @@
+"""Losses with one term for each row of logits."""
+
+from tkernels.frames.rows.batch import Settings
+from tkernels.frames.rows.frame import RowLoss
+
+__all__ = ["RowLoss", "Settings"]

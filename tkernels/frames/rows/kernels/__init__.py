@@ -1,0 +1,1 @@
+"""The kernels that sweep rows with a formula, and their tilings."""

@@ -1,0 +1,150 @@
+"""The kernels. The numbers n0 and n1 are the logits' scale and cap, and the rest are the formula's."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.matrix import ends_tile, peel
+from tkernels.blocks.numerics import read_numbers
+from tkernels.blocks.strided import count_tiles, offsets, positions
+from tkernels.frames.rows.kernels.records import Label
+from tkernels.frames.rows.kernels.sweep import stats_of_tiles, store_gradient, stream_gradient, with_tile
+from tkernels.frames.rows.kernels.tiles import (
+    locate,
+    place_to_read,
+    place_to_write,
+    read_factors,
+    read_label,
+    read_rows,
+    read_tile,
+    with_few_classes,
+)
+from tkernels.frames.rows.kernels.totals import finish_rows
+
+
+@triton.jit
+def whole_rows(
+    formula, reads, writes, matrix,
+    n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
+    scale: tl.float64, divisor: tl.float64,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The loss of whole rows and, with `writes.grads`, their gradient, which may overwrite the logits.
+
+    The sweep for the loss runs down to tile 0, and that for the gradient back up from it. So tile 0 stays in
+    registers, a row of one tile is read once, and the other tiles come back in the order that suits the L2 cache.
+    """
+    HOLDS: tl.constexpr = LAYOUT.one_tile or writes.grads is not None
+    PEELED: tl.constexpr = LAYOUT.access == "peeled"
+    matrix = with_few_classes(matrix, LAYOUT)
+    rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), True, LAYOUT, ROWS), matrix[1]
+    label = rows.label
+    if LAYOUT.one_tile:
+        stats = formula.empty(ROWS, label.logit.dtype)
+    else:
+        stats = stats_of_tiles(formula, reads, matrix, rows, HOLDS, FLAGS, LAYOUT, COLUMNS)
+    if HOLDS:
+        held = read_tile(reads, matrix, rows, place_to_read(matrix, rows, 0, LAYOUT, COLUMNS), LAYOUT, "")
+    if PEELED:
+        at_ends = ends_tile(rows.first, label.wanted, columns, LAYOUT.vector)
+        ends = read_tile(reads, matrix, rows, at_ends, LAYOUT, "")
+        stats = with_tile(formula, stats, ends, rows, FLAGS)
+    if HOLDS:
+        stats = with_tile(formula, stats, held, rows, FLAGS)
+    slot = offsets(rows.row, matrix[0][1], matrix[2])
+    saved = finish_rows(
+        formula, reads, writes, stats, label, rows.numbers, slot, rows.live, divisor, FLAGS, LAYOUT.two_means
+    )
+
+    if writes.grads is not None:
+        # In place, one warp could overwrite the label's logit before another has gathered it.
+        tl.debug_barrier()
+        factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)
+        # Counted from the end of the ragged head, the columns are in aligned runs.
+        head = peel(rows.first, columns[0], LAYOUT.vector)[0] if PEELED else 0
+        on_label = locate(positions(0, columns[0], COLUMNS)[None, :], label.column - head, LAYOUT.vector)
+        place = place_to_write(matrix, rows, 0, LAYOUT, COLUMNS)
+        store_gradient(formula, writes.grads, matrix, rows, held, on_label, place, saved, factors, FLAGS)
+        if PEELED:
+            on_end, end = locate(at_ends[1], label.column, 1), ends_tile(rows.first, rows.live, columns, LAYOUT.vector)
+            store_gradient(formula, writes.grads, matrix, rows, ends, on_end, end, saved, factors, FLAGS)
+        if not LAYOUT.one_tile:
+            for step in range(1, count_tiles(columns[0], COLUMNS)):
+                stream_gradient(
+                    formula, reads, writes.grads, matrix, rows, step, saved, factors, FLAGS, LAYOUT, COLUMNS
+                )
+
+
+@triton.jit
+def gradients(
+    formula, reads, saved, grads, matrix,
+    n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
+    scale: tl.float64, divisor: tl.float64,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """From what the forward saved of each row. The columns may be one rank's slice of the classes."""
+    matrix = with_few_classes(matrix, LAYOUT)
+    rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), False, LAYOUT, ROWS), matrix[1]
+    start, numbers = saved + LAYOUT.saved_count * offsets(rows.row, matrix[0][1], matrix[2]), ()
+    for field in tl.static_range(LAYOUT.saved_count):
+        numbers += (tl.load(start + field, rows.live),)
+    factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)
+
+    for step in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
+        stream_gradient(formula, reads, grads, matrix, rows, step, numbers, factors, FLAGS, LAYOUT, COLUMNS)
+    if LAYOUT.access == "peeled":
+        at_ends = ends_tile(rows.first, rows.label.wanted, columns, LAYOUT.vector)
+        ends = read_tile(reads, matrix, rows, at_ends, LAYOUT, "evict_first")
+        on_end, end = locate(at_ends[1], rows.label.column, 1), ends_tile(rows.first, rows.live, columns, LAYOUT.vector)
+        store_gradient(formula, grads, matrix, rows, ends, on_end, end, numbers, factors, FLAGS)
+
+
+@triton.jit
+def parts_of_rows(
+    formula, reads, partial_stats, matrix,
+    n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The stats of part of each row, when other programs or other GPUs have the rest.
+
+    `partial_stats` is [parts, stats + 2, rows]. The last two are the label's logit and weight in one part, and else 0.
+    """
+    rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), True, LAYOUT, ROWS)
+    label, part = rows.label, tl.program_id(1).to(tl.int64)
+    stats = stats_of_tiles(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)
+    if LAYOUT.access == "peeled":
+        at_ends = ends_tile(rows.first, label.wanted, matrix[1], LAYOUT.vector)
+        stats = with_tile(formula, stats, read_tile(reads, matrix, rows, at_ends, LAYOUT, ""), rows, FLAGS)
+
+    mine = (part == 0) & (label.column >= 0)
+    fields = stats + (tl.where(mine, label.logit, 0.0), tl.where(mine, label.weight, 0.0))
+    start = partial_stats + offsets(rows.row, matrix[0][1], matrix[2])
+    for field in tl.static_range(len(fields)):
+        tl.store(start + (len(fields) * part + field) * matrix[0][0], fields[field], rows.live)
+
+
+@triton.jit
+def merge_parts(
+    formula, reads, writes, matrix,
+    n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
+    divisor: tl.float64,
+    FLAGS: tl.constexpr, TWO_MEANS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The loss of rows from their partial stats, which it reads in the logits' place. PARTS is at least `parts`."""
+    DTYPE: tl.constexpr = reads.logits.dtype.element_ty
+    count, sizes, parts, classes = matrix
+    row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
+    live, part = row < count, tl.arange(0, PARTS).to(tl.int64)[None, :]
+    empty, mask = formula.empty(row.shape[0], DTYPE), live[:, None] & (part < parts)
+    STATS: tl.constexpr = len(empty)
+    start, others = reads.logits + row[:, None] + (STATS + 2) * part * count, ()
+    for field in tl.static_range(STATS):
+        others += (tl.load(start + field * count, mask, other=empty[field][:, None]),)
+    logit = tl.sum(tl.load(start + STATS * count, mask, other=0.0), 1)
+    weight = tl.sum(tl.load(start + (STATS + 1) * count, mask, other=0.0), 1)
+
+    known = read_label(reads, row, sizes, live, classes, DTYPE)
+    label, numbers = Label(known.column, logit, weight, known.wanted, known.bad), (n0, n1, n2, n3, n4)
+    finish_rows(
+        formula, reads, writes, formula.merge(empty, others, FLAGS), label, read_numbers(numbers, reads.numbers, DTYPE),
+        row.to(tl.int64), live, divisor, FLAGS, TWO_MEANS,
+    )  # fmt: skip

@@ -1,0 +1,111 @@
+"""What the kernels and a formula pass around. What is absent is None, or () inside another record."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Formula(NamedTuple):
+    """A loss's device functions. `stats` is a tuple of tensors with one number for each row.
+
+    Attributes:
+        empty: (ROWS, DTYPE) -> the stats of no class.
+        of_tile: (tile, label, numbers, FLAGS) -> the stats of each class by itself. One may be a scalar for all.
+        merge: (stats, others, FLAGS) -> the stats with those of [ROWS, any] others. It serves tiles, threads,
+            programs and ranks alike.
+        finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term), saved.
+        gradient: (tile, on_label, label_weight, saved, factors, numbers, FLAGS) -> the slopes in z, with each term's
+            times its factor. For an ignored row `saved` and the factors are 0, and the slopes must be. For a bad
+            label `saved` is NaN, and the slopes must be.
+    """
+
+    empty: Any
+    of_tile: Any
+    merge: Any
+    finish: Any
+    gradient: Any
+
+
+class Tile(NamedTuple):
+    """[ROWS, COLUMNS] logits z, which are -inf outside `mask`.
+
+    `other` is the second matrix, or a scalar 0. `weights` are the classes', or a scalar 1.
+    """
+
+    z: Any
+    other: Any
+    weights: Any
+    mask: Any
+    cap_slope: Any
+
+
+class Label(NamedTuple):
+    """Of each row. `column` is -1 and `weight` 0, unless the label is one of these classes.
+
+    A row is `wanted` unless it is absent or ignored.
+    """
+
+    column: Any
+    logit: Any
+    weight: Any
+    wanted: Any
+    bad: Any
+
+
+class Rows(NamedTuple):
+    """One program's rows: their positions, which exist, the offset of each one's first logit, and the call's numbers."""
+
+    row: Any
+    live: Any
+    first: Any
+    label: Any
+    numbers: Any
+
+
+class Reads(NamedTuple):
+    """`weights` serves the labels, and `class_weights` the tiles. The last two hold the tensors that replace numbers."""
+
+    logits: Any
+    other: Any
+    labels: Any
+    weights: Any
+    class_weights: Any
+    upstream: Any
+    ignore_index: Any
+    numbers: Any
+    divisor: Any
+
+
+class Writes(NamedTuple):
+    losses: Any
+    partials: Any
+    partial_counts: Any
+    saved: Any
+    grads: Any
+
+
+class Layout(NamedTuple):
+    """
+    Attributes:
+        form: Whether the logits are "raw", "scaled" or "capped".
+        vector, access: As `blocks.matrix` takes them.
+        few: The class count if a thread reads a row of its own, and else 0. A row's label and logarithm then cost one
+            thread, not many.
+        two_means: Whether the unweighted term has a divisor and partial sums of its own, after the others.
+    """
+
+    form: str
+    vector: int
+    access: str
+    few: int
+    one_tile: bool
+    two_means: bool
+    saved_count: int
+
+
+@triton.jit
+def where_label(on_label, there, elsewhere):
+    """`there` in each row's label's column. `on_label` says apart whether a column is in its run, and in its place."""
+    in_run, in_place = on_label
+    return tl.where(in_run, tl.where(in_place, there, elsewhere), elsewhere)

@@ -1,0 +1,65 @@
+"""Take tiles through a formula: into the rows' stats, or out as their gradient.
+
+Threads that shared running stats would meet twice for every tile. So where a row has a program to itself, each thread
+keeps the stats of the logits that it loads. They meet once, after the last tile.
+"""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.strided import count_tiles
+from tkernels.frames.rows.kernels.tiles import addresses_in, locate, place_to_read, place_to_write, read_tile
+
+# Logits of a tile in one thread's stats. In a softmax, each new maximum costs one more exponential.
+PER_THREAD = tl.constexpr(16)
+
+
+@triton.jit
+def by_thread(values, THREADS: tl.constexpr, VECTOR: tl.constexpr):
+    """One row as [THREADS, PER_THREAD]. Threads take its vectors in turn, so no value moves."""
+    if len(values.shape) == 2 and THREADS > 1:
+        values = values.reshape(PER_THREAD // VECTOR, THREADS, VECTOR).permute(1, 0, 2).reshape(THREADS, PER_THREAD)
+    return values
+
+
+@triton.jit
+def with_tile(formula, stats, tile, rows, FLAGS: tl.constexpr):
+    return formula.merge(stats, formula.of_tile(tile, rows.label, rows.numbers[2:], FLAGS), FLAGS)
+
+
+@triton.jit
+def stats_of_tiles(
+    formula, reads, matrix, rows, HOLDS: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Of this program's share of the tiles, from the last one down. A caller that HOLDS tile 0 reads the rest again."""
+    ROWS: tl.constexpr = rows.row.shape[0]
+    DTYPE: tl.constexpr = rows.numbers[0].dtype
+    THREADS: tl.constexpr = COLUMNS // PER_THREAD if ROWS == 1 else 1
+    thread_stats, tiles = formula.empty(ROWS * THREADS, DTYPE), count_tiles(matrix[1][0], COLUMNS)
+    for step in range(tl.program_id(1), tiles - (1 if HOLDS else 0), tl.num_programs(1)):
+        place = place_to_read(matrix, rows, tiles - 1 - step, LAYOUT, COLUMNS)
+        tile = read_tile(reads, matrix, rows, place, LAYOUT, "evict_last" if HOLDS else "")
+        of_classes = formula.of_tile(tile, rows.label, rows.numbers[2:], FLAGS)
+        thread_stats = formula.merge(thread_stats, [by_thread(x, THREADS, LAYOUT.vector) for x in of_classes], FLAGS)
+    return formula.merge(formula.empty(ROWS, DTYPE), [x.reshape(ROWS, THREADS) for x in thread_stats], FLAGS)
+
+
+@triton.jit
+def store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS: tl.constexpr):
+    slopes = formula.gradient(tile, on_label, rows.label.weight, saved, factors, rows.numbers[2:], FLAGS)
+    tl.store(addresses_in(grads, matrix, rows, place), slopes * tile.cap_slope, place[2])
+
+
+@triton.jit
+def stream_gradient(
+    formula, reads, grads, matrix, rows, step, saved, factors,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Of a tile that is read for the last time."""
+    source = place_to_read(matrix, rows, step, LAYOUT, COLUMNS)
+    tile, on_label = (
+        read_tile(reads, matrix, rows, source, LAYOUT, "evict_first"),
+        locate(source[1], rows.label.column, 1),
+    )
+    place = place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
+    store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)

@@ -1,0 +1,126 @@
+"""Bring a formula its operands. A place is the (offset, column, mask) of a tile, from `blocks.matrix`.
+
+A `matrix` is (rows, columns, slots). Tensors with a few numbers for each row are contiguous, and `slots` are a row's
+strides in them. Ignored rows are never read: they are masked out of every tile.
+"""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.labels import read_labels
+from tkernels.blocks.matrix import body_tile, own_rows
+from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
+from tkernels.blocks.reduction import averaged
+from tkernels.blocks.softmax import soft_capped
+from tkernels.blocks.strided import offsets, times
+from tkernels.frames.rows.kernels.records import Label, Rows, Tile
+
+
+@triton.jit
+def with_few_classes(matrix, LAYOUT: tl.constexpr):
+    """As a constant, a small class count removes the work of a tile's empty lanes."""
+    rows, columns, slots = matrix
+    if LAYOUT.few:
+        columns = (tl.full((), LAYOUT.few, tl.int32), columns[1], columns[2])
+    return rows, columns, slots
+
+
+@triton.jit
+def read_label(reads, row, sizes, live, classes, DTYPE: tl.constexpr):
+    """All but its logit."""
+    zero = tl.zeros(row.shape, DTYPE)
+    if reads.labels is not None:
+        label, weight, counts, bad = read_labels(
+            reads.labels, reads.weights, row, sizes, live, classes, reads.ignore_index
+        )
+        return Label(tl.where(counts, label, -1), zero, weight.to(DTYPE), counts | bad, bad)
+    else:
+        return Label(tl.full(row.shape, -1, tl.int64), zero, zero, live, live & ~live)
+
+
+@triton.jit
+def read_rows(reads, matrix, slots, GATHER: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
+    """One GATHER of a label's logit is cheaper than a comparison for every logit."""
+    DTYPE: tl.constexpr = wide_scalar(0, reads.logits).dtype
+    numbers = read_numbers(slots, reads.numbers, DTYPE)
+    row, live, first = own_rows(matrix[0], ROWS)
+    label = read_label(reads, row, matrix[0][1], live, matrix[1][0], DTYPE)
+    if GATHER:
+        addresses = reads.logits + first + label.column * matrix[1][2][0]
+        logit, _ = read_logits(addresses, label.column >= 0, numbers, LAYOUT, "")
+        label = Label(label.column, logit, label.weight, label.wanted, label.bad)
+    return Rows(row, live, first, label, numbers)
+
+
+@triton.jit
+def read_logits(addresses, mask, numbers, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
+    """The logits z and the cap's slope at them. Raw logits take their -inf from the load, a vector at a time."""
+    cap_slope = tl.full((), 1, numbers[0].dtype)
+    if LAYOUT.form == "raw":
+        z = widen(tl.load(addresses, mask, other=float("-inf"), eviction_policy=EVICT))
+    else:
+        z = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)) * numbers[0]
+        if LAYOUT.form == "capped":
+            z, cap_slope = soft_capped(z, numbers[1])
+        z = tl.where(mask, z, float("-inf"))
+    return z, cap_slope
+
+
+@triton.jit
+def place_to_read(matrix, rows, step, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
+    VECTOR: tl.constexpr = 1 if LAYOUT.few else LAYOUT.vector
+    ACCESS: tl.constexpr = "down" if LAYOUT.few else LAYOUT.access
+    return body_tile(rows.first, rows.label.wanted, matrix[1], step, COLUMNS, VECTOR, ACCESS)
+
+
+@triton.jit
+def place_to_write(matrix, rows, step, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
+    ACCESS: tl.constexpr = LAYOUT.access
+    return body_tile(rows.first, rows.live, matrix[1], step, COLUMNS, LAYOUT.vector, ACCESS)
+
+
+@triton.jit
+def addresses_in(other, matrix, rows, place):
+    """In a second matrix, which is (pointer,) if laid out as the logits, and else (pointer, class stride, ...)."""
+    offset, column, _ = place
+    if len(other) > 1:
+        offset = offsets(rows.row, matrix[0][1], other[2:])[:, None] + column.to(tl.int64) * other[1]
+    return other[0] + offset
+
+
+@triton.jit
+def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
+    offset, column, mask = place
+    z, cap_slope = read_logits(reads.logits + offset, mask, rows.numbers, LAYOUT, EVICT)
+    other, weights = tl.zeros((), z.dtype), tl.full((), 1, z.dtype)
+    if reads.other is not None:
+        other = tl.load(addresses_in(reads.other, matrix, rows, place), mask).to(z.dtype)
+    if reads.class_weights is not None:
+        pointer, stride, classes = reads.class_weights
+        weights = tl.load(pointer + column.to(tl.int64) * stride, column < classes).to(z.dtype)
+    return Tile(z, other, weights, mask, cap_slope)
+
+
+@triton.jit
+def read_factor(reads, matrix, rows, scale, divisor, divisor_pointer):
+    factor = averaged(scale.to(rows.numbers[0].dtype) * rows.numbers[0], divisor, divisor_pointer)
+    return tl.where(rows.label.wanted, times(factor, reads.upstream, rows.row, matrix[0][1], rows.label.wanted), 0.0)
+
+
+@triton.jit
+def read_factors(reads, matrix, rows, scale, divisor, LAYOUT: tl.constexpr):
+    """The chain rule's, for the weighted term and the unweighted one."""
+    factor = read_factor(reads, matrix, rows, scale, divisor, reads.divisor)
+    return factor, read_factor(reads, matrix, rows, scale, divisor, reads.divisor + 1) if LAYOUT.two_means else factor
+
+
+@triton.jit
+def locate(column, label, RUN: tl.constexpr):
+    """The `on_label` of a tile, in which a thread's columns come in aligned runs of RUN.
+
+    Comparing the run apart from the place in it takes a few registers, where columns would take one for each logit.
+    """
+    # Checked in 64 bits, a label can be compared in the columns' type, which is usually 32.
+    label = label.to(column.dtype)[:, None]
+    LAST: tl.constexpr = RUN - 1
+    return (column | LAST) == (label | LAST), (column & LAST) == (label & LAST)

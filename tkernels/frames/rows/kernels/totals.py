@@ -1,0 +1,73 @@
+"""From the stats of whole rows to the loss and its divisors."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.labels import read_labels
+from tkernels.blocks.reduction import FINISH, averaged, store_partial, sum_all
+from tkernels.blocks.strided import positions
+from tkernels.launcher.kernel import Kernel, Tiling
+from tkernels.launcher.tilings import block_grid, block_space, config
+
+
+@triton.jit
+def finish_rows(
+    formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS: tl.constexpr, TWO_MEANS: tl.constexpr
+):
+    """Store the losses or their sums, and give what the gradient needs. Ignored rows give 0, and bad ones NaN."""
+    terms, saved = formula.finish(stats, label, numbers[2:], FLAGS)
+    counts, otherwise = label.wanted & ~label.bad, tl.where(label.bad, float("nan"), 0.0)
+    weighted, unweighted = tl.where(counts, terms[0], otherwise), tl.where(counts, terms[1], 0.0)
+    saved = [tl.where(counts, value, otherwise) for value in saved]
+    if writes.losses is not None:
+        tl.store(writes.losses + slot, weighted + unweighted, live)
+    elif TWO_MEANS:
+        store_counts(writes.partial_counts, label.weight, counts, True)
+        tl.store(writes.partials + tl.program_id(0), tl.sum(weighted))
+        tl.store(writes.partials + tl.num_programs(0) + tl.program_id(0), tl.sum(unweighted))
+    elif writes.partial_counts is not None:
+        total = tl.sum(weighted + unweighted)
+        store_partial(writes.partials, total, store_counts(writes.partial_counts, label.weight, counts, False), None)
+    else:
+        store_partial(writes.partials, tl.sum(weighted + unweighted), divisor, reads.divisor)
+    if writes.saved is not None:
+        for field in tl.static_range(len(saved)):
+            tl.store(writes.saved + len(saved) * slot + field, saved[field], live)
+    return saved
+
+
+@triton.jit
+def store_counts(partial_counts, weight, counts, TWO_MEANS: tl.constexpr):
+    """An error in the divisor is one in every gradient, so its sum is rounded only once."""
+    counted = tl.sum(weight.to(tl.float64)).to(partial_counts.dtype.element_ty)
+    tl.store(partial_counts + tl.program_id(0), counted)
+    if TWO_MEANS:
+        tl.store(partial_counts + tl.num_programs(0) + tl.program_id(0), tl.sum(counts.to(counted.dtype)))
+    return counted
+
+
+@triton.jit
+def count_labels(
+    labels, weights, partials, count, sizes, classes, ignore_index, TWO_MEANS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The divisor of a mean, which a gradient that is written in the forward needs beforehand."""
+    row = positions(tl.program_id(0), count, BLOCK)
+    _, weight, counts, _ = read_labels(labels, weights, row, sizes, row < count, classes, ignore_index)
+    store_counts(partials, weight, counts, TWO_MEANS)
+
+
+@triton.jit
+def finish_two_means(partials, partial_counts, loss, counted, count, BLOCK: tl.constexpr):
+    """`finish_loss` for partial sums of [2, count]. Without a `loss`, it only adds up the two divisors."""
+    total = tl.zeros((), counted.dtype.element_ty)
+    for term in tl.static_range(2):
+        divisor = sum_all(partial_counts + term * count, count, BLOCK)
+        tl.store(counted + term, divisor)
+        if loss is not None:
+            total += averaged(sum_all(partials + term * count, count, BLOCK), divisor, None)
+    if loss is not None:
+        tl.store(loss, total)
+
+
+COUNT = Kernel(count_labels, Tiling(block_space(8192), lambda problem, gpu: config(16, BLOCK=8192), block_grid))
+TWO_MEANS = Kernel(finish_two_means, FINISH.tiling)

@@ -1,1 +1,0 @@
-"""The formula, its tiles, the kernels that sweep them, and their schedules."""

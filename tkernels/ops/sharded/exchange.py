@@ -1,0 +1,54 @@
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tkernels._settings import checks_values
+from tkernels.frames.rows import sharding
+from tkernels.frames.rows.batch import Batch, Settings, balanced, parse_settings
+from tkernels.frames.rows.frame import OptionsFor
+from tkernels.host import arguments
+from tkernels.host.values import reject
+from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
+
+
+class Shard(NamedTuple):
+    class_offset: int
+    classes: int
+    dim: int
+    group: "dist.ProcessGroup | None"
+
+
+def exchange_shard_info(
+    input: Tensor, target: Tensor, weight: Tensor | None, shard: Shard, settings: Settings, options: OptionsFor
+) -> tuple[Batch, sharding.ShardInfo]:
+    """The batch has this rank's labels, and its divisor."""
+    if not dist.is_available() or not dist.is_initialized():
+        raise RuntimeError("tkernels.distributed needs torch.distributed.init_process_group to have been called")
+    ranks = dist.group.WORLD if shard.group is None else shard.group
+    if not isinstance(ranks, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank belongs to, or None; got {shard.group!r}")
+    offset, (divisor, common) = (
+        arguments.integer("class_offset", shard.class_offset),
+        parse_settings(settings, input, shard.dim),
+    )
+    info = sharding.gather_shard_info(target, weight, offset, shard.classes, common.ignore_index, ranks.group_name)
+    labels, own = info.labels, CROSS_ENTROPY.fields.traceable(options(info.classes.sum()), input)
+    if checks_values(target):
+        rule = (
+            f"a label is one of some rank's classes, which must not overlap, or is ignore_index={common.ignore_index}"
+        )
+        checked = reject(target, labels == sharding.BAD, "IndexError", "target", rule)
+        labels = torch.where(labels == sharding.BAD, arguments.signed(checked).long(), labels)
+    if divisor is None:
+        divisor = info.counted
+        if weight is not None and CROSS_ENTROPY.has_unweighted_term(own):
+            divisors = torch.stack([info.counted, (labels >= 0).sum()])
+            weight, divisor = balanced(weight, divisors)
+            weight, info = (
+                weight.to(arguments.wide(input.dtype)),
+                info._replace(heaviest=balanced(info.heaviest, divisors)[0]),
+            )
+    common = common._replace(ignore_index=sharding.IGNORED, group=ranks.group_name)
+    return Batch(input, labels, weight, divisor, common, own), info
