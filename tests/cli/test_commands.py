@@ -13,7 +13,7 @@ from tkernels.perf.launches import launches_of
 
 def test_explain_prints_grid_configuration_source_and_bytes():
     output = tkernels("explain", "hinge_loss", "--shape", 1000000).output
-    assert re.search(r"forward +hinge +\(489,\) +BLOCK=2048 num_warps=4 +heuristic +9,001,956\n", output)
+    assert re.search(r"forward +hinge_loss +\(489,\) +BLOCK=2048 num_warps=4 +heuristic +9,001,956\n", output)
     assert re.search(r"backward +from_byte_slopes .* 5,000,004\n", output)
     assert "Floor: 12,000,000 bytes" in output
 
@@ -86,7 +86,7 @@ def test_doctor_names_a_bad_variable(monkeypatch):
 
 def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
-    assert "Tiling: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
+    assert "Schedule: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
     assert (
         "in 8 of [2048, 128256], and holds 525,336,576 bytes"
         in tkernels(*command, "--memory-budget", "530000000").output

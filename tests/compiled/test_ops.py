@@ -12,6 +12,8 @@ from tests.compiled import calls
 from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
+from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.rows import RowLoss
 from tkernels.host.arguments import wide
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.catalog import OPS
@@ -80,10 +82,12 @@ def test_compiled_code_is_right_and_has_no_hazard(call, dtype, mode):
 def test_the_calls_of_each_stack_reach_every_kernel():
     modules = [
         importlib.import_module(module.name)
-        for package in ("tkernels.ops", "tkernels.blocks")
+        for package in ("tkernels.ops", "tkernels.frames", "tkernels.blocks")
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
     ]
-    defined = {value.name for module in modules for value in vars(module).values() if isinstance(value, Kernel)}
+    values = [value for module in modules for value in vars(module).values()]
+    values += [x for value in values if isinstance(value, Elementwise | RowLoss) for x in vars(value.launches).values()]
+    defined = {value.name for value in values if isinstance(value, Kernel)}
     on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
     reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}
     assert reached == defined

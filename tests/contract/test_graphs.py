@@ -141,7 +141,7 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
     run = Operator.run
 
     def record(operator, *arguments):
-        calls.setdefault(operator, (*arguments[:-1], *arguments[-1]))
+        calls.setdefault(operator, tuple(operator.schema.flatten(arguments)))
         return run(operator, *arguments)
 
     arguments = kernels.arguments(case, shape=small(case))
@@ -164,13 +164,8 @@ def test_the_check_passes_opcheck():
 
 
 def test_an_operator_whose_arguments_have_no_schema_is_refused():
-    def without_options(input: torch.Tensor, delta: float):
-        yield [input]
-
     def with_a_set(input: torch.Tensor, axes: set, options: MeanOptions):
         yield [input]
 
-    with pytest.raises(TypeError, match="last argument of without_options must be a NamedTuple"):
-        Operator(without_options)
-    with pytest.raises(TypeError, match=r"axes of with_a_set must be one of .*; got <class 'set'>"):
+    with pytest.raises(TypeError, match=r"axes of with_a_set must be a Number or one of .*; got <class 'set'>"):
         Operator(with_a_set)

@@ -25,10 +25,10 @@ OnLaunch = ctypes.CFUNCTYPE(None, *4 * [ctypes.c_uint], ctypes.c_void_p, ctypes.
 
 
 def scalars(value):
-    """What is left of an argument once None and the integer 1 are compiled in."""
+    """What is left of an argument once None, the integer 1 and device functions are compiled in."""
     if isinstance(value, tuple):
         return [scalar for item in value for scalar in scalars(item)]
-    if value is None or (type(value) is int and value == 1):
+    if value is None or isinstance(value, triton.JITFunction) or (type(value) is int and value == 1):
         return []
     return [value.data_ptr() if torch.is_tensor(value) else value]
 

@@ -51,7 +51,7 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
     kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.tiling)
     with active_driver(driver):
         for margin, launch in enumerate(2 * launches):
-            arguments = {**launch.arguments, "margin": float(margin), "count": 4096 - 16 * margin}
+            arguments = {**launch.arguments, "n0": float(margin), "count": 4096 - 16 * margin}
             run_on_device(Launch(kernel, launches[0].plan, torch.device("cuda", 0), arguments))
     binaries = [binary for binary, *_ in driver.launched]
     assert binaries[4:] == binaries[:4]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import HINGE, each_op, has_matmul
 from tkernels.launcher.choose import plan, plan_on
 from tkernels.launcher.execute import launch_kernel, recording
-from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem
+from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem, Variant
 from tkernels.ops.mean.kernels import ROW_MEANS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
@@ -38,7 +38,7 @@ def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
 @pytest.mark.parametrize("gpu", [H100, Gpu("small", 20)])
 @pytest.mark.parametrize(("shape", "variant"), [((1, 2**26), "across"), ((2**23, 8), "across"), ((64, 2**20), "down")])
 def test_large_means_fill_the_gpu_whatever_their_shape(gpu, shape, variant):
-    row_tiles, splits = plan(ROW_MEANS, Problem(shape, torch.float32, variant), gpu).grid
+    row_tiles, splits = plan(ROW_MEANS, Problem(shape, torch.float32, Variant(variant)), gpu).grid
     assert row_tiles * splits >= 8 * gpu.multiprocessors
     assert splits <= 16 * gpu.multiprocessors
 

@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,19 +11,19 @@ import tkernels as tk
 from tests.cli.support import tkernels
 from tests.support import HINGE, plainest
 from tkernels.blocks import numerics
+from tkernels.frames.elementwise import kernels
 from tkernels.launcher import tables
 from tkernels.launcher.choose import override, plan, table_key
 from tkernels.launcher.execute import recording
 from tkernels.launcher.fingerprint import fingerprint
-from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import H100, Gpu, Problem
 from tkernels.launcher.tilings import config
 from tkernels.ops.catalog import OPS
-from tkernels.ops.hinge import kernels
+from tkernels.ops.hinge import formula
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
-PROBLEM = Problem((10**6,), torch.float32, "forward")
+PROBLEM = Problem((10**6,), torch.float32)
 META = Sampler(torch.float32, "meta")
 FILE = "nvidia-h100-80gb-hbm3.json"
 
@@ -55,7 +56,7 @@ def table(block, **changes):
         "fingerprint": HINGE.fingerprint,
         "triton": table_key(HINGE, PROBLEM).triton,
         "dtype": "float32",
-        "variant": "forward",
+        "variant": "",
         "bucket": [2**20],
         "config": {"BLOCK": block, "num_warps": 8, "num_ctas": 1, "num_stages": 1},
     }
@@ -164,10 +165,11 @@ def test_an_unusable_table_warns_once_and_is_left_alone(store, content, cause):
     assert path.read_bytes() == content
 
 
-def test_the_fingerprint_covers_the_device_functions_that_a_kernel_calls(monkeypatch):
-    assert Kernel(HINGE.function, HINGE.tiling).fingerprint == HINGE.fingerprint
-    monkeypatch.setattr(kernels, "at_least", triton.jit(numerics.divide.fn))
-    assert Kernel(HINGE.function, HINGE.tiling).fingerprint != HINGE.fingerprint
+@pytest.mark.parametrize(("module", "name"), [(kernels, "pack_slope"), (formula, "at_least")])
+def test_the_fingerprint_covers_the_device_functions_that_a_kernel_or_its_formula_calls(monkeypatch, module, name):
+    assert replace(HINGE).fingerprint == HINGE.fingerprint
+    monkeypatch.setattr(module, name, triton.jit(numerics.divide.fn))
+    assert replace(HINGE).fingerprint != HINGE.fingerprint
 
 
 SOURCE = """

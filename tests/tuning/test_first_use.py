@@ -103,7 +103,7 @@ def test_a_failure_while_tuning_warns_once_and_training_goes_on(timer, monkeypat
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setattr(timer, "device_us", out_of_memory)
-    with pytest.warns(UserWarning, match="could not tune hinge: OutOfMemoryError: no room") as caught:
+    with pytest.warns(UserWarning, match="could not tune hinge_loss: OutOfMemoryError: no room") as caught:
         loss(600), loss(601)
     assert (len(caught), planned(600).source) == (1, "heuristic")
 

@@ -17,7 +17,7 @@ def screen(target=SM_90):
 def test_each_key_is_one_task_however_many_jobs_reach_it():
     jobs = [Job("hinge_loss", "float labels", torch.float32, (size,)) for size in (10**6, 900_000)]
     assert [(task.key.kernel, task.key.variant, task.passes) for task in tasks.discover(jobs, FAKE_GPU)] == [
-        ("hinge_loss", "forward", "forward+backward"),
+        ("hinge_loss", "", "forward+backward"),
         ("finish_loss", "", "forward+backward"),
         ("from_byte_slopes", "", "forward+backward"),
         ("hinge_loss", "gradient", "fused"),

@@ -48,7 +48,7 @@ def neg_log_prob(logit, row_max, rest):
 
 @triton.jit
 def excess(powers, rest, target_sum, targets):
-    """(1 + rest) * (target_sum * softmax - targets). Where a maximum has all the target, the first difference is exactly 0."""
+    """(1 + rest) * (target_sum * softmax - targets). If a maximum has all the target, the first difference is 0."""
     return (powers * target_sum - targets) - targets * rest
 
 

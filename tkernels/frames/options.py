@@ -36,7 +36,7 @@ class Fields:
 
 
 def number_arguments(numbers: Sequence[Number | None]) -> tuple[dict[str, float], tuple[tuple[Tensor, ...], ...]]:
-    """The slots, and for each number its tensor if only the device knows it. `blocks.numerics.read_numbers` reads them."""
+    """The slots, and each number's tensor if only the device knows it, as `blocks.numerics.read_numbers` takes them."""
     slots = dict.fromkeys(SLOTS, 0.0)
     slots.update((slot, number) for slot, number in zip(SLOTS, numbers, strict=False) if type(number) is float)
     return slots, tuple([(number,) if isinstance(number, Tensor) else () for number in numbers])

@@ -121,7 +121,7 @@ def finite_number(name: str, value: object, expected: str = "a number") -> float
 
 
 def as_number(value: T, input: Tensor) -> T | Tensor:
-    """`value`, or a tensor of it if torch.compile has seen it change. As a float, each value would need its own graph."""
+    """`value`, or a tensor of it if torch.compile has seen it change. As a float, each value would need a graph."""
     if not torch.compiler.is_compiling() or value is None or isinstance(value, Tensor):
         return value
     if torch.fx.experimental.symbolic_shapes.has_static_value(value):

@@ -47,7 +47,7 @@ class Schema:
     def flatten(self, arguments: Sequence[Any]) -> list[Any]:
         pairs = zip(arguments, self._records, strict=True)
         leaves = [leaf for value, record in pairs for leaf in ([value] if record is None else value)]
-        flat = []
+        flat: list[Any] = []
         for leaf, is_number in zip(leaves, self._is_number, strict=True):
             flat += [leaf] if not is_number else [None, leaf] if isinstance(leaf, Tensor) else [leaf, None]
         return flat

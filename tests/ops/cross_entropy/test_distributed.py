@@ -168,12 +168,12 @@ def test_an_ignored_tokens_hidden_state_reaches_nothing(ranks, way):
 
 @pytest.mark.parametrize("way", BACKENDS)
 def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
-    census, shares = 4, 4
+    shard_info, stats = 4, 6
     for found in ranks:
-        assert found[way, "logits, mean"][1:] == ([], [census, shares * TOKENS])
-        assert found[way, "linear, kept"][1:] == ([TOKENS * HIDDEN], [census, shares * TOKENS])
+        assert found[way, "logits, mean"][1:] == ([], [shard_info, stats * TOKENS])
+        assert found[way, "linear, kept"][1:] == ([TOKENS * HIDDEN], [shard_info, stats * TOKENS])
         for name in ("linear, early", "linear, recomputed"):
-            assert found[way, name][1:] == ([TOKENS * HIDDEN], [census, shares * 4, shares * 4, shares * 2])
+            assert found[way, name][1:] == ([TOKENS * HIDDEN], [shard_info, stats * 4, stats * 4, stats * 2])
 
 
 @pytest.mark.parametrize("name", ["logits, none", "linear, recomputed"])

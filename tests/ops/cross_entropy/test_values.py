@@ -101,7 +101,9 @@ def test_logits_that_feed_two_losses_are_unchanged_and_their_gradients_add(backe
 def test_a_float16_mean_over_more_rows_than_float16_can_count(backend):
     def tall(kernel, problem, gpu):
         """The interpreter's time goes by programs."""
-        return config(4, ROWS=2048, COLUMNS=4) if kernel is tilings.ROWS else kernel.tiling.heuristic(problem, gpu)
+        return (
+            config(4, ROWS=2048, COLUMNS=4) if kernel.tiling is tilings.WHOLE_ROWS else None
+        )
 
     input = torch.zeros(70000, 4, dtype=torch.float16, device=backend.device)
     with choosing(tall):
@@ -268,13 +270,13 @@ def test_bad_options_are_named(options, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("turn", "split"),
-    [(turn, x is tilings.SHARES) for x in (tilings.ROWS, tilings.SHARES) for turn in range(len(x.tiling.space))],
+    [(turn, x is tilings.PARTS) for x in (tilings.WHOLE_ROWS, tilings.PARTS) for turn in range(len(x.space))],
 )
 def test_every_configuration_is_right_when_fused_in_place_and_when_split(kernels, turn, split, monkeypatch):
     def choose(kernel, problem, gpu):
         return kernel.tiling.space[turn % len(kernel.tiling.space)]
 
-    classes = max(5 * choose(tilings.ROWS, None, None).kwargs["COLUMNS"] // 2, 130) | 1
+    classes = max(5 * tilings.WHOLE_ROWS.space[turn % len(tilings.WHOLE_ROWS.space)].kwargs["COLUMNS"] // 2, 130) | 1
     input = 3 * normal(3, classes, device=kernels.device)
     others = {"target": kernels.tensor([0, -100, classes - 1]), "weight": input[0].exp(), **EVERY_OPTION}
     expected = exact({"input": input}, **others)

@@ -20,6 +20,8 @@ class Reads(NamedTuple):
     upstream: Any
     numbers: Any
     divisor: Any
+    # In a branch, Triton 3.6 forgets a stride of 1 unless a constant follows it.
+    end: None = None
 
 
 class Writes(NamedTuple):

@@ -29,7 +29,7 @@ class Expression(Passes):
         self._reference = reference
 
     def __call__(self, batch: Batch) -> Tensor:
-        input, target, weight, divisor, common, options = batch
+        input, target, weight, _, common, options = batch
         dtype = wide(input.dtype)
         logits = input.movedim(common.dim, -1).to(dtype)
         weight = logits.new_ones(batch.classes) if weight is None else weight.to(dtype)

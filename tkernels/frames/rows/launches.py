@@ -5,7 +5,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from tkernels.blocks.reduction import finish, partials_for
@@ -75,7 +74,9 @@ class Launches(Passes):
         matrix, grads, arguments = self._describe(batch, grad, upstream)
         direction, layout = _layout(batch, matrix, batch.has_two_divisors, self.saved_count)
         plan = plan_on(self.gradients, Problem(matrix.shape, grad.dtype, Variant(direction)), grad.device)
-        launch_kernel(self.gradients, plan, grad.device, **arguments, saved=saved, grads=grads, scale=scale, LAYOUT=layout)
+        launch_kernel(
+            self.gradients, plan, grad.device, **arguments, saved=saved, grads=grads, scale=scale, LAYOUT=layout
+        )
 
     def fused(
         self, batch: Batch, loss: Tensor, counted: Tensor | None, upstream: Tensor | None, scale: float, grad: Tensor
@@ -163,9 +164,8 @@ class Launches(Passes):
         numbers, on_device = number_arguments([common.logit_scale, common.softcap, *fields.numbers(options)])
         weights = None if weight is None else (weight, weight.stride(0), batch.classes)
         class_weights = weights if other or self._loss.reads_every_weight(options) else None
-        reads = Reads(
-            logits, other and second_matrix(other), labels, weights, class_weights, factors, common.ignore_index, on_device, pointer
-        )  # fmt: skip
+        other = other and second_matrix(other)
+        reads = Reads(logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer)
         walks = matrix.arguments
         shared = {
             "reads": reads,

@@ -24,7 +24,7 @@ def target_slopes(z: Tensor, weight: Tensor | None, options: Options) -> Tensor:
 
 
 def log_softmax(z: Tensor) -> Tensor:
-    """Torch's adds the other classes to the largest one's 1, which rounds away the loss and the slope of a confident row."""
+    """Torch's adds the other classes to the largest one's 1, which rounds away a confident row's loss and slope."""
     if z.numel() == 0:
         return z.log_softmax(-1)
     row_max, position = z.max(-1, keepdim=True)

@@ -185,11 +185,12 @@ def _spread(batch: Batch) -> Tensor | None:
     if batch.options.spread is None:
         return None
     weights = batch.logits.new_ones((), dtype=wide(batch.logits.dtype)) if batch.weight is None else batch.weight
-    return weights * batch.options.spread
+    spread: Tensor = weights * batch.options.spread
+    return spread
 
 
 def _soft_targets(batch: Batch, place: Place, spread: Tensor | None) -> Tensor:
-    targets = batch.target[place].to(wide(batch.logits.dtype)) * batch.options.on_target
+    targets: Tensor = batch.target[place].to(wide(batch.logits.dtype)) * batch.options.on_target
     if batch.weight is not None:
         targets *= batch.weight
     return targets if spread is None else targets.add_(spread)

@@ -84,8 +84,9 @@ def gradients(
     """From what the forward saved of each row. The columns may be one rank's slice of the classes."""
     matrix = with_few_classes(matrix, LAYOUT)
     rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), False, LAYOUT, ROWS), matrix[1]
-    start, numbers = saved + LAYOUT.saved_count * offsets(rows.row, matrix[0][1], matrix[2]), ()
-    for field in tl.static_range(LAYOUT.saved_count):
+    SAVED: tl.constexpr = LAYOUT.saved_count
+    start, numbers = saved + SAVED * offsets(rows.row, matrix[0][1], matrix[2]), ()
+    for field in tl.static_range(SAVED):
         numbers += (tl.load(start + field, rows.live),)
     factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)
 
@@ -108,6 +109,7 @@ def parts_of_rows(
 
     `partial_stats` is [parts, stats + 2, rows]. The last two are the label's logit and weight in one part, and else 0.
     """
+    matrix = with_few_classes(matrix, LAYOUT)
     rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), True, LAYOUT, ROWS)
     label, part = rows.label, tl.program_id(1).to(tl.int64)
     stats = stats_of_tiles(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)

@@ -1,4 +1,7 @@
-"""What the kernels and a formula pass around. What is absent is None, or () inside another record."""
+"""What the kernels and a formula pass around. What is absent is None, or () inside another record.
+
+A record of operands has an `end`: in a loop or a branch, Triton 3.6 forgets a stride of 1 unless a constant follows it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,10 +17,10 @@ class Formula(NamedTuple):
         of_tile: (tile, label, numbers, FLAGS) -> the stats of each class by itself. One may be a scalar for all.
         merge: (stats, others, FLAGS) -> the stats with those of [ROWS, any] others. It serves tiles, threads,
             programs and ranks alike.
-        finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term), saved.
+        finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term), saved. All stats but the first
+            are 0 for an ignored row, and NaN for a bad label.
         gradient: (tile, on_label, label_weight, saved, factors, numbers, FLAGS) -> the slopes in z, with each term's
-            times its factor. For an ignored row `saved` and the factors are 0, and the slopes must be. For a bad
-            label `saved` is NaN, and the slopes must be.
+            times its factor. They must be 0 for an ignored row, whose factors are 0, and NaN for a bad label.
     """
 
     empty: Any
@@ -54,7 +57,7 @@ class Label(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One program's rows: their positions, which exist, the offset of each one's first logit, and the call's numbers."""
+    """One program's rows: their positions, which exist, the offsets of their first logits, and the call's numbers."""
 
     row: Any
     live: Any
@@ -64,7 +67,7 @@ class Rows(NamedTuple):
 
 
 class Reads(NamedTuple):
-    """`weights` serves the labels, and `class_weights` the tiles. The last two hold the tensors that replace numbers."""
+    """`weights` serves the labels, and `class_weights` the tiles. The last two are tensors that replace numbers."""
 
     logits: Any
     other: Any
@@ -75,6 +78,7 @@ class Reads(NamedTuple):
     ignore_index: Any
     numbers: Any
     divisor: Any
+    end: None = None
 
 
 class Writes(NamedTuple):
@@ -83,6 +87,7 @@ class Writes(NamedTuple):
     partial_counts: Any
     saved: Any
     grads: Any
+    end: None = None
 
 
 class Layout(NamedTuple):

@@ -57,9 +57,6 @@ def stream_gradient(
 ):  # fmt: skip
     """Of a tile that is read for the last time."""
     source = place_to_read(matrix, rows, step, LAYOUT, COLUMNS)
-    tile, on_label = (
-        read_tile(reads, matrix, rows, source, LAYOUT, "evict_first"),
-        locate(source[1], rows.label.column, 1),
-    )
-    place = place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
+    tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
+    on_label, place = locate(source[1], rows.label.column, 1), place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
     store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)

@@ -15,10 +15,13 @@ def finish_rows(
     formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS: tl.constexpr, TWO_MEANS: tl.constexpr
 ):
     """Store the losses or their sums, and give what the gradient needs. Ignored rows give 0, and bad ones NaN."""
-    terms, saved = formula.finish(stats, label, numbers[2:], FLAGS)
     counts, otherwise = label.wanted & ~label.bad, tl.where(label.bad, float("nan"), 0.0)
+    # Masking the first, which is the row's maximum, would make a held tile compute its exponentials twice.
+    masked = stats[:1]
+    for field in tl.static_range(1, len(stats)):
+        masked += (tl.where(counts, stats[field], otherwise),)
+    terms, saved = formula.finish(masked, label, numbers[2:], FLAGS)
     weighted, unweighted = tl.where(counts, terms[0], otherwise), tl.where(counts, terms[1], 0.0)
-    saved = [tl.where(counts, value, otherwise) for value in saved]
     if writes.losses is not None:
         tl.store(writes.losses + slot, weighted + unweighted, live)
     elif TWO_MEANS:

@@ -1,26 +1,26 @@
 """Matching, with IoU tiles computed where they are needed and never stored.
 
 `find_best_anchors` gives each box its best anchor, `match_anchors` gives each anchor its box, and Paddle's rules
-end with `pair_greedily`. Up to SHARES programs share the anchors of an image in the first, so a box's best comes
-as a row of that many candidates, `peaks` and `favourites`. Its readers finish the reduction, which saves both a
+end with `pair_greedily`. Up to PARTS programs share the anchors of an image in the first, so a box's best comes
+as a row of that many candidates, `best_ious` and `best_anchors`. Its readers finish the reduction, which saves both a
 launch and the zeroing that atomics would need.
 """
 
 import triton
 import triton.language as tl
 
+from tkernels.blocks.boxes import load_boxes, pairwise_iou
 from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection import options
 from tkernels.ops.detection.kernels import tilings
-from tkernels.ops.detection.kernels.geometry import load_boxes, pairwise_iou
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
 SPOILED = tl.constexpr(options.SPOILED)
 PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
-SHARES = tl.constexpr(tilings.MOST_SHARES)
+PARTS = tl.constexpr(tilings.MOST_PARTS)
 
 
 @triton.jit
@@ -55,25 +55,25 @@ def first_best(values, indices, bound, AXIS: tl.constexpr):
 
 
 @triton.jit
-def search_anchors(box, anchors, taken, image, count, share, shares, EPSILON: tl.constexpr, ANCHORS: tl.constexpr):
-    """Each box's highest IoU and its lowest anchor with that, among a share of the anchors that are not `taken`."""
-    peak = tl.zeros((box[0].shape[0], ANCHORS), box[0].dtype)
-    favourite = tl.zeros(peak.shape, tl.int32) + 0 * count
-    for tile in range(share, count_tiles(count, ANCHORS), shares):
-        anchor, corners, _ = anchor_tile(anchors, image, tile, count, ANCHORS, peak.dtype)
+def search_anchors(box, anchors, taken, image, count, part, parts, EPSILON: tl.constexpr, ANCHORS: tl.constexpr):
+    """Each box's highest IoU and its lowest anchor with that, among a part of the anchors that are not `taken`."""
+    best_iou = tl.zeros((box[0].shape[0], ANCHORS), box[0].dtype)
+    best_anchor = tl.zeros(best_iou.shape, tl.int32) + 0 * count
+    for tile in range(part, count_tiles(count, ANCHORS), parts):
+        anchor, corners, _ = anchor_tile(anchors, image, tile, count, ANCHORS, best_iou.dtype)
         iou = pairwise_iou(box, corners, EPSILON)
-        better = iou > peak
+        better = iou > best_iou
         if taken is not None:
             better &= (tl.load(taken + image * count + anchor, anchor < count, other=1) == 0)[None, :]
-        peak, favourite = tl.where(better, iou, peak), tl.where(better, anchor[None, :], favourite)
-    return first_best(peak, favourite, count, 1)
+        best_iou, best_anchor = tl.where(better, iou, best_iou), tl.where(better, anchor[None, :], best_anchor)
+    return first_best(best_iou, best_anchor, count, 1)
 
 
 @triton.jit
-def read_favourites(peaks, favourites, row, live, shares, count):
-    share = tl.arange(0, SHARES)[None, :]
-    at, mask = row[:, None] * shares + share, live[:, None] & (share < shares)
-    return first_best(tl.load(peaks + at, mask, other=0.0), tl.load(favourites + at, mask, other=0), count, 1)
+def read_best(best_ious, best_anchors, row, live, parts, count):
+    part = tl.arange(0, PARTS)[None, :]
+    at, mask = row[:, None] * parts + part, live[:, None] & (part < parts)
+    return first_best(tl.load(best_ious + at, mask, other=0.0), tl.load(best_anchors + at, mask, other=0), count, 1)
 
 
 @triton.jit
@@ -81,8 +81,8 @@ def find_best_anchors(
     boxes,
     offsets,
     anchors,
-    peaks,
-    favourites,
+    best_ious,
+    best_anchors,
     images,
     rows,
     count,
@@ -90,16 +90,16 @@ def find_best_anchors(
     BOXES: tl.constexpr,
     ANCHORS: tl.constexpr,
 ):
-    """Grid: images, by shares of the anchors, by shares of the boxes."""
-    image, share, shares = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    """Grid: images, by parts of the anchors, by parts of the boxes."""
+    image, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     first, owned, _ = exclusive_span(offsets, image, images, rows)
     for tile in range(tl.program_id(2), count_tiles(owned, BOXES), tl.num_programs(2)):
         box = positions(tile, owned, BOXES)
         row, live = first + box, box < owned
-        corners, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], live, peaks.dtype.element_ty)
-        peak, favourite = search_anchors(corners, anchors, None, image, count, share, shares, EPSILON, ANCHORS)
-        tl.store(peaks + row * shares + share, peak, live)
-        tl.store(favourites + row * shares + share, favourite, live)
+        corners, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], live, best_ious.dtype.element_ty)
+        best_iou, best_anchor = search_anchors(corners, anchors, None, image, count, part, parts, EPSILON, ANCHORS)
+        tl.store(best_ious + row * parts + part, best_iou, live)
+        tl.store(best_anchors + row * parts + part, best_anchor, live)
 
 
 @triton.jit
@@ -107,14 +107,14 @@ def match_anchors(
     boxes,
     offsets,
     anchors,
-    peaks,
-    favourites,
+    best_ious,
+    best_anchors,
     matches,
     taken,
     images,
     rows,
     count,
-    shares,
+    parts,
     threshold: tl.float64,
     background_threshold: tl.float64,
     CLAIMS: tl.constexpr,
@@ -141,9 +141,9 @@ def match_anchors(
         top, top_box = first_best(iou, box[:, None], owned, 0)
         best, best_box = tl.maximum(best, top), tl.where(top > best, top_box, best_box)
         if CLAIMS is not None:
-            peak, favourite = read_favourites(peaks, favourites, first + box, box < owned, shares, count)
-            claims = iou == peak[:, None] if CLAIMS == "low_quality" else anchor[None, :] == favourite[:, None]
-            claimant = tl.maximum(claimant, tl.max(tl.where(claims, tl.where(peak > 0, box, -1)[:, None], -1), 0))
+            best_iou, best_anchor = read_best(best_ious, best_anchors, first + box, box < owned, parts, count)
+            claims = iou == best_iou[:, None] if CLAIMS == "low_quality" else anchor[None, :] == best_anchor[:, None]
+            claimant = tl.maximum(claimant, tl.max(tl.where(claims, tl.where(best_iou > 0, box, -1)[:, None], -1), 0))
 
     match = tl.where(best >= tl.full((), background_threshold, DTYPE), IGNORED, BACKGROUND)
     match = tl.where(best >= tl.full((), threshold, DTYPE), best_box, match)
@@ -156,20 +156,20 @@ def match_anchors(
 
 
 @triton.jit
-def best_pair(peaks, favourites, first, owned, shares, count, BOXES: tl.constexpr):
-    """The highest peak among an image's boxes, with its anchor and its box: the lowest of each, in that order."""
-    peak = tl.zeros((BOXES,), peaks.dtype.element_ty)
-    favourite = tl.zeros((BOXES,), favourites.dtype.element_ty)
+def best_pair(best_ious, best_anchors, first, owned, parts, count, BOXES: tl.constexpr):
+    """The highest IoU among an image's boxes, with its anchor and its box: the lowest of each, in that order."""
+    best_iou = tl.zeros((BOXES,), best_ious.dtype.element_ty)
+    best_anchor = tl.zeros((BOXES,), best_anchors.dtype.element_ty)
     owner = tl.zeros((BOXES,), tl.int32)
     for tile in range(count_tiles(owned, BOXES)):
         box = positions(tile, owned, BOXES)
-        iou = tl.load(peaks + (first + box) * shares, box < owned, other=0.0)
-        anchor = tl.load(favourites + (first + box) * shares, box < owned, other=0)
-        better = (iou > peak) | ((iou == peak) & (anchor < favourite))
-        peak, favourite = tl.where(better, iou, peak), tl.where(better, anchor, favourite)
+        iou = tl.load(best_ious + (first + box) * parts, box < owned, other=0.0)
+        anchor = tl.load(best_anchors + (first + box) * parts, box < owned, other=0)
+        better = (iou > best_iou) | ((iou == best_iou) & (anchor < best_anchor))
+        best_iou, best_anchor = tl.where(better, iou, best_iou), tl.where(better, anchor, best_anchor)
         owner = tl.where(better, box, owner)
-    top, top_anchor = first_best(peak, favourite, count, 0)
-    return top, top_anchor, tl.min(tl.where((peak == top) & (favourite == top_anchor), owner, owned))
+    top, top_anchor = first_best(best_iou, best_anchor, count, 0)
+    return top, top_anchor, tl.min(tl.where((best_iou == top) & (best_anchor == top_anchor), owner, owned))
 
 
 @triton.jit
@@ -177,34 +177,34 @@ def pair_greedily(
     boxes,
     offsets,
     anchors,
-    peaks,
-    favourites,
+    best_ious,
+    best_anchors,
     matches,
     taken,
     images,
     rows,
     count,
-    shares,
+    parts,
     EPSILON: tl.constexpr,
     BOXES: tl.constexpr,
     ANCHORS: tl.constexpr,
 ):
     """Pair boxes and anchors from the highest IoU down. One program has an image, as each step needs the last.
 
-    Losing its anchor can only lower a box's peak. So the box searches again only when its stale peak comes up.
+    Losing its anchor can only lower a box's best IoU. So it searches again only when its stale one comes up.
     """
-    DTYPE: tl.constexpr = peaks.dtype.element_ty
+    DTYPE: tl.constexpr = best_ious.dtype.element_ty
     image = tl.program_id(0).to(tl.int64)
     first, owned, _ = exclusive_span(offsets, image, images, rows)
     for tile in range(count_tiles(owned, BOXES)):
         each = positions(tile, owned, BOXES)
-        peak, favourite = read_favourites(peaks, favourites, first + each, each < owned, shares, count)
-        tl.store(peaks + (first + each) * shares, peak, each < owned)
-        tl.store(favourites + (first + each) * shares, favourite, each < owned)
+        best_iou, best_anchor = read_best(best_ious, best_anchors, first + each, each < owned, parts, count)
+        tl.store(best_ious + (first + each) * parts, best_iou, each < owned)
+        tl.store(best_anchors + (first + each) * parts, best_anchor, each < owned)
 
     # The threads talk through memory. Barriers keep any from reading a step ahead of the others, or behind.
     tl.debug_barrier()
-    iou, anchor, box = best_pair(peaks, favourites, first, owned, shares, count, BOXES)
+    iou, anchor, box = best_pair(best_ious, best_anchors, first, owned, parts, count, BOXES)
     while iou >= tl.full((), PADDLE_LEAST_IOU, DTYPE):
         is_free = tl.load(taken + image * count + anchor) == 0
         tl.debug_barrier()
@@ -212,14 +212,14 @@ def pair_greedily(
         if is_free:
             tl.store(matches + image * count + anchor, box)
             tl.store(taken + image * count + anchor, 1)
-            tl.store(peaks + row * shares, 0.0)
+            tl.store(best_ious + row * parts, 0.0)
         else:
             corners, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], row < rows, DTYPE)
-            next_peak, next_favourite = search_anchors(corners, anchors, taken, image, count, 0, 1, EPSILON, ANCHORS)
-            tl.store(peaks + row * shares, next_peak)
-            tl.store(favourites + row * shares, next_favourite)
+            next_iou, next_anchor = search_anchors(corners, anchors, taken, image, count, 0, 1, EPSILON, ANCHORS)
+            tl.store(best_ious + row * parts, next_iou)
+            tl.store(best_anchors + row * parts, next_anchor)
         tl.debug_barrier()
-        iou, anchor, box = best_pair(peaks, favourites, first, owned, shares, count, BOXES)
+        iou, anchor, box = best_pair(best_ious, best_anchors, first, owned, parts, count, BOXES)
 
 
 BEST_ANCHORS = Kernel(find_best_anchors, tilings.BOX_SEARCH)

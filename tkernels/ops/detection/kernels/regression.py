@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.boxes import load_boxes
 from tkernels.blocks.numerics import quotient
 from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.geometry import load_boxes
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_matches
 from tkernels.ops.detection.kernels.tilings import REGRESSION
 

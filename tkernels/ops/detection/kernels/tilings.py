@@ -1,4 +1,4 @@
-"""Schedules for the detection kernels. They are reasoned from the hardware, not tuned on it.
+"""Tilings for the detection kernels. They are reasoned from the hardware, not tuned on it.
 
 Every problem's shape starts with (images, anchors).
 """
@@ -12,7 +12,7 @@ from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.tilings import PROGRAMS_PER_MULTIPROCESSOR, config
 
-MOST_SHARES = 32
+MOST_PARTS = 32
 
 
 def _is_hungry(problem: Problem) -> bool:
@@ -43,8 +43,8 @@ def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     """Share out the anchors and then the boxes, until the GPU is full."""
     images, anchors, boxes = problem.shape
     wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, max(images, 1))
-    shares = clamp(ceil_div(anchors, config.kwargs["ANCHORS"]), 1, min(wanted, MOST_SHARES))
-    return images, shares, clamp(ceil_div(boxes, config.kwargs["BOXES"]), 1, ceil_div(wanted, shares))
+    parts = clamp(ceil_div(anchors, config.kwargs["ANCHORS"]), 1, min(wanted, MOST_PARTS))
+    return images, parts, clamp(ceil_div(boxes, config.kwargs["BOXES"]), 1, ceil_div(wanted, parts))
 
 
 def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:

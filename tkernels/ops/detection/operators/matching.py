@@ -9,7 +9,7 @@ from tkernels.host.operator import Operator, Outputs
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import operand
-from tkernels.launcher.plan import Problem, ceil_div
+from tkernels.launcher.plan import Problem, Variant, ceil_div
 from tkernels.ops.detection.kernels.matching import BEST_ANCHORS, MATCH_ANCHORS, PAIR_GREEDILY
 from tkernels.ops.detection.options import PADDLE_EPSILON, PADDLE_LEAST_IOU, PADDLE_RULES, MatchOptions
 
@@ -36,21 +36,21 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
         "enable_fp_fusion": False,
     }
 
-    peaks = favourites = shares = None
+    best_ious = best_anchors = parts = None
     if options.rule != "threshold":
         plan = plan_on(BEST_ANCHORS, problem, device)
-        shares = plan.grid[1]
-        peaks = boxes.new_empty((rows, shares), dtype=dtype)
-        favourites = torch.empty_like(peaks, dtype=torch.int32 if count < 2**31 else torch.int64)
-        launch_kernel(BEST_ANCHORS, plan, device, peaks=peaks, favourites=favourites, **common)
+        parts = plan.grid[1]
+        best_ious = boxes.new_empty((rows, parts), dtype=dtype)
+        best_anchors = torch.empty_like(best_ious, dtype=torch.int32 if count < 2**31 else torch.int64)
+        launch_kernel(BEST_ANCHORS, plan, device, best_ious=best_ious, best_anchors=best_anchors, **common)
 
     taken = torch.empty_like(matches, dtype=torch.int8) if paddle else None
-    common |= {"peaks": peaks, "favourites": favourites, "shares": shares, "matches": matches, "taken": taken}
+    common |= {"best_ious": best_ious, "best_anchors": best_anchors, "parts": parts, "matches": matches, "taken": taken}
     threshold, background_threshold = _thresholds(options)
     claims = None if paddle or options.rule == "threshold" else options.rule
     launch_kernel(
         MATCH_ANCHORS,
-        plan_on(MATCH_ANCHORS, problem._replace(variant=claims or ""), device),
+        plan_on(MATCH_ANCHORS, problem._replace(variant=Variant(formula=claims or "")), device),
         device,
         threshold=threshold,
         background_threshold=background_threshold,

@@ -54,7 +54,7 @@ def ssd_loss(
         hardness=hardness,
         positives=positives,
         mined=mined,
-        rests=mined_totals,
+        totals=mined_totals,
         count=count,
         parts=positives.shape[1],
         ratio=options.negative_ratio,

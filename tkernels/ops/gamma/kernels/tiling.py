@@ -1,4 +1,4 @@
-"""A schedule for kernels that are bound by arithmetic. It is reasoned from the hardware, not tuned on it."""
+"""A tiling for kernels that are bound by arithmetic. It is reasoned from the hardware, not tuned on it."""
 
 import torch
 import triton
@@ -14,12 +14,13 @@ def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
     ptxas spills a few registers if that fits one more block on a multiprocessor, so these choices keep each
     variant clear of such a threshold.
     """
+    formula, has_slope_in_a = problem.variant.formula, problem.variant.rich
     if problem.dtype == torch.float64:
-        return config(8, BLOCK=512 if problem.variant.rich and problem.variant.formula in ("value", "log") else 256)
+        return config(8, BLOCK=512 if has_slope_in_a and formula in ("value", "log") else 256)
     # 64-bit positions take the registers of the other two elements.
     if problem.shape[0] >= 2**31:
         return config(8, BLOCK=512)
-    return config(4, BLOCK=512) if problem.variant == "censored, slope in a" else config(8, BLOCK=1024)
+    return config(4, BLOCK=512) if has_slope_in_a and formula == "censored" else config(8, BLOCK=1024)
 
 
 # A small block skips more branches, and a single warp votes without a barrier. A large one has fewer partial sums.

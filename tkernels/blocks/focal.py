@@ -1,0 +1,55 @@
+"""The sigmoid focal loss of one logit."""
+
+import triton
+import triton.language as tl
+
+from tkernels.blocks.numerics import LOG2_E, at_least, flushed_exp, reciprocal
+
+
+@triton.jit
+def exp_to_zero(x):
+    """exp(x) for x up to 0, with the rounding of x log2(e) put back: the slope of an easy anchor would triple it."""
+    if x.dtype == tl.float64:
+        power = tl.exp(x)
+    else:
+        x = at_least(x, -128)
+        exponent = x * LOG2_E
+        power = tl.exp2(exponent)
+        power += power * tl.fma(exponent, -1 / LOG2_E, x)
+    return power
+
+
+@triton.jit
+def log1p_to_one(x):
+    """log(1 + x) for x from 0 to 1, as 2 atanh(s). With s at most 1/3, the series is shorter than a logarithm."""
+    TERMS: tl.constexpr = 17 if x.dtype == tl.float64 else 7
+    s = x * reciprocal(2 + x)
+    series = tl.full(x.shape, 2 / (2 * TERMS + 1), x.dtype)
+    for n in tl.static_range(TERMS - 1, 0, -1):
+        series = series * (s * s) + 2 / (2 * n + 1)
+    # 2s is x - xs, which leaves the rounding of s only in the smaller terms.
+    return x - s * (x - series * (s * s))
+
+
+@triton.jit
+def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
+    """The loss -a (1 - p)^gamma log p, and its slope, where p is the probability of the right answer.
+
+    p, 1 - p and their logarithms all come from exp(-|logit|), so none of them overflows or cancels. In the odds of
+    a wrong answer, the slope is a (1 - p)^gamma (1 - p - gamma p log p).
+    """
+    wrong = tl.where(is_target, -logit, logit)
+    odds = exp_to_zero(-tl.abs(logit))
+    likelier = reciprocal(1 + odds)
+    hit, miss = tl.where(wrong > 0, odds * likelier, likelier), tl.where(wrong > 0, likelier, odds * likelier)
+    tail = log1p_to_one(odds)
+    neg_log_prob = tl.maximum(wrong, 0.0) + tail
+    gamma = gamma.to(logit.dtype)
+    if SQUARE:
+        focus = miss * miss
+    else:
+        # The bound keeps 0 * inf out of gamma = 0.
+        focus = flushed_exp(gamma * (tl.maximum(tl.minimum(wrong, 0.0), -1e30) - tail))
+    weight = tl.where(is_target, alpha.to(logit.dtype), (1 - alpha).to(logit.dtype)) * focus
+    slope = weight * (miss + gamma * hit * neg_log_prob)
+    return weight * neg_log_prob, tl.where(is_target, -slope, slope)
