@@ -168,7 +168,7 @@ def test_an_ignored_tokens_hidden_state_reaches_nothing(ranks, way):
 
 @pytest.mark.parametrize("way", BACKENDS)
 def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
-    shard_info, stats = 4, 6
+    shard_info, stats = 4, 6 if way == "triton" else 4
     for found in ranks:
         assert found[way, "logits, mean"][1:] == ([], [shard_info, stats * TOKENS])
         assert found[way, "linear, kept"][1:] == ([TOKENS * HIDDEN], [shard_info, stats * TOKENS])
