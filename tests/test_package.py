@@ -72,7 +72,7 @@ def test_kernels_run_and_are_metered_with_triton_interpret_set():
         for op in OPS.values():
             assert_step_accurate(backend, op, backend.arguments(plainest(op), torch.bfloat16))
             assert backend.meter.bytes > 0
-        print(type(tk.ops.hinge.kernels.hinge).__name__)
+        print(type(tk.ops.hinge.formula.terms).__name__)
     """
     assert script(code, TRITON_INTERPRET="1") == "InterpretedFunction\n"
 

@@ -44,7 +44,7 @@ def test_large_means_fill_the_gpu_whatever_their_shape(gpu, shape, variant):
 
 
 def test_a_grid_past_the_limit_is_refused():
-    with pytest.raises(ValueError, match="hinge needs a grid of"):
+    with pytest.raises(ValueError, match="hinge_loss needs a grid of"):
         plan(HINGE, Problem((2**44,), torch.float32), H100)
 
 

@@ -5,6 +5,12 @@ import triton.language as tl
 
 from tkernels.blocks.numerics import LOG2_E, at_least, flushed_exp, reciprocal
 
+# log(1 + x) / x from 0 to 1, to 3.4e-8 of itself: the interpolant at nine Chebyshev nodes, from its highest power down.
+LOG1P_RATIO = tl.constexpr((
+    0.00512610212, -0.0290740646, 0.0775160866, -0.136022476, 0.190768807,
+    -0.24835399, 0.333181217, -0.49999445, 0.999999966,
+))  # fmt: skip
+
 
 @triton.jit
 def exp_to_zero(x):
@@ -53,3 +59,16 @@ def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
     weight = tl.where(is_target, alpha.to(logit.dtype), (1 - alpha).to(logit.dtype)) * focus
     slope = weight * (miss + gamma * hit * neg_log_prob)
     return weight * neg_log_prob, tl.where(is_target, -slope, slope)
+
+
+@triton.jit
+def background_terms(logit):
+    """`focal_terms` of a 16-bit logit whose right answer is no, for gamma = 2 and without its weight."""
+    odds = flushed_exp(-tl.abs(logit))
+    likelier = reciprocal(1 + odds)
+    miss = tl.where(logit > 0, likelier, odds * likelier)
+    ratio = tl.full(logit.shape, LOG1P_RATIO[0], logit.dtype)
+    for index in tl.static_range(1, 9):
+        ratio = tl.fma(ratio, odds, LOG1P_RATIO[index])
+    neg_log_prob, focus = tl.fma(odds, ratio, tl.maximum(logit, 0.0)), miss * miss
+    return focus * neg_log_prob, focus * tl.fma(tl.fma(miss, -2.0, 2.0), neg_log_prob, miss)

@@ -12,10 +12,15 @@ from tkernels.blocks.strided import offsets, positions
 
 
 @triton.jit
-def own_rows(rows, ROWS: tl.constexpr):
-    """This program's rows: their positions, which of them exist, and the offset of their first elements."""
-    row = positions(tl.program_id(0), rows[0], ROWS)
+def tile_rows(rows, tile, ROWS: tl.constexpr):
+    """The rows' positions, which of them exist, and the offset of their first elements."""
+    row = positions(tile, rows[0], ROWS)
     return row, row < rows[0], offsets(row, rows[1], rows[2])
+
+
+@triton.jit
+def own_rows(rows, ROWS: tl.constexpr):
+    return tile_rows(rows, tl.program_id(0), ROWS)
 
 
 @triton.jit

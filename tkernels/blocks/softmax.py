@@ -8,7 +8,7 @@ whose rounding would cost the probabilities a digit for each digit of the maximu
 import triton
 import triton.language as tl
 
-from tkernels.blocks.numerics import flushed_exp, log1p, quotient, reciprocal
+from tkernels.blocks.numerics import LOG2_E, flushed_exp, log1p, quotient, reciprocal
 
 
 @triton.jit
@@ -67,9 +67,24 @@ def soft_capped(z, cap):
         rest = square * below
         above, below = tl.fma(above, 2.0 * level - 1, rest), above
     small = square < 0.5
-    inverse = reciprocal(tl.where(small, above, flushed_exp(2 * tl.abs(x)) + 1))
+    # Lifted so, float32's reciprocal is 0 from |x| = 18.4. That leaves no slope where even float64's tanh is 1.
+    LIFT: tl.constexpr = 2048.0
+    inverse = reciprocal(tl.where(small, above, tl.fma(flushed_exp(2 * tl.abs(x)), LIFT, LIFT)))
     base = tl.where(small, z, tl.where(z < 0, -cap, cap))
-    correction = tl.where(small, rest, 2.0) * inverse
+    correction = tl.where(small, rest, 2 * LIFT) * inverse
     # 1 - tanh^2 would be all rounding error near the cap, where the correction is 1 - |tanh| itself.
     tanh = tl.fma(x, -correction, x)
     return tl.fma(base, -correction, base), tl.where(small, 1 - tanh * tanh, correction * (2 - correction))
+
+
+@triton.jit
+def roughly_capped(logit, scale, cap):
+    """`soft_capped` of logit * scale in a third of the instructions, for 16-bit logits.
+
+    The value is off by up to cap * 2^-20, which is far under their own rounding. With e = exp(2x) and r = 1 / (1 + e),
+    tanh(x) = 1 - 2r, and its slope 4 e r^2 keeps its relative accuracy at both ends.
+    """
+    four_e = tl.exp2(tl.fma(logit, quotient(scale * (2 * LOG2_E), cap), 2.0))
+    r = reciprocal(tl.fma(four_e, 0.25, 1.0))
+    # Where r is 0, e may be infinite.
+    return tl.fma(r, -2 * cap, cap), tl.minimum(four_e, 2.0**70) * r * r

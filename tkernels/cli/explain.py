@@ -41,7 +41,7 @@ def explain(
         rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
     typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu.name}\n")
     if op.schedule:
-        typer.echo(f"{op.schedule(arguments)}\n")
+        typer.echo(f"{op.schedule(arguments, op.differentiable)}\n")
         rows = [{**dict(row), "times": times} for row, times in Counter(tuple(row.items()) for row in rows).items()]
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo(f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move.")

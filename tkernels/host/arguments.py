@@ -87,16 +87,17 @@ def same_shape(shape: Sequence[int], other: Sequence[int]) -> bool:
     return True
 
 
-def _is_one(size: int) -> bool:
+def surely(condition: bool) -> bool:
+    """False where torch.compile cannot tell, because a size depends on the data."""
     if torch.compiler.is_compiling():
-        return torch.fx.experimental.symbolic_shapes.guard_or_false(size == 1)
-    return size == 1
+        return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
+    return condition
 
 
 def require_broadcast(name: str, value: Tensor, shape: Sequence[int], whose: str) -> None:
     fits = value.ndim <= len(shape)
     for size, wanted in zip(reversed(value.shape), reversed(shape), strict=False):
-        fits = fits and (_is_one(size) or same_shape([size], [wanted]))
+        fits = fits and (surely(size == 1) or same_shape([size], [wanted]))
     if not fits:
         raise ValueError(f"{name} must broadcast to {whose} shape {list(shape)}; got {list(value.shape)}")
 

@@ -62,7 +62,7 @@ def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.C
         is_small = math.prod(tiling.grid(problem, heuristic, gpu)) <= 1
         for source, found, entry in tables.nearest_first(key, gpu, other_rows=not is_small):
             # Only the search space is known to be correct, so an entry outside it is stale.
-            for config in tiling.space:
+            for config in tiling.candidates(problem):
                 if config.all_kwargs() == entry.get("config"):
                     return config, source, found.difference_from(key)
     return heuristic, "heuristic", ""

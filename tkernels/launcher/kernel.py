@@ -17,12 +17,17 @@ from tkernels.launcher.plan import Gpu, Grid, Plan, Problem
 class Tiling:
     """A search space, the choice to make in it when nothing is tuned, and the grid that a choice needs.
 
-    Every configuration in `space` must be correct for every problem.
+    Every configuration in `space` must be correct for every problem. `unproven` gives further ones for a problem, whose
+    programs wait for each other. Only a sweep tries those, since it alone survives a hang.
     """
 
     space: Sequence[triton.Config]
     heuristic: Callable[[Problem, Gpu], triton.Config]
     grid: Callable[[Problem, triton.Config, Gpu], Grid]
+    unproven: Callable[[Problem], Sequence[triton.Config]] = lambda problem: ()
+
+    def candidates(self, problem: Problem) -> list[triton.Config]:
+        return [*self.space, *self.unproven(problem)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -107,7 +107,8 @@ class Op:
         peers: Other implementations to time, each as a function that imports and returns it.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
-        schedule: For an op that runs its kernels between matrix products: its plan for these arguments, in words.
+        schedule: For an op that runs its kernels between matrix products: its plan in words, for these arguments and
+            the names of those that are trained.
     """
 
     function: Callable[..., Any]
@@ -128,7 +129,7 @@ class Op:
     traits: tuple[Literal["matmul", "per image", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
-    schedule: Callable[[Arguments], str] | None = None
+    schedule: Callable[[Arguments, Sequence[str]], str] | None = None
 
     @property
     def name(self) -> str:

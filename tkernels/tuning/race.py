@@ -23,16 +23,18 @@ class CandidateCrashError(RuntimeError):
     pass
 
 
-def line_up(launch: Launch, gpu: Gpu) -> Outcome:
-    """The heuristic's configuration, then the rest of the space from near to far."""
-    heuristic = launch.kernel.tiling.heuristic(launch.plan.problem, gpu).all_kwargs()
+def line_up(launch: Launch, gpu: Gpu, *, survives_a_hang: bool) -> Outcome:
+    """The heuristic's configuration, then any unproven ones, then the rest of the space from near to far."""
+    tiling, problem = launch.kernel.tiling, launch.plan.problem
+    heuristic = tiling.heuristic(problem, gpu).all_kwargs()
+    unproven = [config.all_kwargs() for config in tiling.unproven(problem) if survives_a_hang]
 
     def distance(config: Config) -> float:
         return sum(abs(math.log2((config.get(name) or 0.5) / (value or 0.5))) for name, value in heuristic.items())
 
-    others = [config.all_kwargs() for config in launch.kernel.tiling.space if config.all_kwargs() != heuristic]
-    candidates = [Candidate(config) for config in (heuristic, *sorted(others, key=distance))]
-    return Outcome(*table_key(launch.kernel, launch.plan.problem), candidates)
+    others = [config.all_kwargs() for config in tiling.space if config.all_kwargs() != heuristic]
+    candidates = [Candidate(config) for config in (heuristic, *unproven, *sorted(others, key=distance))]
+    return Outcome(*table_key(launch.kernel, problem), candidates)
 
 
 def race(

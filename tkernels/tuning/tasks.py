@@ -41,7 +41,7 @@ def discover(jobs: Sequence[Job], gpu: Gpu) -> dict[Task, Outcome]:
             for passes in passes_of(OPS[job.op]):
                 for index, call in enumerate(_sketched_calls(job, passes)):
                     for key, launch in trials.launches_by_key(call).items():
-                        found.setdefault(key, (Task(job, passes, index, key), line_up(launch, gpu)))
+                        found.setdefault(key, (Task(job, passes, index, key), line_up(launch, gpu, survives_a_hang=True)))
     return dict(found.values())
 
 

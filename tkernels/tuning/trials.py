@@ -25,7 +25,7 @@ def trying(key: Key, config: Config) -> AbstractContextManager[None]:
     """Use `config` for `key` alone: an operator may launch the same kernel again, on another problem."""
 
     def choose(kernel: Kernel, problem: Problem, gpu: Gpu) -> triton.Config | None:
-        space = kernel.tiling.space if table_key(kernel, problem) == key else ()
+        space = kernel.tiling.candidates(problem) if table_key(kernel, problem) == key else ()
         return next((option for option in space if option.all_kwargs() == config), None)
 
     return choosing(choose)

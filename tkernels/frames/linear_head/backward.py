@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head.planner import Wanted
-from tkernels.frames.linear_head.products import Gradients, Layer, ignored_rows, scale_rows
+from tkernels.frames.linear_head.products import Gradients, Layer, ignored_rows
 from tkernels.frames.linear_head.sums import empty_gradients, empty_sums, present, settle
 from tkernels.frames.rows.batch import Common
 from tkernels.host.operator import Operator, Outputs
@@ -30,13 +30,8 @@ def linear_head_from_slopes(
     narrow = input.dtype == torch.float16
     largest = torch.nn.functional.pad(factors.abs(), (0, 0, 0, 1), value=2.0**-100).amax(0, True) if narrow else None
     relative = factors if largest is None else factors / largest
-    scaled = scale_rows(input, relative, torch.empty_like(input)) if wanted.weight else input
-    # This copy can lose its ignored tokens in place.
-    if wanted.weight and (ignored := ignored_rows(target, common.ignore_index)) is not None:
-        scaled.masked_fill_(ignored, 0)
-    ones = relative.to(input.dtype).expand(len(input), 1).contiguous() if wanted.bias else None
     sums = empty_sums(layer, wanted, narrow, narrow, common.group, unless=grads)
-    Layer(scaled, linear_weight, None).pull_back(slopes, slice(0, None), sums, None, ones)
+    layer.pull_back(slopes, slice(0, None), sums, ignored_rows(target, common.ignore_index), relative)
     settle(sums, grads, factors, largest, common.group)
 
 
@@ -46,6 +41,7 @@ def linear_head_from_sums(
     weight_sum: Tensor | None,
     bias_sum: Tensor | None,
     factors: Tensor,
+    head_factor: Tensor,
     dtype: torch.dtype,
     common: Common,
 ) -> Outputs:
@@ -55,4 +51,4 @@ def linear_head_from_sums(
     # The ranks add up in place, and a second backward needs this rank's share again.
     if common.group is not None and input_sum is not None:
         sums = sums._replace(input=input_sum.clone())
-    settle(sums, grads, factors, factors, common.group)
+    settle(sums, grads, factors, head_factor, common.group)

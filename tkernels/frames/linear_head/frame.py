@@ -1,16 +1,15 @@
 """The schedules of `planner.py`, around the passes of a loss on rows, on either backend."""
 
-import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import planner, scaling
+from tkernels.frames.linear_head import planner, scaling, sliced
 from tkernels.frames.linear_head.backward import linear_head_from_slopes, linear_head_from_sums
 from tkernels.frames.linear_head.layer import parse_layer
-from tkernels.frames.linear_head.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, Plan, Wanted
+from tkernels.frames.linear_head.planner import EARLY, KEPT, LOSS_ONLY, RECOMPUTED, SLICED, Plan, Sizes, Wanted
 from tkernels.frames.linear_head.products import Gradients, Layer, ignored_rows
 from tkernels.frames.linear_head.sums import empty_gradients, empty_sums, present, settle, spread
 from tkernels.frames.rows.batch import Batch, Common, Settings, balanced, parse_settings
@@ -21,6 +20,18 @@ from tkernels.host.reduction import reduce
 from tkernels.launcher.layout import Number
 
 
+class OneSweep(NamedTuple):
+    """A kernel that reads a long row once, where the loss's own would read it twice.
+
+    Attributes:
+        applies: To these sizes, with these options.
+        launch: Takes a batch, its losses and its factors. It overwrites each row with its slopes over its factor.
+    """
+
+    applies: Callable[[Sizes, Any], bool]
+    launch: Callable[[Batch, Tensor, Tensor], None]
+
+
 class LinearHead:
     """row_loss(input @ linear_weight.T + linear_bias, target).
 
@@ -29,8 +40,8 @@ class LinearHead:
             float16 needs it to store slopes as large as they can be.
     """
 
-    def __init__(self, row_loss: RowLoss, slope_bound: scaling.SlopeBound) -> None:
-        self.row_loss, self._slope_bound = row_loss, slope_bound
+    def __init__(self, row_loss: RowLoss, slope_bound: scaling.SlopeBound, one_sweep: OneSweep | None = None) -> None:
+        self.row_loss, self._slope_bound, self._one_sweep = row_loss, slope_bound, one_sweep
         name, options = f"linear_{row_loss.name}", row_loss.options
         forward = Operator(self._forward, name, options=options)
         self._loss = Differentiable(forward, self._save, self._gradients, self._differentiable_gradients)
@@ -49,21 +60,32 @@ class LinearHead:
     ) -> Tensor:
         """`layer` is the input, the head's weight and its bias."""
         layer = parse_layer(*layer, target, weight)
-        input, (classes, hidden) = layer.input, layer.weight.shape
+        input, classes = layer.input, layer.weight.shape[0]
         if classes == 0:
             raise ValueError(f"linear_weight must have at least one class; got shape {list(layer.weight.shape)}")
         divisor, common = parse_settings(settings, input, 1)
         own = self.row_loss.fields.traceable(options(classes), input)
-        most_rows = planner.rows_within(memory_budget, hidden, classes, input.dtype.itemsize)
+        budget = planner.parse_budget(memory_budget, classes, input.dtype.itemsize)
         target = labels.checked_labels(target, classes, common.ignore_index)
         if divisor is None:
             (divisor,) = self._divisors(target, weight, classes, arguments.wide(input.dtype), common, own)
             if weight is not None and divisor.ndim:
                 weight, divisor = balanced(weight, divisor)
-        return self.run(layer, Batch(input, target, weight, divisor, common, own), weight, most_rows, skip_ignored)
+        return self.run(layer, Batch(input, target, weight, divisor, common, own), weight, budget, skip_ignored)
 
-    def run(self, layer: Layer, batch: Batch, heaviest: Tensor | None, most_rows: int, skip_ignored: bool) -> Tensor:
-        """For a batch that has its divisor, and whose logits go unused. No class weighs more than all of `heaviest`."""
+    def run(
+        self,
+        layer: Layer,
+        batch: Batch,
+        heaviest: Tensor | None,
+        budget: int | None,
+        skip_ignored: bool,
+        widest: int | None = None,
+    ) -> Tensor:
+        """For a batch that has its divisor, and whose logits go unused.
+
+        No class weighs more than all of `heaviest`, and no rank has more classes than `widest`.
+        """
         _, target, weight, divisor, common, options = batch
         input, flat, used = layer.input.reshape(target.numel(), layer.weight.shape[1]), target.reshape(-1), None
         skips = arguments.flag("skip_ignored", skip_ignored) and not torch.compiler.is_compiling() and not flat.is_meta
@@ -72,7 +94,10 @@ class LinearHead:
             input, flat = input.index_select(0, used), flat.long()[used]
 
         wanted = Wanted(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in layer])
-        plan = Plan(planner.choose(flat.shape[0], most_rows, common.reduction, wanted), operator.index(most_rows))
+        sizes = Sizes(flat.shape[0], layer.weight.shape[1], widest or layer.weight.shape[0], input.dtype)
+        plan = planner.choose(sizes, budget, common.reduction, wanted, self.row_loss.can_merge(common), widest is not None)
+        if self._one_sweep and common.kernels and common.group is None and plan.schedule in (KEPT, EARLY):
+            plan = Plan(plan.schedule, plan.most_rows, plan.slice_bytes, self._one_sweep.applies(sizes, options))
         lifted = input.dtype == torch.float16 and plan.schedule in (KEPT, EARLY)
         gain = scaling.float16_gain(input, heaviest, common, options, self._slope_bound) if lifted else None
         loss = self._loss(input, layer.weight, layer.bias, flat, weight, divisor, gain, plan, wanted, common, options)
@@ -111,26 +136,33 @@ class LinearHead:
         held: list[Tensor] = []
         if schedule == KEPT:
             held = [layer.empty_logits(tokens)]
-        elif schedule == RECOMPUTED:
+        elif schedule in (SLICED, RECOMPUTED):
             held = [losses.new_empty((tokens, self.row_loss.saved_count(common)))]
         elif schedule == EARLY:
             sums = empty_sums(layer, wanted, gain is not None, True, common.group)
             held = present(sums)
-        yield [loss, *held]
+        factors = losses.new_empty((tokens, 1)) if plan.one_sweep else None
+        yield [loss, *held] if factors is None else [loss, *held, factors]
 
-        passes, chunks = self.row_loss.passes(common), planner.chunks(tokens, plan.most_rows)
-        workspace = held[0] if schedule == KEPT else layer.empty_logits(chunks[0].stop)
+        passes = self.row_loss.passes(common)
         per_token = divisor if gain is None else 1.0, common._replace(reduction="none"), options
+        if schedule == SLICED:
+            sliced.forward(passes, layer, Batch(input, target, weight, *per_token), plan, losses, held[0])
+            return
+        chunks = [slice(0, tokens)] if schedule == KEPT else planner.chunks(tokens, plan.most_rows)
+        workspace = held[0] if schedule == KEPT else layer.empty_logits(chunks[0].stop)
         ignored = ignored_rows(target, common.ignore_index) if schedule == EARLY and wanted.weight else None
         for rows in chunks:
             logits = layer.logits(rows, workspace)
             batch = Batch(logits, target[rows], weight, *per_token)
             if schedule in (LOSS_ONLY, RECOMPUTED):
                 passes.forward(batch, losses[rows], held[0][rows] if held else None, None)
+            elif self._one_sweep and factors is not None:
+                self._one_sweep.launch(batch, losses[rows], factors[rows])
             else:
                 passes.fused(batch, losses[rows], None, gain, 1.0, logits)
             if schedule == EARLY:
-                layer.pull_back(logits, rows, sums, ignored)
+                layer.pull_back(logits, rows, sums, ignored, None if factors is None else factors[rows])
         if loss is not losses:
             loss.copy_(reduce(losses, common.reduction, divisor))
 
@@ -152,14 +184,18 @@ class LinearHead:
         grads = empty_gradients(layer, wanted, (input.dtype,) * 3)
         yield present(grads)
 
+        passes, saved = self.row_loss.passes(common), saved.contiguous()
+        if plan.schedule == SLICED:
+            sliced.backward(passes, layer, Batch(input, target, weight, 1.0, common, options), plan, saved, upstream, grads)
+            return
         chunks = planner.chunks(len(input), plan.most_rows)
         sums = empty_sums(layer, wanted, False, True, common.group, unless=grads)
-        workspace, saved = layer.empty_logits(chunks[0].stop), saved.contiguous()
+        workspace = layer.empty_logits(chunks[0].stop)
         ignored = ignored_rows(target, common.ignore_index) if wanted.weight else None
         for rows in chunks:
             logits = layer.logits(rows, workspace)
             batch = Batch(logits, target[rows], weight, 1.0, common, options)
-            self.row_loss.passes(common).backward(batch, saved[rows], upstream[rows], 1.0, logits)
+            passes.backward(batch, saved[rows], upstream[rows], 1.0, logits)
             layer.pull_back(logits, rows, sums, ignored)
         settle(sums, grads, None, None, common.group)
 
@@ -174,14 +210,16 @@ class LinearHead:
     def _gradients(self, upstream: Tensor, saved: Sequence[Any], state: Any) -> Gradients:
         layer, (target, weight, divisor, gain, *held) = saved[:3], saved[3:]
         plan, wanted, common, options, dtype = state
-        if plan.schedule == RECOMPUTED:
+        if plan.schedule in (SLICED, RECOMPUTED):
             return spread(
                 self._recomputed(*layer, target, weight, *held, upstream, plan, wanted, common, options), wanted
             )
-        factors = scaling.remaining(upstream, gain, divisor)
+        factors = remaining = scaling.remaining(upstream, gain, divisor)
+        if plan.one_sweep:
+            factors = remaining * held.pop()
         if plan.schedule == KEPT:
             return spread(linear_head_from_slopes(*layer, target, *held, factors, wanted, common), wanted)
-        return spread(linear_head_from_sums(*spread(held, wanted), factors, dtype, common), wanted)
+        return spread(linear_head_from_sums(*spread(held, wanted), factors, remaining, dtype, common), wanted)
 
     def _differentiable_gradients(self, upstream: Tensor, saved: Sequence[Any], state: Any) -> Gradients | None:
         """A graph of the gradients has to hold all the logits."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import padded
+from tkernels.frames.linear_head.planner import Sizes, padded
 
 CPU_BLOCK = 512
 
@@ -21,6 +21,13 @@ class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.input.shape[0], self.weight.shape[1], self.weight.shape[0], self.input.dtype)
+
+    def sliced(self, classes: slice) -> "Layer":
+        return Layer(self.input, self.weight[classes], None if self.bias is None else self.bias[classes])
+
     def empty_logits(self, rows: int) -> Tensor:
         classes = self.weight.shape[0]
         return self.input.new_empty_strided((rows, classes), (padded(classes), 1))
@@ -32,18 +39,29 @@ class Layer(NamedTuple):
         return torch.addmm(self.bias, input, self.weight.T, out=workspace[: len(input)])
 
     def pull_back(
-        self, slopes: Tensor, rows: slice, into: Gradients, ignored: Tensor | None, ones: Tensor | None = None
+        self,
+        slopes: Tensor,
+        rows: slice,
+        into: Gradients,
+        ignored: Tensor | None,
+        factors: Tensor | None = None,
+        adds_to_input: bool = False,
     ) -> None:
-        """Add a chunk's share to each gradient. The bias is the weight of one more input, `ones`."""
+        """Add a chunk's share to each gradient. The head's take the tokens' `factors`, and the input's does not."""
         if into.input is not None:
-            _add_product(into.input[rows], slopes, self.weight, first=True)
+            _add_product(into.input[rows], slopes, self.weight, first=not adds_to_input)
+        input = self.input[rows]
         if into.weight is not None:
+            if factors is not None:
+                input = scale_rows(input, factors, torch.empty_like(input))
             # An ignored token's slopes are 0, but 0 times a NaN in its hidden state would reach the whole head.
-            input = self.input[rows] if ignored is None else torch.where(ignored[rows], 0, self.input[rows])
+            if ignored is not None:
+                input = torch.where(ignored[rows], 0, input) if factors is None else input.masked_fill_(ignored[rows], 0)
             _add_product(into.weight, slopes.T, input, first=rows.start == 0)
         if into.bias is not None:
-            ones = slopes.new_ones((len(slopes), 1)) if ones is None else ones
-            _add_product(into.bias[:, None], slopes.T, ones, first=rows.start == 0)
+            # The bias is the weight of one more input.
+            ones = input.new_ones((len(input), 1)) if factors is None else factors.to(input.dtype).expand(len(input), 1)
+            _add_product(into.bias[:, None], slopes.T, ones.contiguous(), first=rows.start == 0)
 
 
 def ignored_rows(target: Tensor, ignore_index: int | None) -> Tensor | None:

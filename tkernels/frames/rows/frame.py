@@ -2,7 +2,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from tkernels.host.fused import split_grad_output
 from tkernels.host.operator import Differentiable, Operator, Outputs, Saved, needs_dispatcher
 from tkernels.host.reduction import parse_normalizer, reduce
 from tkernels.launcher.layout import Number
+
+if TYPE_CHECKING:
+    from tkernels.frames.rows.launches import Launches
 
 # Gives a loss's options for a number of classes, which is a tensor if ranks had to add it up.
 OptionsFor = Callable[[int | Tensor], Any]
@@ -44,12 +47,14 @@ class RowLoss:
         options: A NamedTuple. Up to three fields of type Number may change at every step.
         reference: Takes z [..., classes], the target, the class weights and the options, and gives the two terms of
             each row. The second may be None. Labels are safe to index with.
-        formula: A module with the device functions of `kernels.records.Formula`. It is imported at the first launch.
-        stats: How many numbers the formula needs of some classes of a row.
+        formula: A module with the device functions of `kernels.records.Formula`, and STATS, the count of their stats.
+            It is imported at the first launch.
         saved: How many numbers of a row its gradient needs.
         has_unweighted_term: Whether it has one, with these options.
         reads_every_weight: Whether it needs the weights of all classes, and not only the label's.
         is_lean: Whether registers can hold a row of 64 kB for its gradient, so that the fused form reads it once.
+        bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
+            to cap * 2^-20, and is not -inf outside a tile's mask.
         target_slopes: For a loss that takes probabilities in place of labels: its slopes in them, from z, the class
             weights and the options.
         torch_passes: Passes for the reference backend that are quicker than the expression, or that can be sharded.
@@ -60,11 +65,11 @@ class RowLoss:
     reference: Reference
     formula: str
     _: KW_ONLY
-    stats: int
     saved: int
     has_unweighted_term: Callable[[Any], bool] = _never
     reads_every_weight: Callable[[Any], bool] = _never
     is_lean: Callable[[Any], bool] = _never
+    bounded_formula: str | None = None
     target_slopes: Callable[[Tensor, Tensor | None, Any], Tensor] | None = None
     torch_passes: Passes | None = None
 
@@ -77,13 +82,16 @@ class RowLoss:
         self._fused_operator = Operator(self._forward_and_backward, f"{name}_fused", options=options)
 
     @functools.cached_property
-    def launches(self) -> Passes:
+    def launches(self) -> "Launches":
         from tkernels.frames.rows.launches import Launches
 
         return Launches(self)
 
     def passes(self, common: Common) -> Passes:
         return self.launches if common.kernels else self.torch_passes or self.expression
+
+    def can_merge(self, common: Common) -> bool:
+        return common.kernels or (self.torch_passes is not None and self.torch_passes.can_merge)
 
     def saved_count(self, common: Common) -> int:
         return self.saved if common.kernels else self.passes(common).saved_count

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,23 +20,37 @@ from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import with_formula
 from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, operand, scalar
-from tkernels.launcher.plan import Plan, Problem, Variant, gpu_for
+from tkernels.launcher.plan import Plan, Problem, Variant, ceil_div, gpu_for
 
 if TYPE_CHECKING:
     from tkernels.frames.rows.frame import RowLoss
 
+# exp(60), summed over any vocabulary, is within float32.
+MOST_BOUNDED_CAP = 60
+
+
+class Described(NamedTuple):
+    """A batch as the kernels see it. `grads` is where its gradient goes, and `arguments` are those that all share."""
+
+    matrix: Matrix
+    variant: Variant
+    layout: Layout
+    stats: int
+    grads: Any
+    arguments: dict[str, Any]
+
 
 class Launches(Passes):
-    """The frame's kernels with one loss's formula."""
+    """The frame's kernels with one loss's formulas."""
 
     def __init__(self, loss: "RowLoss") -> None:
-        module = importlib.import_module(loss.formula)
         self._loss, self.saved_count = loss, loss.saved
-        self._formula = formula = Formula._make(getattr(module, name) for name in Formula._fields)
-        self.rows = with_formula(entry.whole_rows, tilings.WHOLE_ROWS, f"{loss.name}_rows", formula)
-        self.gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", formula)
-        self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", formula)
-        self.merge = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", formula)
+        self._general, self._bounded = _load(loss.formula), _load(loss.bounded_formula or loss.formula)
+        functions = self._general[0] + self._bounded[0]
+        self.rows = with_formula(entry.whole_rows, tilings.WHOLE_ROWS, f"{loss.name}_rows", functions)
+        self.gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", functions)
+        self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
+        self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
 
     def count(
         self, labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
@@ -64,90 +78,81 @@ class Launches(Passes):
             finish(partials, counted, 1.0)
 
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
-        matrix, _, arguments = self._describe(batch)
-        if _is_split(batch, matrix):
-            self._merge_parts(batch, self._partial_stats(batch, matrix, arguments), arguments, loss, saved, counted)
-        else:
-            self._whole_rows(batch, matrix, None, arguments | {"scale": 1.0}, loss, saved, counted)
+        described, group = self.describe(batch), batch.common.group
+        if not _is_split(batch, described.matrix):
+            return self._whole_rows(batch, described, 1.0, loss, saved, counted)
+        stats = self.partial_stats(batch)
+        self.merge(batch, stats if group is None else sharding.gather(stats, group), loss, saved, counted)
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
-        matrix, grads, arguments = self._describe(batch, grad, upstream)
-        direction, layout = _layout(batch, matrix, batch.has_two_divisors, self.saved_count)
-        plan = plan_on(self.gradients, Problem(matrix.shape, grad.dtype, Variant(direction)), grad.device)
-        launch_kernel(
-            self.gradients, plan, grad.device, **arguments, saved=saved, grads=grads, scale=scale, LAYOUT=layout
-        )
+        matrix, variant, layout, _, grads, arguments = self.describe(batch, grad, upstream)
+        plan = plan_on(self.gradients, Problem(matrix.shape, grad.dtype, variant), grad.device)
+        arguments |= {"saved": saved, "grads": grads, "scale": scale}
+        launch_kernel(self.gradients, plan, grad.device, **arguments, LAYOUT=layout)
 
     def fused(
         self, batch: Batch, loss: Tensor, counted: Tensor | None, upstream: Tensor | None, scale: float, grad: Tensor
     ) -> None:
         divided = batch if counted is None else batch._replace(divisor=counted)
-        matrix, grads, arguments = self._describe(divided, grad, upstream)
-        if _is_split(batch, matrix):
+        described = self.describe(divided, grad, upstream)
+        if _is_split(batch, described.matrix):
             return super().fused(batch, loss, counted, upstream, scale, grad)
         if counted is not None:
             self.count(batch.target, batch.weight, batch.classes, batch.common.ignore_index, counted)
-        recounted = counted if divided.has_two_divisors else None
-        self._whole_rows(divided, matrix, grads, arguments | {"scale": scale}, loss, None, recounted)
+        self._whole_rows(divided, described, scale, loss, None, counted if divided.has_two_divisors else None)
+
+    def partial_stats(self, batch: Batch) -> Tensor:
+        logits, (matrix, variant, layout, fields, _, arguments) = batch.logits, self.describe(batch)
+        # Ranks must send equally many parts, whatever their class counts, so each sends one.
+        variant = variant._replace(direction=matrix.direction, unsplit=batch.common.group is not None)
+        problem = Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant)
+        plan = plan_on(self.parts, problem, logits.device)
+        stats = logits.new_empty((plan.grid[1], fields + 2, *batch.rows), dtype=wide(logits.dtype))
+        del arguments["divisor"]
+        launch_kernel(self.parts, plan, logits.device, **arguments, partial_stats=stats, LAYOUT=layout._replace(few=0))
+        return stats
+
+    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+        walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
+        plan = plan_on(self.merges, Problem((walk.total, len(stats)), stats.dtype), stats.device)
+        writes, arguments = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None), self.describe(batch)[-1]
+        reads = arguments["reads"]._replace(logits=stats, other=None, labels=labels, weights=None, class_weights=None)
+        arguments |= {"reads": reads, "matrix": (walk.total, walk.sizes, len(stats), batch.good_labels)}
+        constants = {"TWO_MEANS": _are_two(counted), "PARTS": plan.problem.bucket[1]}
+        launch_kernel(self.merges, plan, stats.device, **arguments, writes=writes, **constants)
+        _finish(batch, writes, loss, counted)
 
     def _whole_rows(
-        self,
-        batch: Batch,
-        matrix: Matrix,
-        grads: Any,
-        arguments: dict[str, Any],
-        loss: Tensor,
-        saved: Tensor | None,
-        counted: Tensor | None,
+        self, batch: Batch, seen: Described, scale: float, loss: Tensor, saved: Tensor | None, counted: Tensor | None
     ) -> None:
-        logits, (direction, layout) = batch.logits, _layout(batch, matrix, _are_two(counted), self.saved_count)
-        lean = self._loss.is_lean(batch.options) and batch.common.softcap is None and batch.labels is not None
-        variant = Variant(direction, gradient=grads is not None, rich=bool(grads and (not lean or len(grads) > 1)))
+        logits, (matrix, variant, layout, fields, grads, arguments) = batch.logits, seen
+        if grads is not None:
+            lean = self._is_lean(batch) and layout.form != "capped" and len(grads) == 1
+            variant = variant._replace(gradient=True, rich=not lean)
         plan = plan_on(self.rows, Problem(matrix.shape, logits.dtype, variant), logits.device)
-        writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads)
-        layout = layout._replace(one_tile=batch.classes <= plan.keywords["COLUMNS"])
-        launch_kernel(self.rows, plan, logits.device, **arguments, writes=writes, LAYOUT=layout)
+        columns = plan.keywords["COLUMNS"]
+        if "LAG" in plan.keywords:
+            losses = loss if batch.common.reduction == "none" else loss.new_empty(batch.rows)
+            stats = loss.new_empty((ceil_div(batch.classes, columns), fields + 2, *batch.rows))
+            writes = Writes(losses, None, None, None, grads, stats, logits.new_zeros(losses.numel() + 1, dtype=torch.int32))
+            layout = layout._replace(most_classes=plan.problem.bucket[1])
+        else:
+            writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads)
+            layout = layout._replace(one_tile=batch.classes <= columns, two_means=_are_two(counted))
+        launch_kernel(self.rows, plan, logits.device, **arguments, writes=writes, scale=scale, LAYOUT=layout, LAG=0)
         _finish(batch, writes, loss, counted)
 
-    def _partial_stats(self, batch: Batch, matrix: Matrix, arguments: dict[str, Any]) -> Tensor:
-        logits, group = batch.logits, batch.common.group
-        # Ranks must send equally many parts, whatever their class counts, so each sends one.
-        variant = Variant(matrix.direction, unsplit=group is not None)
-        problem = Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant)
-        plan, layout = plan_on(self.parts, problem, logits.device), _layout(batch, matrix, False, 0)[1]
-        stats = logits.new_empty((plan.grid[1], self._loss.stats + 2, *batch.rows), dtype=wide(logits.dtype))
-        given = {name: value for name, value in arguments.items() if name != "divisor"}
-        launch_kernel(self.parts, plan, logits.device, **given, partial_stats=stats, LAYOUT=layout._replace(few=0))
-        return stats if group is None else sharding.gather(stats, group)
+    def _is_lean(self, batch: Batch) -> bool:
+        return self._loss.is_lean(batch.options) and batch.labels is not None
 
-    def _merge_parts(
-        self,
-        batch: Batch,
-        stats: Tensor,
-        arguments: dict[str, Any],
-        loss: Tensor,
-        saved: Tensor | None,
-        counted: Tensor | None,
-    ) -> None:
-        walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
-        plan = plan_on(self.merge, Problem((walk.total, len(stats)), stats.dtype), stats.device)
-        writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None)
-        reads = arguments["reads"]._replace(logits=stats, other=None, labels=labels, weights=None, class_weights=None)
-        launch_kernel(
-            self.merge,
-            plan,
-            stats.device,
-            **arguments | {"reads": reads, "matrix": (walk.total, walk.sizes, len(stats), batch.good_labels)},
-            writes=writes,
-            TWO_MEANS=_are_two(counted),
-            PARTS=plan.problem.bucket[1],
-        )
-        _finish(batch, writes, loss, counted)
+    def _form(self, batch: Batch) -> str:
+        cap = batch.common.softcap
+        if cap is None:
+            return "scaled" if batch.common.is_scaled else "raw"
+        is_low = isinstance(cap, float) and cap <= MOST_BOUNDED_CAP and batch.logits.itemsize == 2
+        return "bounded" if is_low and self._loss.bounded_formula and self._is_lean(batch) else "capped"
 
-    def _describe(
-        self, batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None
-    ) -> tuple[Matrix, Any, dict[str, Any]]:
-        """The matrix, where its gradient goes, and the arguments that the kernels share."""
+    def describe(self, batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None) -> Described:
         logits, _, weight, divisor, common, options = batch
         matrix, (labels, factors, slots, other, grads) = as_matrix(
             logits, (common.dim,), batch.labels, upstream, _contiguous(batch.rows), batch.probabilities, grad
@@ -160,38 +165,38 @@ class Launches(Passes):
             return (tensor,) if same else (tensor, tensor.stride(common.dim), *(strides or [0]))
 
         assert slots is not None
-        fields, (number, pointer) = self._loss.fields, scalar(divisor)
+        fields, (number, pointer), form = self._loss.fields, scalar(divisor), self._form(batch)
+        formula, stats = self._bounded if form == "bounded" else self._general
         numbers, on_device = number_arguments([common.logit_scale, common.softcap, *fields.numbers(options)])
         weights = None if weight is None else (weight, weight.stride(0), batch.classes)
         class_weights = weights if other or self._loss.reads_every_weight(options) else None
-        other = other and second_matrix(other)
-        reads = Reads(logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer)
-        walks = matrix.arguments
-        shared = {
-            "reads": reads,
+        other, walks = other and second_matrix(other), matrix.arguments
+        arguments = {
+            "reads": Reads(logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer),
             "matrix": (walks["rows"], walks["columns"], slots[1:] or (0,)),
-            "formula": self._formula,
+            "formula": formula,
             **numbers,
             "divisor": number,
             "FLAGS": fields.flags(options),
         }
-        return matrix, grads and second_matrix(grads), shared
+        # A thread takes a whole row if that is short and not whole vectors.
+        vectors = matrix.direction == "across" and matrix.vector * logits.itemsize == VECTOR_BYTES
+        few = batch.classes if batch.classes <= tilings.most_few(logits.dtype) and not vectors else 0
+        # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
+        vector = 1 if matrix.direction == "down" else matrix.vector
+        variant = Variant("few" if few else matrix.direction, form if form == "bounded" else "")
+        layout = Layout(form, vector, matrix.access, few, batch.has_two_divisors, self.saved_count)
+        return Described(matrix, variant, layout, stats, grads and second_matrix(grads), arguments)
+
+
+def _load(name: str) -> tuple[Formula, int]:
+    module = importlib.import_module(name)
+    return Formula._make(getattr(module, field) for field in Formula._fields), module.STATS
 
 
 def _is_split(batch: Batch, matrix: Matrix) -> bool:
     gpu = gpu_for(batch.logits.device)
     return batch.common.group is not None or tilings.should_split(matrix.shape, matrix.direction, gpu)
-
-
-def _layout(batch: Batch, matrix: Matrix, two_means: bool, saved_count: int) -> tuple[str, Layout]:
-    """With a plan's direction. A thread takes a whole row if that is short and not whole vectors."""
-    common, direction = batch.common, matrix.direction
-    vectors = direction == "across" and matrix.vector * batch.logits.itemsize == VECTOR_BYTES
-    few = batch.classes if batch.classes <= tilings.most_few(batch.logits.dtype) and not vectors else 0
-    form = "capped" if common.softcap is not None else "scaled" if common.is_scaled else "raw"
-    # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
-    vector = 1 if direction == "down" else matrix.vector
-    return "few" if few else direction, Layout(form, vector, matrix.access, few, False, two_means, saved_count)
 
 
 @functools.lru_cache(maxsize=256)
@@ -214,6 +219,8 @@ def _loss_outputs(batch: Batch, plan: Plan, loss: Tensor, counted: Tensor | None
 def _finish(batch: Batch, writes: Writes, loss: Tensor, counted: Tensor | None) -> None:
     if _are_two(counted):
         _finish_two_means(writes.partials, writes.partial_counts, loss, counted)
+    elif writes.arrived is not None:
+        finish(writes.losses, loss, batch.divisor)
     else:
         finish(writes.partials, loss, batch.divisor, writes.partial_counts, counted)
 

@@ -16,6 +16,7 @@ class Passes(ABC):
     """
 
     saved_count = 0
+    can_merge = False
 
     @abstractmethod
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None: ...
@@ -30,6 +31,14 @@ class Passes(ABC):
         saved = loss.new_empty((*batch.rows, self.saved_count))
         self.forward(batch, loss, saved, counted)
         self.backward(batch if counted is None else batch._replace(divisor=counted), saved, upstream, scale, grad)
+
+    def partial_stats(self, batch: Batch) -> Tensor:
+        """[parts, fields, *rows], by kernels, or by torch if it `can_merge`. A label outside these classes is someone else's."""
+        raise NotImplementedError
+
+    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+        """`forward`, from the partial stats of all the classes. It takes only the shape and type of the logits."""
+        raise NotImplementedError
 
     def count(
         self, labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor

@@ -11,11 +11,11 @@ CROSS_ENTROPY = RowLoss(
     Options,
     reference.terms,
     "tkernels.ops.cross_entropy.formula",
-    stats=4,
     saved=3,
     has_unweighted_term=lambda options: options.z_loss is not None,
     reads_every_weight=lambda options: options.spread is not None,
     is_lean=lambda options: options.z_loss is None and options.spread is None,
+    bounded_formula="tkernels.ops.cross_entropy.bounded_formula",
     target_slopes=reference.target_slopes,
     torch_passes=TorchPasses(),
 )

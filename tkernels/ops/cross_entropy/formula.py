@@ -17,6 +17,8 @@ from tkernels.blocks.numerics import log1p, quotient
 from tkernels.blocks.softmax import absorb, excess, exp_below, no_logits
 from tkernels.frames.rows.kernels.records import where_label
 
+STATS = 4
+
 
 @triton.jit
 def add_gap(gap_sum, target, gap):

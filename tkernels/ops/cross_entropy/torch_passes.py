@@ -38,32 +38,31 @@ class Labels(NamedTuple):
 
 class TorchPasses(Passes):
     saved_count = 3
+    can_merge = True
 
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
         if counted is not None:
             self.count(batch.target, batch.weight, batch.classes, batch.common.ignore_index, counted)
             batch = batch._replace(divisor=counted)
-        batch, common, options = _plain(batch), batch.common, batch.options
+        batch, common = _plain(batch), batch.common
         losses = loss if common.reduction == "none" else loss.new_empty(batch.rows)
         for place, part in _parts(batch):
             labels = _read_labels(part)
             stats = _row_stats(part, labels)
             if common.group is not None:
                 stats = _merge(sharding.gather(stats[None], common.group))
-            row_max, rest, target_sum, gap_sum = stats.unbind()
-            if labels is not None:
-                target_sum.masked_fill_(labels.bad, math.nan)
-            log_sum = rest.log1p()
-            found = gap_sum.addcmul_(target_sum, log_sum)
-            if options.z_loss is not None:
-                found += options.z_loss * (row_max + log_sum).square()
-            if labels is not None:
-                _keep_only(found, labels.counts | labels.bad)
-            losses[place] = found[..., 0]
-            if saved is not None:
-                torch.cat([row_max, rest, target_sum], -1, out=saved[place])
+            _finish(part, labels, stats, losses[place], None if saved is None else saved[place])
         if losses is not loss:
             loss.copy_(reduce(losses, common.reduction, batch.divisor))
+
+    def partial_stats(self, batch: Batch) -> Tensor:
+        batch = _plain(batch)
+        return _row_stats(batch, _read_labels(batch))[None]
+
+    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+        """Only a linear head calls this, for the loss of each row."""
+        batch = _plain(batch)
+        _finish(batch, _read_labels(batch), _merge(stats), loss, saved)
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
         batch, common, grad = _plain(batch), batch.common, grad.movedim(batch.common.dim, -1)
@@ -108,12 +107,25 @@ def _row_stats(batch: Batch, labels: Labels | None) -> Tensor:
 
 
 def _merge(partial_stats: Tensor) -> Tensor:
-    """The stats of whole rows, from those of the ranks."""
+    """The stats of whole rows, from those of their parts."""
     maxima, rests, targets, gap_sums = partial_stats.unbind(1)
     row_max = maxima.amax(0)
     powers = (maxima - row_max).exp()
     rest = (powers * rests + powers.frac()).sum(0) + (powers.floor().sum(0) - 1)
     return torch.stack([row_max, rest, targets.sum(0), (gap_sums + weigh(targets, row_max - maxima)).sum(0)])
+
+
+def _finish(batch: Batch, labels: Labels | None, stats: Tensor, losses: Tensor, saved: Tensor | None) -> None:
+    row_max, rest, target_sum, gap_sum = stats.unbind()
+    if labels is not None:
+        target_sum.masked_fill_(labels.bad, math.nan)
+    log_sum = rest.log1p()
+    found = gap_sum.addcmul_(target_sum, log_sum)
+    if batch.options.z_loss is not None:
+        found += batch.options.z_loss * (row_max + log_sum).square()
+    losses.copy_((found if labels is None else _keep_only(found, labels.counts | labels.bad))[..., 0])
+    if saved is not None:
+        torch.cat([row_max, rest, target_sum], -1, out=saved)
 
 
 def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: Tensor, grad: Tensor) -> None:

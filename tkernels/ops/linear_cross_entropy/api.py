@@ -1,20 +1,37 @@
+import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import LinearHead
+from tkernels.frames.linear_head import LinearHead, OneSweep
+from tkernels.frames.linear_head.planner import Sizes
 from tkernels.frames.rows import Settings
+from tkernels.frames.rows.batch import Batch
+from tkernels.host import arguments
 from tkernels.launcher.layout import Number
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
 from tkernels.ops.cross_entropy.options import Options, options_for
 
 # No class count has a larger logarithm.
 MOST_LOG_CLASSES = 44
+# Registers hold a bfloat16 row up to this long, so it is read once anyway.
+MOST_HELD_CLASSES = 32768
 
 
 def _slope_bound(heaviest: Tensor, largest_z: Number, options: Options) -> Tensor:
     return heaviest if options.z_loss is None else heaviest + 2 * options.z_loss * (largest_z + MOST_LOG_CLASSES)
 
 
-HEAD = LinearHead(CROSS_ENTROPY, _slope_bound)
+def _sweeps_once(sizes: Sizes, options: Options) -> bool:
+    is_long = sizes.dtype == torch.bfloat16 and arguments.surely(sizes.classes > MOST_HELD_CLASSES)
+    return is_long and CROSS_ENTROPY.is_lean(options)
+
+
+def _sweep_once(batch: Batch, losses: Tensor, factors: Tensor) -> None:
+    from tkernels.ops.linear_cross_entropy import one_sweep
+
+    one_sweep.launch(batch, losses, factors)
+
+
+HEAD = LinearHead(CROSS_ENTROPY, _slope_bound, OneSweep(_sweeps_once, _sweep_once))
 
 
 def linear_cross_entropy(
@@ -43,8 +60,8 @@ def linear_cross_entropy(
         linear_weight: The head's weight, [classes, hidden]. It may be tied to an embedding, or frozen.
         target: Integer labels, [...].
         linear_bias: The head's bias, [classes].
-        memory_budget: The most bytes of logits to hold at once. By default, those of 2 * hidden tokens, but of at
-            least 2048 and at most 8192, which keeps the products efficient.
+        memory_budget: The most bytes of logits to hold at once. By default, those of 2048 to 8192 tokens, which keeps
+            the products efficient, or all of them where that lowers the peak or narrowly saves a product.
         skip_ignored: Leave ignored tokens out of the products, at the price of waiting for the device once.
             It has no effect under torch.compile.
 

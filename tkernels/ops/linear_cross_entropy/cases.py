@@ -1,11 +1,12 @@
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head import planner
+from tkernels.frames.linear_head.products import Layer
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
 from tkernels.ops.cross_entropy import cases as unfused
@@ -78,12 +79,12 @@ def _every_option(draw: Sampler, shape: Shape) -> Arguments:
     return {**arguments, "linear_bias": draw.normal(shape[2:])}
 
 
-def _schedule(arguments: Arguments) -> str:
-    (tokens, hidden), classes = arguments["input"].shape, len(arguments["linear_weight"])
-    itemsize = arguments["input"].itemsize
-    most_rows = planner.rows_within(arguments.get("memory_budget"), hidden, classes, itemsize)
-    wanted = planner.Wanted(input=True, weight=True, bias=False)
-    return planner.describe(tokens, classes, itemsize, most_rows, arguments.get("reduction", "mean"), wanted)
+def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
+    sizes = Layer(arguments["input"], arguments["linear_weight"], None).sizes
+    budget = planner.parse_budget(arguments.get("memory_budget"), sizes.classes, sizes.dtype.itemsize)
+    wanted = planner.Wanted("input" in trained, "linear_weight" in trained, bias=False)
+    plan = planner.choose(sizes, budget, arguments.get("reduction", "mean"), wanted, can_slice=True, is_sharded=False)
+    return planner.describe(sizes, plan, wanted)
 
 
 def _floor_bytes(arguments: Arguments) -> int:

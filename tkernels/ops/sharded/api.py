@@ -80,10 +80,10 @@ def linear_cross_entropy(
             wait once to learn that width, and breaks a compiled graph there.
     """
     layer = parse_layer(input, linear_weight, linear_bias, target, weight)
-    classes, hidden = linear_weight.shape
+    classes = linear_weight.shape[0]
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = options_for(label_smoothing, z_loss, input, target)
     batch, info = exchange_shard_info(input, target, weight, Shard(class_offset, classes, 1, group), settings, options)
     widest = classes if memory_budget is None else int(info.classes.max())
-    most_rows = planner.rows_within(memory_budget, hidden, widest, layer.input.dtype.itemsize)
-    return HEAD.run(layer, batch, None if weight is None else info.heaviest, most_rows, skip_ignored)
+    budget = planner.parse_budget(memory_budget, widest, layer.input.dtype.itemsize)
+    return HEAD.run(layer, batch, None if weight is None else info.heaviest, budget, skip_ignored, widest)

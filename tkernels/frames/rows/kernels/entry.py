@@ -6,10 +6,13 @@ import triton.language as tl
 from tkernels.blocks.matrix import ends_tile, peel
 from tkernels.blocks.numerics import read_numbers
 from tkernels.blocks.strided import count_tiles, offsets, positions
+from tkernels.frames.rows.kernels.parts import merged_parts, store_part
 from tkernels.frames.rows.kernels.records import Label
-from tkernels.frames.rows.kernels.sweep import stats_of_tiles, store_gradient, stream_gradient, with_tile
+from tkernels.frames.rows.kernels.sweep import ends_gradient, stats_of_tiles, store_gradient, stream_gradient, with_tile
 from tkernels.frames.rows.kernels.tiles import (
+    everywhere,
     locate,
+    place_of_labels,
     place_to_read,
     place_to_write,
     read_factors,
@@ -19,6 +22,7 @@ from tkernels.frames.rows.kernels.tiles import (
     with_few_classes,
 )
 from tkernels.frames.rows.kernels.totals import finish_rows
+from tkernels.frames.rows.kernels.trailing import trail
 
 
 @triton.jit
@@ -26,17 +30,29 @@ def whole_rows(
     formula, reads, writes, matrix,
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
     scale: tl.float64, divisor: tl.float64,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAG: tl.constexpr,
+):  # fmt: skip
+    """The loss of whole rows and, with `writes.grads`, their gradient, which may overwrite the logits."""
+    matrix, slots = with_few_classes(matrix, LAYOUT), (n0, n1, n2, n3, n4)
+    if LAG:
+        trail(formula, reads, writes, matrix, slots, scale, divisor, FLAGS, LAYOUT, COLUMNS, LAG)
+    else:
+        sweep_twice(formula, reads, writes, matrix, slots, scale, divisor, FLAGS, LAYOUT, ROWS, COLUMNS)
+
+
+@triton.jit
+def sweep_twice(
+    formula, reads, writes, matrix, slots, scale, divisor,
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The loss of whole rows and, with `writes.grads`, their gradient, which may overwrite the logits.
+    """The sweep for the loss runs down to tile 0, and that for the gradient back up from it.
 
-    The sweep for the loss runs down to tile 0, and that for the gradient back up from it. So tile 0 stays in
-    registers, a row of one tile is read once, and the other tiles come back in the order that suits the L2 cache.
+    So tile 0 stays in registers, a row of one tile is read once, and the other tiles come back in the order that suits
+    the L2 cache.
     """
     HOLDS: tl.constexpr = LAYOUT.one_tile or writes.grads is not None
     PEELED: tl.constexpr = LAYOUT.access == "peeled"
-    matrix = with_few_classes(matrix, LAYOUT)
-    rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), True, LAYOUT, ROWS), matrix[1]
+    rows, columns = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS), matrix[1]
     label = rows.label
     if LAYOUT.one_tile:
         stats = formula.empty(ROWS, label.logit.dtype)
@@ -83,20 +99,26 @@ def gradients(
 ):  # fmt: skip
     """From what the forward saved of each row. The columns may be one rank's slice of the classes."""
     matrix = with_few_classes(matrix, LAYOUT)
-    rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), False, LAYOUT, ROWS), matrix[1]
+    rows, columns = read_rows(reads, matrix, (n0, n1, n2, n3, n4), tl.program_id(0), False, LAYOUT, ROWS), matrix[1]
     SAVED: tl.constexpr = LAYOUT.saved_count
     start, numbers = saved + SAVED * offsets(rows.row, matrix[0][1], matrix[2]), ()
     for field in tl.static_range(SAVED):
         numbers += (tl.load(start + field, rows.live),)
     factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)
 
+    # Under a cap, instructions bound the loop. Putting the label right afterwards saves it two for each logit.
+    LATER: tl.constexpr = LAYOUT.form == "bounded" and ROWS == 1 and not LAYOUT.few
+    if LATER:
+        at_label = place_of_labels(matrix, rows, LAYOUT, COLUMNS)
+        label = read_tile(reads, matrix, rows, at_label, LAYOUT, "")
+        tl.debug_barrier()
     for step in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
-        stream_gradient(formula, reads, grads, matrix, rows, step, numbers, factors, FLAGS, LAYOUT, COLUMNS)
+        stream_gradient(formula, reads, grads, matrix, rows, step, numbers, factors, FLAGS, LAYOUT, COLUMNS, not LATER)
+    if LATER:
+        tl.debug_barrier()
+        store_gradient(formula, grads, matrix, rows, label, everywhere(True, label), at_label, numbers, factors, FLAGS)
     if LAYOUT.access == "peeled":
-        at_ends = ends_tile(rows.first, rows.label.wanted, columns, LAYOUT.vector)
-        ends = read_tile(reads, matrix, rows, at_ends, LAYOUT, "evict_first")
-        on_end, end = locate(at_ends[1], rows.label.column, 1), ends_tile(rows.first, rows.live, columns, LAYOUT.vector)
-        store_gradient(formula, grads, matrix, rows, ends, on_end, end, numbers, factors, FLAGS)
+        ends_gradient(formula, reads, grads, matrix, rows, numbers, factors, FLAGS, LAYOUT)
 
 
 @triton.jit
@@ -105,23 +127,15 @@ def parts_of_rows(
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The stats of part of each row, when other programs or other GPUs have the rest.
-
-    `partial_stats` is [parts, stats + 2, rows]. The last two are the label's logit and weight in one part, and else 0.
-    """
+    """The stats of part of each row, when other programs, launches or GPUs have the rest."""
     matrix = with_few_classes(matrix, LAYOUT)
-    rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), True, LAYOUT, ROWS)
-    label, part = rows.label, tl.program_id(1).to(tl.int64)
+    rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), tl.program_id(0), True, LAYOUT, ROWS)
     stats = stats_of_tiles(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)
     if LAYOUT.access == "peeled":
-        at_ends = ends_tile(rows.first, label.wanted, matrix[1], LAYOUT.vector)
+        at_ends = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
         stats = with_tile(formula, stats, read_tile(reads, matrix, rows, at_ends, LAYOUT, ""), rows, FLAGS)
-
-    mine = (part == 0) & (label.column >= 0)
-    fields = stats + (tl.where(mine, label.logit, 0.0), tl.where(mine, label.weight, 0.0))
-    start = partial_stats + offsets(rows.row, matrix[0][1], matrix[2])
-    for field in tl.static_range(len(fields)):
-        tl.store(start + (len(fields) * part + field) * matrix[0][0], fields[field], rows.live)
+    slot = offsets(rows.row, matrix[0][1], matrix[2])
+    store_part(partial_stats, stats, rows.label, slot, rows.live, tl.program_id(1), matrix[0][0])
 
 
 @triton.jit
@@ -135,18 +149,9 @@ def merge_parts(
     DTYPE: tl.constexpr = reads.logits.dtype.element_ty
     count, sizes, parts, classes = matrix
     row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
-    live, part = row < count, tl.arange(0, PARTS).to(tl.int64)[None, :]
-    empty, mask = formula.empty(row.shape[0], DTYPE), live[:, None] & (part < parts)
-    STATS: tl.constexpr = len(empty)
-    start, others = reads.logits + row[:, None] + (STATS + 2) * part * count, ()
-    for field in tl.static_range(STATS):
-        others += (tl.load(start + field * count, mask, other=empty[field][:, None]),)
-    logit = tl.sum(tl.load(start + STATS * count, mask, other=0.0), 1)
-    weight = tl.sum(tl.load(start + (STATS + 1) * count, mask, other=0.0), 1)
-
+    live, slot = row < count, row.to(tl.int64)
+    stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, FLAGS, PARTS)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
-    label, numbers = Label(known.column, logit, weight, known.wanted, known.bad), (n0, n1, n2, n3, n4)
-    finish_rows(
-        formula, reads, writes, formula.merge(empty, others, FLAGS), label, read_numbers(numbers, reads.numbers, DTYPE),
-        row.to(tl.int64), live, divisor, FLAGS, TWO_MEANS,
-    )  # fmt: skip
+    label = Label(known.column, logit, weight, known.wanted, known.bad)
+    numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, DTYPE)
+    finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, TWO_MEANS)

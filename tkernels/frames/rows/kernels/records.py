@@ -39,6 +39,7 @@ class Tile(NamedTuple):
     z: Any
     other: Any
     weights: Any
+    column: Any
     mask: Any
     cap_slope: Any
 
@@ -82,31 +83,37 @@ class Reads(NamedTuple):
 
 
 class Writes(NamedTuple):
+    """`trailing.py` alone uses the last two."""
+
     losses: Any
     partials: Any
     partial_counts: Any
     saved: Any
     grads: Any
+    partial_stats: Any = None
+    arrived: Any = None
     end: None = None
 
 
 class Layout(NamedTuple):
     """
     Attributes:
-        form: Whether the logits are "raw", "scaled" or "capped".
+        form: Whether the logits are "raw", "scaled", "capped", or capped for a "bounded" formula.
         vector, access: As `blocks.matrix` takes them.
         few: The class count if a thread reads a row of its own, and else 0. A row's label and logarithm then cost one
             thread, not many.
         two_means: Whether the unweighted term has a divisor and partial sums of its own, after the others.
+        most_classes: For `trailing.py`, a power of two that bounds the class count.
     """
 
     form: str
     vector: int
     access: str
     few: int
-    one_tile: bool
     two_means: bool
     saved_count: int
+    one_tile: bool = False
+    most_classes: int = 0
 
 
 @triton.jit

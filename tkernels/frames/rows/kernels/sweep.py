@@ -7,8 +7,9 @@ keeps the stats of the logits that it loads. They meet once, after the last tile
 import triton
 import triton.language as tl
 
+from tkernels.blocks.matrix import ends_tile
 from tkernels.blocks.strided import count_tiles
-from tkernels.frames.rows.kernels.tiles import addresses_in, locate, place_to_read, place_to_write, read_tile
+from tkernels.frames.rows.kernels.tiles import addresses_in, everywhere, locate, place_to_read, place_to_write, read_tile
 
 # Logits of a tile in one thread's stats. In a softmax, each new maximum costs one more exponential.
 PER_THREAD = tl.constexpr(16)
@@ -53,10 +54,20 @@ def store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, f
 @triton.jit
 def stream_gradient(
     formula, reads, grads, matrix, rows, step, saved, factors,
-    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, FINDS_LABEL: tl.constexpr = True,
 ):  # fmt: skip
     """Of a tile that is read for the last time."""
     source = place_to_read(matrix, rows, step, LAYOUT, COLUMNS)
     tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
-    on_label, place = locate(source[1], rows.label.column, 1), place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
+    on_label = locate(source[1], rows.label.column, 1) if FINDS_LABEL else everywhere(False, tile)
+    place = place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
+    store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)
+
+
+@triton.jit
+def ends_gradient(formula, reads, grads, matrix, rows, saved, factors, FLAGS: tl.constexpr, LAYOUT: tl.constexpr):
+    """The same for the ragged ends of peeled rows."""
+    source = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
+    tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
+    on_label, place = locate(source[1], rows.label.column, 1), ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector)
     store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.labels import read_labels
-from tkernels.blocks.matrix import body_tile, own_rows
+from tkernels.blocks.matrix import body_tile, peel, tile_rows
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
 from tkernels.blocks.reduction import averaged
-from tkernels.blocks.softmax import soft_capped
+from tkernels.blocks.softmax import roughly_capped, soft_capped
 from tkernels.blocks.strided import offsets, times
 from tkernels.frames.rows.kernels.records import Label, Rows, Tile
 
@@ -39,11 +39,11 @@ def read_label(reads, row, sizes, live, classes, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def read_rows(reads, matrix, slots, GATHER: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
+def read_rows(reads, matrix, slots, row_tile, GATHER: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
     """One GATHER of a label's logit is cheaper than a comparison for every logit."""
     DTYPE: tl.constexpr = wide_scalar(0, reads.logits).dtype
     numbers = read_numbers(slots, reads.numbers, DTYPE)
-    row, live, first = own_rows(matrix[0], ROWS)
+    row, live, first = tile_rows(matrix[0], row_tile, ROWS)
     label = read_label(reads, row, matrix[0][1], live, matrix[1][0], DTYPE)
     if GATHER:
         addresses = reads.logits + first + label.column * matrix[1][2][0]
@@ -58,6 +58,9 @@ def read_logits(addresses, mask, numbers, LAYOUT: tl.constexpr, EVICT: tl.conste
     cap_slope = tl.full((), 1, numbers[0].dtype)
     if LAYOUT.form == "raw":
         z = widen(tl.load(addresses, mask, other=float("-inf"), eviction_policy=EVICT))
+    elif LAYOUT.form == "bounded":
+        logit = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT))
+        z, cap_slope = roughly_capped(logit, numbers[0], numbers[1])
     else:
         z = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)) * numbers[0]
         if LAYOUT.form == "capped":
@@ -98,7 +101,7 @@ def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.conste
     if reads.class_weights is not None:
         pointer, stride, classes = reads.class_weights
         weights = tl.load(pointer + column.to(tl.int64) * stride, column < classes).to(z.dtype)
-    return Tile(z, other, weights, mask, cap_slope)
+    return Tile(z, other, weights, column, mask, cap_slope)
 
 
 @triton.jit
@@ -124,3 +127,20 @@ def locate(column, label, RUN: tl.constexpr):
     label = label.to(column.dtype)[:, None]
     LAST: tl.constexpr = RUN - 1
     return (column | LAST) == (label | LAST), (column & LAST) == (label & LAST)
+
+
+@triton.jit
+def everywhere(ON_LABEL: tl.constexpr, tile):
+    """The `on_label` of a tile that has only labels, or none."""
+    known = tl.full(tile.z.shape, ON_LABEL, tl.int1)
+    return known, known
+
+
+@triton.jit
+def place_of_labels(matrix, rows, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
+    """Of those that lie in this program's share of the tiles."""
+    column, classes, stride = rows.label.column[:, None], matrix[1][0], matrix[1][2][0]
+    head, body = peel(rows.first[:, None], classes, LAYOUT.vector) if LAYOUT.access == "peeled" else (0, classes)
+    lane = column - head
+    mine = (lane >= 0) & (lane < body) & (lane // COLUMNS % tl.num_programs(1) == tl.program_id(1))
+    return rows.first[:, None] + column * stride, column, mine

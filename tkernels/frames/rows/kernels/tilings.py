@@ -25,6 +25,8 @@ _SHORT = _tiles(
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
 _LONG = _tiles((1, 2048, 8), (1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
 _HELD = _tiles((1, 16384, 16), (1, 32768, 16))
+# A LAG of 256 tiles leaves a row about 3 microseconds to arrive on an H100.
+_TRAILING = [config(warps, ROWS=1, COLUMNS=8192, LAG=lag) for warps, lag in ((4, 256), (4, 512), (8, 256))]
 
 
 def should_split(shape: tuple[int, int], direction: str, gpu: Gpu) -> bool:
@@ -47,8 +49,12 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=4)
     if problem.variant.direction != "across":
         return config(4, ROWS=ROWS_DOWN, COLUMNS=width if width <= 32 else 16)
+    if 64 < columns <= 256 and problem.dtype != torch.float64 and not problem.variant.gradient:
+        # A tile as wide as such a row would spend more on exchanges between its threads than on its logits.
+        return config(4, ROWS=128, COLUMNS=16)
     if width == 4096:
-        return config(8, ROWS=1, COLUMNS=width)
+        # The bounded formula has registers to spare, and no instruction.
+        return config(4 if problem.variant.formula and not problem.variant.gradient else 8, ROWS=1, COLUMNS=width)
     return config(4, ROWS=(1024 if width <= 32 else 2048) // width, COLUMNS=width)
 
 
@@ -59,10 +65,19 @@ def _backward_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     return _streamed_tile(problem, gpu)
 
 
+def _is_lean_gradient(problem: Problem) -> bool:
+    return problem.variant.direction == "across" and problem.variant.gradient and not problem.variant.rich
+
+
+def _trailing_tiles(problem: Problem) -> list[triton.Config]:
+    is_long = HELD_BYTES < problem.bucket[1] * problem.dtype.itemsize <= 2**22
+    return _TRAILING if is_long and _is_lean_gradient(problem) else []
+
+
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
-    (_, columns), (direction, _, gradient, rich, _) = problem.bucket, problem.variant
-    if direction == "across" and gradient and not rich and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
+    (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
+    if _is_lean_gradient(problem) and not formula and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
     if direction == "across" and rich and columns >= 4096 and problem.dtype.itemsize > 2:
         return config(8, ROWS=1, COLUMNS=2048)
@@ -72,16 +87,19 @@ def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 def _row_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
-    return (ceil_div(problem.shape[0], config.kwargs["ROWS"]),)
+    (rows, columns), tile = problem.shape, config.kwargs
+    if "LAG" in tile:
+        return ((rows + 1) * ceil_div(columns, tile["COLUMNS"]) + tile["LAG"],)
+    return (ceil_div(rows, tile["ROWS"]),)
 
 
 def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     return (ceil_div(problem.shape[0], ceil_div(config.kwargs["BLOCK"], problem.bucket[1])),)
 
 
-# Each problem is (rows, classes). A gradient is rich if it has a cap, probabilities or strides of its own, or if its
-# formula is not lean.
-WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid)
+# Each problem is (rows, classes). A gradient is rich if it has the exact cap, probabilities or strides of its own, or if
+# its options are not lean.
+WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid, _trailing_tiles)
 GRADIENTS = Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid)
 PARTS = Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
 MERGE = Tiling(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid)

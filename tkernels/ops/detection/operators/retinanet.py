@@ -28,7 +28,7 @@ def retinanet_loss(
     plan, common = stages.sweep_classes(FOCAL_LOSSES, logits, matches, labels, offsets)
     partials = stages.partials_for(plan, totals)
     launch_kernel(
-        FOCAL_LOSSES, plan, logits.device, logits=operand(logits), partials=partials, **_focus(options), **common
+        FOCAL_LOSSES, plan, logits.device, logits=operand(logits), partials=partials, **_focus(logits, options), **common
     )
     reduction = "image" if options.reduction == "mean" else options.reduction
     stages.finish(totals, partials, None, box_partials, positives, reduction)
@@ -56,13 +56,16 @@ def focal_loss_backward(
         divisors=divisors,
         upstream=stages.per_image(upstream),
         grads=operand(grad),
-        **_focus(options),
+        **_focus(logits, options),
         **common,
     )
 
 
-def _focus(options: RetinaNetOptions) -> dict[str, object]:
-    return {"alpha": options.alpha, "gamma": options.gamma, "SQUARE": options.gamma == 2}
+def _focus(logits: Tensor, options: RetinaNetOptions) -> dict[str, object]:
+    # A tile's run of fewer classes would leave lanes idle, and one of more could pass 2^31.
+    is_flat = logits.itemsize == 2 and logits.is_contiguous() and 16 <= logits.shape[2] < 2**22
+    square = options.gamma == 2
+    return {"alpha": options.alpha, "gamma": options.gamma, "SQUARE": square, "FLAT": square and is_flat}
 
 
 LOSS = stages.differentiable(retinanet_loss, focal_loss_backward, smooth=False)

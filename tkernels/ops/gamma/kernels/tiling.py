@@ -9,7 +9,7 @@ from tkernels.launcher.tilings import WARP, block_grid, config
 
 
 def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
-    """Four elements a thread overlap their chains of dependent steps. Float64 has registers for fewer.
+    """Four elements a thread overlap their chains of dependent steps. Slopes in a and float64 have registers for fewer.
 
     ptxas spills a few registers if that fits one more block on a multiprocessor, so these choices keep each
     variant clear of such a threshold.
@@ -20,7 +20,7 @@ def _arithmetic_block(problem: Problem, gpu: Gpu) -> triton.Config:
     # 64-bit positions take the registers of the other two elements.
     if problem.shape[0] >= 2**31:
         return config(8, BLOCK=512)
-    return config(4, BLOCK=512) if has_slope_in_a and formula == "censored" else config(8, BLOCK=1024)
+    return config(4, BLOCK=256) if has_slope_in_a else config(8, BLOCK=1024)
 
 
 # A small block skips more branches, and a single warp votes without a barrier. A large one has fewer partial sums.
