@@ -32,7 +32,7 @@ class _Configured:
     autotune: bool | None = None
 
 
-_configured = _Configured()
+configured = _Configured()
 
 
 class _Change(AbstractContextManager[None]):
@@ -65,8 +65,8 @@ class _Change(AbstractContextManager[None]):
 
     def _apply(self, changes: dict[str, object]) -> None:
         for name, value in changes.items():
-            self._previous[name] = getattr(_configured, name)
-            setattr(_configured, name, value)
+            self._previous[name] = getattr(configured, name)
+            setattr(configured, name, value)
 
     def _undo(self, open_blocks: list["_Change"]) -> None:
         """A block that began later and is still open keeps its setting, and will restore what this one found."""
@@ -75,7 +75,7 @@ class _Change(AbstractContextManager[None]):
             if heirs:
                 heirs[0]._previous[name] = value
             else:
-                setattr(_configured, name, value)
+                setattr(configured, name, value)
 
 
 # In the order in which they were made. A call that heads no block drops out by itself.
@@ -113,20 +113,20 @@ def configure(
 
 
 def backend() -> str:
-    return _configured.backend or _from_environment("TKERNELS_BACKEND", _BACKENDS) or "auto"
+    return configured.backend or _from_environment("TKERNELS_BACKEND", _BACKENDS) or "auto"
 
 
 def check() -> bool | None:
     """None leaves the choice to each tensor's device."""
-    if _configured.check is None:
+    if configured.check is None:
         return _from_environment("TKERNELS_CHECK", _SWITCH)
-    return _configured.check
+    return configured.check
 
 
 def autotune() -> bool:
-    if _configured.autotune is None:
+    if configured.autotune is None:
         return bool(_from_environment("TKERNELS_AUTOTUNE", _SWITCH))
-    return _configured.autotune
+    return configured.autotune
 
 
 def cache_dir() -> Path:

@@ -13,7 +13,7 @@ from tests.support import HINGE, plainest
 from tkernels.blocks import numerics
 from tkernels.frames.elementwise import kernels
 from tkernels.launcher import tables
-from tkernels.launcher.choose import override, plan, table_key
+from tkernels.launcher.choose import forget_plans, override, plan, table_key
 from tkernels.launcher.execute import recording
 from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.plan import H100, Gpu, Problem
@@ -33,7 +33,7 @@ def folders(tmp_path, monkeypatch):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "user"))
     monkeypatch.setattr(tables, "SHIPPED", tmp_path / "shipped")
     yield
-    plan.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def store(tmp_path):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
         tables.read.cache_clear()
-        plan.cache_clear()
+        forget_plans()
         return path
 
     return write

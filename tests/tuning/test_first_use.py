@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tkernels as tk
 from scripts.gpu_visit.fake_timer import FAKE_GPU, FakeGpuTimer
 from tkernels.launcher import tables
-from tkernels.launcher.choose import plan
+from tkernels.launcher.choose import forget_plans
 from tkernels.launcher.execute import recording
 from tkernels.launcher.plan import planning_for
 from tkernels.tuning import first_use
@@ -36,7 +36,7 @@ def timer(interpreted, monkeypatch, tmp_path):
     monkeypatch.setattr(timer, "made_up_us", lambda launch: 9 * (launch.plan.keywords == HEURISTIC))
     with planning_for(FAKE_GPU):
         yield timer
-    plan.cache_clear()
+    forget_plans()
 
 
 HEURISTIC = {"BLOCK": 2048, "num_warps": 4, "num_ctas": 1, "num_stages": 1}
@@ -84,7 +84,7 @@ def test_what_another_rank_has_stored_is_not_tuned_again(timer):
     loss(600)
     spent = timer.timings
     tables.read(tables.user_table(FAKE_GPU)).clear()
-    plan.cache_clear(), first_use._attempted.clear(), first_use._settled_signatures.clear()
+    forget_plans(), first_use._attempted.clear(), first_use._settled_signatures.clear()
     loss(600)
     assert (timer.timings, planned(600).source) == (spent, "user cache")
 

@@ -12,7 +12,7 @@ from tests.cli.support import tkernels
 from tests.support import ROOT
 from tests.tuning.timers import Faulty
 from tkernels.launcher import tables
-from tkernels.launcher.choose import plan
+from tkernels.launcher.choose import forget_plans
 from tkernels.perf.results import Spread
 from tkernels.tuning import sweep, tune, worker
 from tkernels.tuning.race import CandidateCrashError
@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(sweep, "MOST_COMPILERS", 2)
     yield tmp_path / "cache"
-    plan.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture

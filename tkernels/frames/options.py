@@ -4,6 +4,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tkernels.host.arguments import as_number
@@ -23,6 +24,8 @@ class Fields:
 
     def traceable(self, options: Any, input: Tensor) -> Any:
         """The options, with a tensor for each number that torch.compile has seen change."""
+        if not torch.compiler.is_compiling():
+            return options
         pairs = zip(options, self._is_number, strict=True)
         return type(options)(*[as_number(value, input) if is_number else value for value, is_number in pairs])
 

@@ -7,12 +7,13 @@ launches directly, under a bare autograd.Function, and only tracing goes through
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from tkernels._settings import autotune
+from tkernels._settings import HAS_TRITON, autotune
 from tkernels.host.schema import Schema
 from tkernels.launcher.layout import Number
 
@@ -21,8 +22,9 @@ Saved = tuple[Sequence[Number | None], Any]
 # An operator with its arguments. It writes only outputs that it allocates, so it may be run again and again.
 Call = functools.partial[list[Tensor]]
 
-_observers: list[list[Call]] = []
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+observers: list[list[Call]] = []
+_applied: ContextVar[list[Any] | None] = ContextVar("applied", default=None)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class Operator:
@@ -54,11 +56,11 @@ class Operator:
 
     def run(self, *arguments: Any) -> list[Tensor]:
         self.prepare(*arguments)
-        return self.compute(*arguments)
+        return _replay()(self.compute, arguments)
 
     def prepare(self, *arguments: Any) -> None:
         """Offer the call for tuning. Code that does the same work in place, and so cannot be repeated, calls this."""
-        for calls in _observers:
+        for calls in observers:
             calls.append(functools.partial(self._repeat, *arguments))
         # Ranks that repeated a collective unequally often would hang.
         if autotune() and not any(getattr(value, "group", None) for value in arguments):
@@ -73,6 +75,15 @@ class Operator:
     def _repeat(self, *arguments: Any) -> list[Tensor]:
         """A repeated call is outside its autograd.Function, with arguments that may still require a gradient."""
         return self.compute(*arguments)
+
+
+@functools.cache
+def _replay() -> Callable[[Callable[..., list[Tensor]], Sequence[Any]], list[Tensor]]:
+    if not HAS_TRITON:
+        return lambda compute, arguments: compute(*arguments)
+    from tkernels.launcher import replay
+
+    return replay.call
 
 
 class Differentiable:
@@ -95,12 +106,16 @@ class Differentiable:
     ) -> None:
         def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
             saved, ctx.state = save(outputs, *arguments)
-            ctx.floats = [value if type(value) is float else None for value in saved]
-            ctx.save_for_backward(*[None if type(value) is float else value for value in saved])
+            tensors, ctx.floats = [*saved], {}
+            for index, value in enumerate(saved):
+                if type(value) is float:
+                    tensors[index], ctx.floats[index] = None, value
+            ctx.save_for_backward(*tensors)
 
         def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Any, ...]:
             upstream = upstreams if values > 1 else upstreams[0]
-            saved = [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.floats, strict=True)]
+            tensors = ctx.saved_tensors
+            saved = list(map(ctx.floats.get, range(len(tensors)), tensors))
             leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, saved, ctx.state)
             # once_differentiable would let a gradient penalty through with its second derivative missing.
             if leading is None:
@@ -134,7 +149,11 @@ class Differentiable:
         )
 
     def __call__(self, *arguments: Any) -> Tensor:
-        value: Tensor = self._forward(*arguments)[0] if needs_dispatcher(arguments) else self._apply(*arguments)
+        if needs_dispatcher(arguments):
+            return self._forward(*arguments)[0]
+        value: Tensor = self._apply(*arguments)
+        if (applied := _applied.get()) is not None:
+            applied.append((self._apply, arguments, value))
         return value
 
     def values(self, *arguments: Any) -> Sequence[Tensor]:
@@ -145,11 +164,22 @@ class Differentiable:
 @contextmanager
 def operator_calls() -> Iterator[list[Call]]:
     """Collect the operator calls that the block makes."""
-    _observers.append([])
+    observers.append([])
     try:
-        yield _observers[-1]
+        yield observers[-1]
     finally:
-        _observers.pop()
+        observers.pop()
+
+
+@contextmanager
+def applications() -> Iterator[list[Any]]:
+    """Collect this thread's eager calls of a `Differentiable`: each one's function, arguments and value."""
+    applied: list[Any] = []
+    token = _applied.set(applied)
+    try:
+        yield applied
+    finally:
+        _applied.reset(token)
 
 
 def needs_dispatcher(arguments: Sequence[Any]) -> bool:
@@ -163,7 +193,7 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
         )
     for value in arguments:
         if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()
+            type(value) not in PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()
         ):
             return True
     return False

@@ -14,6 +14,8 @@ from tkernels.launcher.plan import GRID_LIMITS, Gpu, Plan, Problem, Source, gpu_
 
 Chooser = Callable[[Kernel, Problem, Gpu], "triton.Config | None"]
 _choosers: list[Chooser] = []
+# What `launcher.replay` keeps. It holds plans, so it is forgotten with them.
+replays: dict[tuple[object, ...], object] = {}
 
 
 def plan_on(kernel: Kernel, problem: Problem, device: torch.device) -> Plan:
@@ -29,16 +31,22 @@ def plan(kernel: Kernel, problem: Problem, gpu: Gpu) -> Plan:
     return Plan(grid, config, source, problem, borrowed)
 
 
+def forget_plans() -> None:
+    """After a change to the tables, or to the overrides."""
+    plan.cache_clear()
+    replays.clear()
+
+
 @contextmanager
 def choosing(chooser: Chooser) -> Iterator[None]:
     """Let `chooser` override the tables and the heuristics, wherever it returns a configuration."""
     _choosers.append(chooser)
-    plan.cache_clear()
+    forget_plans()
     try:
         yield
     finally:
         _choosers.remove(chooser)
-        plan.cache_clear()
+        forget_plans()
 
 
 def override(kernel: Kernel, config: triton.Config) -> AbstractContextManager[None]:

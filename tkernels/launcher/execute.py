@@ -32,6 +32,13 @@ def run_on_device(launch: Launch) -> None:
 _executors: list[tuple[int | None, Executor]] = [(None, run_on_device)]
 
 
+def reaches_gpu(device: torch.device) -> bool:
+    """Whether a launch on `device` would go straight to its binary, with nothing that watches or redirects it."""
+    executor = _executors[-1][1]
+    is_direct = executor is run_on_gpu or (executor is run_on_device and device.type == "cuda")
+    return is_direct and device.index == torch.cuda.current_device()
+
+
 def launch_kernel(kernel: Kernel, plan: Plan, device: torch.device, /, **arguments: Any) -> None:
     if 0 not in plan.grid:
         execute(Launch(kernel, plan, device, arguments))

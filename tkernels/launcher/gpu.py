@@ -26,14 +26,23 @@ def run_on_gpu(launch: Launch) -> None:
         with torch.cuda.device(device.index):
             return run_on_gpu(launch)
     named = launch.keywords
-    in_order, constants, variables = _getters(kernel)
-    key = (kernel, device.index, constants(named), *_traits(variables(named)))
-    if run := plan.binaries.get(key):
-        run(*in_order(named))
+    if run := plan.binaries.get(key := _key(launch, named)):
+        run(*_getters(kernel)[0](named))
         return
     binary = kernel.function.run(grid=plan.grid, warmup=False, **named)
     if REMEMBERS:
         plan.binaries[key] = binary[(*plan.grid, 1, 1)[:3]]
+
+
+def bound(launch: Launch) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """The binary of a launch that has run, and its arguments in order. KeyError if it is not remembered."""
+    named = launch.keywords
+    return launch.plan.binaries[_key(launch, named)], tuple(_getters(launch.kernel)[0](named))
+
+
+def _key(launch: Launch, named: dict[str, Any]) -> tuple[Any, ...]:
+    _, constants, variables = _getters(launch.kernel)
+    return launch.kernel, launch.device.index, constants(named), *_traits(variables(named))
 
 
 def _traits(values: Sequence[Any]) -> list[Any]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import footprint
+from tkernels.launcher.replay import ALLOCATIONS
 
-ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _RESHAPES = {"_unsafe_view", "lift_fresh"}
 # These take only a shape from their first argument, or overwrite it.
 _FILLS = {

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from tkernels.host.operator import Call
 from tkernels.launcher import tables
-from tkernels.launcher.choose import plan
+from tkernels.launcher.choose import forget_plans
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.perf.results import Spread
@@ -86,7 +86,7 @@ def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
         return None
     # Another rank may have got there first.
     tables.refresh(tables.user_table(gpu))
-    plan.cache_clear()
+    forget_plans()
     return search()
 
 
@@ -116,4 +116,4 @@ def _tune(call: Call, key: tables.Key, launch: Launch, timer: GpuTimer) -> None:
             warnings.warn(f"tkernels dropped {key.kernel} with {candidate.name}: {candidate.note}", stacklevel=1)
     if outcome.winner is not None:
         tables.store(tables.user_table(timer.gpu), [outcome.table_entry()])
-        plan.cache_clear()
+        forget_plans()

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tkernels.launcher import tables
-from tkernels.launcher.choose import plan
+from tkernels.launcher.choose import forget_plans
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.compiler import Target
 from tkernels.ops.catalog import OPS
@@ -170,6 +170,6 @@ def _race_all(
             )
             if outcome.winner is not None:
                 record.table = table.name if tables.store(table, [outcome.table_entry()]) else None
-                plan.cache_clear()
+                forget_plans()
             save()
             progress("Timing", done + 1, len(work))

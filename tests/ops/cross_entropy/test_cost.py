@@ -117,5 +117,5 @@ def test_each_way_to_share_out_rows_compiles_without_spills(interpreted, turn, s
     assert {compile_launch(launch, "sm_90").spill_bytes for launch in found} == {0}
     if rich:
         # The last launch that reads logits has the gradient's code and, unless rows are split, the loss's too.
-        *_, richest = (launch for launch in found if "logits" in launch.arguments)
+        *_, richest = (launch for launch in found if "LAYOUT" in launch.arguments)
         assert compile_launch(richest, list(TARGETS)[(0, 2, 3)[turn % 3]]).registers > 0

@@ -81,7 +81,7 @@ def choose(sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, can
         return Plan(EARLY if wanted.input else LOSS_ONLY, rows(0))
     # In 16 bits, `hidden` rows of logits are as large as the head's gradient, and twice that as its accumulator.
     kept, best = Plan(KEPT, rows(2 * hidden)), Plan(RECOMPUTED if reduction == "none" else EARLY, rows(hidden))
-    fits = tokens <= kept.most_rows
+    fits = arguments.surely(tokens <= kept.most_rows)
     if is_sharded:
         return kept if fits else best
 

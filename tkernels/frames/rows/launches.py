@@ -227,7 +227,12 @@ def _finish(batch: Batch, writes: Writes, loss: Tensor, counted: Tensor | None) 
 
 def _finish_two_means(partials: Any, partial_counts: Any, loss: Tensor | None, counted: Tensor | None) -> None:
     count, device = partial_counts.shape[1], partial_counts.device
-    plan = plan_on(TWO_MEANS, Problem((max(count, 1),), partial_counts.dtype), device)
+    if count == 0:
+        for result in (loss, counted):
+            if result is not None:
+                result.zero_()
+        return
+    plan = plan_on(TWO_MEANS, Problem((count,), partial_counts.dtype), device)
     launch_kernel(
         TWO_MEANS,
         plan,

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.rows import RowLoss, Settings
+from tkernels.host.repeated import checked_once
 from tkernels.ops.cross_entropy import reference
 from tkernels.ops.cross_entropy.options import Options, options_for
 from tkernels.ops.cross_entropy.torch_passes import TorchPasses
@@ -21,6 +22,7 @@ CROSS_ENTROPY = RowLoss(
 )
 
 
+@checked_once
 def cross_entropy(
     input: Tensor,
     target: Tensor,

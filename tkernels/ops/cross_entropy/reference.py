@@ -25,7 +25,7 @@ def target_slopes(z: Tensor, weight: Tensor | None, options: Options) -> Tensor:
 
 def log_softmax(z: Tensor) -> Tensor:
     """Torch's adds the other classes to the largest one's 1, which rounds away a confident row's loss and slope."""
-    if z.numel() == 0:
+    if z.shape[-1] == 0:
         return z.log_softmax(-1)
     row_max, position = z.max(-1, keepdim=True)
     on_max = position == torch.arange(z.shape[-1], device=z.device)

@@ -71,7 +71,7 @@ def loss_inputs(
     arguments.require_constant("truth.boxes", truth.boxes)
     arguments.require_constant("anchors", anchors)
     arguments.require_tensor("matches", matches, arguments.INTEGERS, class_logits, "class_logits")
-    if matches.shape != (images, count):
+    if not arguments.same_shape(matches.shape, (images, count)):
         raise ValueError(f"matches must have shape {[images, count]}, as class_logits has; got {list(matches.shape)}")
     if checks_values(matches):
         bad = _owned_rows(offsets, labels) & ((labels.long() < 0) | (labels.long() >= classes))
@@ -95,7 +95,7 @@ def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tenso
             f"class_logits must have shape [images, anchors, classes], with a class; got {list(class_logits.shape)}"
         )
     images, count, classes = class_logits.shape
-    if box_deltas.shape != (images, count, 4):
+    if not arguments.same_shape(box_deltas.shape, (images, count, 4)):
         raise ValueError(
             f"box_deltas must have shape {[images, count, 4]}, to go with class_logits; got {list(box_deltas.shape)}"
         )

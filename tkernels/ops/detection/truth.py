@@ -50,7 +50,7 @@ def require_boxes_and_labels(
     require_corners(boxes_name, boxes)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise ValueError(f"{boxes_name} must have shape [boxes, 4]; got {list(boxes.shape)}")
-    if labels.shape != boxes.shape[:1]:
+    if not arguments.same_shape(labels.shape, boxes.shape[:1]):
         raise ValueError(f"{labels_name} must have shape [{boxes.shape[0]}], one per box; got {list(labels.shape)}")
 
 

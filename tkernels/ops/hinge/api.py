@@ -3,12 +3,14 @@ from torch import Tensor
 from tkernels._settings import checks_values
 from tkernels.frames.elementwise import Elementwise
 from tkernels.host import arguments
+from tkernels.host.repeated import checked_once
 from tkernels.host.values import reject
 from tkernels.ops.hinge.reference import Options, losses, signs
 
 HINGE = Elementwise("hinge_loss", Options, losses, "tkernels.ops.hinge.formula", lambda options: not options.squared)
 
 
+@checked_once
 def hinge_loss(
     input: Tensor,
     target: Tensor,

@@ -1,9 +1,9 @@
 from torch import Tensor
 
+from tkernels.frames.rows.batch import Batch
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.plan import Problem
-from tkernels.frames.rows.batch import Batch
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
 from tkernels.ops.linear_cross_entropy.kernels import ONE_SWEEP
 

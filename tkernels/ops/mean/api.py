@@ -6,6 +6,7 @@ from torch import Tensor
 from tkernels._settings import HAS_TRITON, uses_kernels
 from tkernels.host import arguments
 from tkernels.host.fused import split_grad_output, value_and_gradient
+from tkernels.host.repeated import checked_once
 from tkernels.ops.mean import reference
 from tkernels.ops.mean.options import Options
 
@@ -13,6 +14,7 @@ if HAS_TRITON:
     from tkernels.ops.mean import operators
 
 
+@checked_once
 def mean(input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """sum(input) / n, summed in float32 or wider and in the same order on every run.
 

@@ -5,6 +5,7 @@ from tkernels._settings import HAS_TRITON, uses_kernels
 from tkernels.host import arguments, labels
 from tkernels.host.fused import split_grad_output, value_and_gradient
 from tkernels.host.reduction import parse_normalizer, parse_reduction
+from tkernels.host.repeated import checked_once
 from tkernels.launcher.layout import Number
 from tkernels.ops.nll import reference
 from tkernels.ops.nll.options import Options
@@ -13,6 +14,7 @@ if HAS_TRITON:
     from tkernels.ops.nll import operators
 
 
+@checked_once
 def nll_loss(
     input: Tensor,
     target: Tensor,

@@ -9,7 +9,14 @@ import triton.language as tl
 
 from tkernels.blocks.matrix import ends_tile
 from tkernels.blocks.strided import count_tiles
-from tkernels.frames.rows.kernels.tiles import addresses_in, everywhere, locate, place_to_read, place_to_write, read_tile
+from tkernels.frames.rows.kernels.tiles import (
+    addresses_in,
+    everywhere,
+    locate,
+    place_to_read,
+    place_to_write,
+    read_tile,
+)
 
 # Logits of a tile in one thread's stats. In a softmax, each new maximum costs one more exponential.
 PER_THREAD = tl.constexpr(16)

@@ -79,7 +79,7 @@ def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
     if _is_lean_gradient(problem) and not formula and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
-    if direction == "across" and rich and columns >= 4096 and problem.dtype.itemsize > 2:
+    if direction == "across" and rich and columns >= 4096:
         return config(8, ROWS=1, COLUMNS=2048)
     if direction == "down" and gradient and columns > 32 and problem.dtype != torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=8)
