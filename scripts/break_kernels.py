@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # The tests that interpret kernels, with the quickest and likeliest first.
 SUITES = [f"tests/contract/test_{name}.py" for name in ("values", "gradients", "huge", "bad_input", "layouts")]
+COMPILED = ["tests/compiled/test_long_rows.py"]
 
 
 def breakages() -> list[tuple[str, str, str, str]]:
@@ -34,9 +35,9 @@ def run_tests(copy: Path, words: str, log: Path) -> None:
             "-m",
             "not (exhaustive or huge)",
             "-k",
-            f"not reference and not compile and ({words})",
+            f"not reference and not compiles and ({words})",
         ]
-        status = pytest.main([*options, *SUITES, "tests/ops"])
+        status = pytest.main([*options, *SUITES, "tests/ops", *COMPILED])
     sys.exit(status)
 
 

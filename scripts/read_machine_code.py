@@ -3,6 +3,7 @@
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -17,7 +18,7 @@ from tkernels.perf.launches import launches_of
 from tkernels.perf.text import for_markdown, size
 
 # Each family at its target's size, with few long rows and many short ones where it has rows.
-PROBLEMS = [
+PROBLEMS: list[Any] = [
     ("hinge_loss", "float labels", torch.float32, (2**26,)),
     ("mean", "whole", torch.float32, (2**26,)),
     ("mean", "last axis", torch.float32, (8, 2**22)),
@@ -29,10 +30,13 @@ PROBLEMS = [
     ("gamma_nll_loss", "censored", torch.float32, (2**24,)),
     ("cross_entropy", "rows", torch.bfloat16, (8192, 32000)),
     ("cross_entropy", "rows", torch.bfloat16, (4096, 50257)),
+    ("cross_entropy", "rows", torch.bfloat16, (4096, 256000), ("softcap", 30.0)),
     ("cross_entropy", "rows", torch.bfloat16, (8, 262144)),
+    ("cross_entropy", "rows", torch.bfloat16, (2**20, 150)),
     ("cross_entropy", "rows", torch.bfloat16, (2**20, 10)),
     ("ssd_loss", "from boxes", torch.float32, (32, 8732, 91)),
     ("retinanet_loss", "from boxes", torch.float32, (8, 120087, 91)),
+    ("retinanet_loss", "from boxes", torch.bfloat16, (8, 120087, 91)),
 ]
 
 HEADERS = [
@@ -52,7 +56,10 @@ def describe(launch: Launch) -> list[str]:
     assert isinstance(binary, NvidiaBinary)
     loop = binary.busiest_loop
     code = loop or binary.opcodes
-    lanes_per_thread = math.prod(config.kwargs.values()) / (32 * config.num_warps)
+    # The flat focal pass takes two tiles at a step.
+    lanes_per_thread = (
+        math.prod(config.kwargs.values()) * (1 + launch.arguments.get("FLAT", 0)) / (32 * config.num_warps)
+    )
     widths = [binary.widths(code, kind) for kind in ("load", "store")]
     return [
         launch.kernel.name,
@@ -69,9 +76,9 @@ def describe(launch: Launch) -> list[str]:
 
 def main(folder: Path) -> None:
     rows = []
-    for name, case, dtype, shape in PROBLEMS:
-        launches = launches_of(OPS[name], OPS[name].cases[case].make(Sampler(dtype, "meta"), shape))
-        title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}"
+    for name, case, dtype, shape, *options in PROBLEMS:
+        launches = launches_of(OPS[name], OPS[name].make(case, Sampler(dtype, "meta"), shape, tuple(options)))
+        title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}" + " capped" * bool(options)
         # A lone program only adds up partial sums.
         rows += [[title, passes, *describe(x)] for passes, x in launches if math.prod(x.plan.grid) > 1]
     release = ".".join(triton.__version__.split(".")[:2])

@@ -1,4 +1,5 @@
 import inspect
+import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from tests.gamma_oracle import ORACLES
+from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
 from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge import api as hinge
@@ -210,6 +212,11 @@ def floor_ulps(op, dtype, approximate):
     return 8 if op.name in ORACLES and dtype.itemsize >= 4 else 3 if approximate and dtype == torch.float32 else 2
 
 
+def has_short_cap(op, arguments):
+    is_lean = not (arguments.get("label_smoothing") or arguments.get("z_loss"))
+    return is_lean and arguments[op.lead].itemsize == 2 and (arguments.get("softcap") or math.inf) <= 60
+
+
 def errors_and_limits(op, arguments, upstream, actual, approximate):
     """Each result's error against float64 by relative norm, and its limit: twice torch's in that type, or a few ulp."""
     exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
@@ -229,6 +236,9 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         if op.name.endswith("cross_entropy") and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
             allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
+        if index == 0 and has_short_cap(op, arguments):
+            # The short cap's bound, for losses of about 1. Torch's loss in the logits' type is 100 times further off.
+            allowed = max(allowed, arguments["softcap"] * 2**-20 * size)
         # A gradient that is subnormal in its type can be no closer than half a step of that type.
         allowed += info.smallest_normal * info.eps * got.numel() ** 0.5 / 2
         yield float((got.double() - wanted).norm()) / (size or 1), float(allowed) / (size or 1)
@@ -245,6 +255,13 @@ def assert_step_accurate(backend, op, arguments):
     actual = backend.run(op.step, op.function, arguments, upstream)
     assert_accurate(op, arguments, upstream, actual)
     return actual
+
+
+def instructions_per_element(launch, tiles_per_step=1):
+    """In the loop that moves the most bytes, on sm_90."""
+    binary, config = compile_launch(launch, "sm_90"), launch.plan.config
+    assert binary.spill_bytes == 0
+    return len(binary.busiest_loop) * 32 * config.num_warps / (tiles_per_step * math.prod(config.kwargs.values()))
 
 
 def golden(name):

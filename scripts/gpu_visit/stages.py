@@ -90,7 +90,8 @@ def _jobs(ops: Sequence[Op], timer: GpuTimer) -> list[Job]:
     if not isinstance(timer, FakeGpuTimer):
         return benchmark.plan_jobs(ops, timer, quick=False)
     largest_first = sorted(benchmark.plan_jobs(ops, None, quick=True), key=lambda job: -math.prod(job.shape))
-    return list({(job.op.name, job.workload): job for job in largest_first}.values())
+    smallest = {(job.op.name, job.workload): job for job in largest_first}.values()
+    return [job._replace(shape=job.op.few_rows(job.shape)) for job in smallest]
 
 
 def _time(jobs: Sequence[Job], timer: GpuTimer, archive: Archive, deadline: float) -> bool:

@@ -92,3 +92,23 @@ def test_explain_shows_the_schedule_that_a_budget_leads_to():
         in tkernels(*command, "--memory-budget", "530000000").output
     )
     assert "at least 256512 bytes" in tkernels(*command, "--memory-budget", "1000").output
+
+
+@pytest.mark.parametrize("budget", ["1GB", "1e9", "1_000_000_000", "0.932 GiB", "1000mb"])
+def test_explain_takes_sizes_and_types_as_people_type_them(budget):
+    words = "--shape", "16384,4096,128256", "--dtype", "BF16", "--memory-budget", budget, "--frozen", "linear_weight"
+    output = tkernels("explain", "linear_cross_entropy", *words).output
+    assert "tokens = 16384, hidden size = 4096, classes = 128256" in output
+    assert "2 matrix products.\nIt takes the logits in 5 of [3280, 128256]" in output
+    assert "its peak is about 974,807,552 bytes" in output
+
+
+def test_explain_says_which_axis_it_takes_for_the_classes():
+    output = tkernels("explain", "cross_entropy", "--shape", "8,2048,32000").output
+    assert "rows = 8, classes = 2048, further axes = 32000" in output
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("target", ["sm_86", "sm89", "9.0", "sm_120"])
+def test_explain_compiles_for_any_architecture_from_sm_80(target):
+    assert "registers" in tkernels("explain", "mean", "--shape", "64", "--target", target).output

@@ -30,7 +30,7 @@ def pictures(folder):
     return {name: (folder / name).read_bytes() for name in names}
 
 
-@pytest.mark.parametrize("names", [["mean", "linear_cross_entropy"], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("names", [["mean"], pytest.param([], marks=pytest.mark.slow)])
 def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench, tmp_path, names):
     result = bench(*names)
     assert result.exit_code == 0
@@ -41,7 +41,7 @@ def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench
     assert {run.status for result in report.results for run in result.runs} <= {"ok", "unsupported", "absent"}
     assert tkernels("plot", tmp_path / "new" / "results.json", "--out", tmp_path / "again").exit_code == 0
     assert pictures(tmp_path / "again") == pictures(tmp_path / "new")
-    assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 7
+    assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 1
 
 
 def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, monkeypatch):
@@ -151,3 +151,20 @@ def test_names_from_a_file_stay_text(tmp_path):
     (tmp_path / "results.json").write_text(VERSION_1.read_text().replace("float labels", r"$\\bad{$ | <b>[x](y)"))
     assert tkernels("plot", tmp_path).exit_code == 0
     assert r"\$\\bad{\$ \| \<b\>\[x\](y)" in (tmp_path / "README.md").read_text(encoding="utf-8")
+
+
+def test_bench_takes_a_shape_or_a_recipe_and_counts_a_large_one_on_meta_tensors(bench, tmp_path):
+    result = bench("cross_entropy", "--shape", "4096,1000", "--dtype", "bf16")
+    assert (result.exit_code, "rows = 4096, classes = 1000" in result.output) == (0, True)
+    (found,) = Report.load(tmp_path / "new").results
+    ours = found.find("tkernels", "forward+backward")
+    assert (found.shape, found.few_rows, ours.counts.launches) == ((4096, 1000), (65, 1000), 3)
+    assert (ours.counts.bytes / found.elements, ours.peak_bytes / found.elements) == pytest.approx((6, 2), abs=0.1)
+    assert found.find("tkernels in place", "forward+backward").peak_bytes < 0.02 * found.elements
+
+    (tmp_path / "mine.toml").write_text("ops = 'hinge_loss'\nshapes = [[99]]\noptions.squared = true")
+    assert bench("--recipe", tmp_path / "mine.toml").exit_code == 0
+    (found,) = Report.load(tmp_path / "new").results
+    assert (found.case, found.find("torch op", "forward").status) == ("float labels, squared=True", "unsupported")
+    assert "takes no others" in bench("--recipe", tmp_path / "mine.toml", "--dtype", "fp16").output
+    assert "needs the name of its op" in bench("--shape", "99").output

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tests.contract.test_layouts import LAYOUTS
 from tests.support import is_detection, is_original, map_tensors, most_elements
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Op, Sampler
+from tkernels.ops.spec import Op, Options, Sampler
 
 # Enough for several programs and loop steps.
 ELEMENTS = 2**15
@@ -20,12 +20,13 @@ class Call(NamedTuple):
     case: str
     shape: tuple[int, ...]
     layout: str | None = None
+    options: Options = ()
 
     def __str__(self):
         return f"{self.op.name}: {self.case} {list(self.shape)} {self.layout or 'dense'}"
 
     def arguments(self, dtype):
-        arguments = self.op.cases[self.case].make(Sampler(dtype, "cpu"), self.shape)
+        arguments = self.op.make(self.case, Sampler(dtype, "cpu"), self.shape, self.options)
         return arguments if self.layout is None else map_tensors(LAYOUTS[self.layout], arguments)
 
     @property
@@ -38,13 +39,15 @@ def own_shapes():
 
 
 def benchmark_shapes():
-    """The workloads with few rows. Of the vocabularies, registers hold one, one is streamed and one is split."""
-    calls = [
-        Call(op, workload.case, workload.shape(min(ELEMENTS, workload.most_counted or ELEMENTS)))
-        for op in filter(is_original, OPS.values())
-        for workload in op.workloads
-    ]
-    return [call for call in calls if math.prod(call.shape) <= MOST_ELEMENTS]
+    """Few rows of each workload, with its type. Registers hold one vocabulary, one is streamed and one is split."""
+    calls = []
+    for op in filter(is_original, OPS.values()):
+        for workload in op.workloads:
+            shape = workload.shape(min(ELEMENTS, workload.most_counted or ELEMENTS))
+            shape = op.few_rows(shape) if op.elements(shape) > MOST_ELEMENTS else shape
+            if op.elements(shape) <= MOST_ELEMENTS and not workload.frozen:
+                calls.append((Call(op, workload.case, shape, options=workload.options), workload.dtype))
+    return calls
 
 
 def stretched_shapes():

@@ -37,7 +37,7 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
 
 CALLS = [
     *in_turn(calls.own_shapes(), versions=True),
-    *in_turn(calls.benchmark_shapes(), versions=True, dtypes=[torch.bfloat16, torch.float32]),
+    *[each for call, dtype in calls.benchmark_shapes() for each in in_turn([call], versions=True, dtypes=[dtype])],
     *in_turn(calls.stretched_shapes(), ci_takes_every=3, dtypes=NARROW),
     *in_turn(calls.other_layouts(), ci_takes_every=11),
 ]

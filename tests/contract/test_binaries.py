@@ -144,7 +144,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("hinge_loss", "float labels", torch.float32, (4100,), "hinge_loss", ["loads", "stores"]),
         ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge_loss", ["loads", "stores"]),
         ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_slopes", ["loads", "stores"]),
-        ("gammaincc", "mixed", torch.float32, (11, 100003), "incomplete_gamma", ["loads", "stores"]),
+        ("gammaincc", "mixed", torch.float32, (11, 100003), "gamma_from_slopes", ["loads", "stores"]),
         ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", ["loads", "stores"]),
         ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", ["loads", "stores"]),
         ("mean", "first axis", torch.float32, (65537, 1000), "row_means", ["loads", "stores"]),

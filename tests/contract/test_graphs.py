@@ -56,7 +56,7 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
 def test_fullgraph_with_rows_that_a_mask_picks(backend, op, case):
     """The mask is written again for each tensor, as in loss(x[y != 0], y[y != 0]), so each has a length of its own."""
     arguments = backend.arguments(case, shape=small(case))
-    group = torch.arange(len(arguments[op.lead]), device=backend.device) % 3
+    group = torch.arange(small(case)[0], device=backend.device) % 3
 
     def masked(function):
         def call(**whole):

@@ -3,14 +3,29 @@ from typing import Annotated
 
 import typer
 
-from tkernels.cli.inputs import choose, refuse, refusing, require_triton
+from tkernels.cli.inputs import (
+    Cases,
+    Dtypes,
+    Ops,
+    Recipe,
+    Shapes,
+    choose,
+    parse_shapes,
+    refuse,
+    refusing,
+    require_triton,
+)
 from tkernels.cli.progress import progress_bar
 from tkernels.ops.catalog import OPS
 
 
 def bench(
-    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Two sizes only.")] = False,
+    ops: Ops = None,
+    recipe: Recipe = None,
+    shape: Shapes = None,
+    dtype: Dtypes = None,
+    case: Cases = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Two small sizes, and few real shapes.")] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the report goes.")] = Path("tkernels-report"),
     compare: Annotated[
         Path | None, typer.Option(metavar="OLD.json", help="Exit with 1 on a regression from it.")
@@ -23,10 +38,15 @@ def bench(
     from tkernels.perf.compare import regressions, require_comparable
     from tkernels.perf.results import OURS, Report
     from tkernels.perf.timer import local_timer
+    from tkernels.tuning import recipes
 
     timer = local_timer()
-    jobs = benchmark.plan_jobs(list(chosen.values()), timer, quick)
     with refusing():
+        if recipe or shape or dtype or case:
+            own = recipes.choose_jobs(ops or (), recipe, parse_shapes(shape, ops), dtype or (), case or ())
+            jobs = [benchmark.Job(job.spec, job.workload, job.shape) for job in dict.fromkeys(own)]
+        else:
+            jobs = benchmark.plan_jobs(list(chosen.values()), timer, quick)
         old = Report.load(compare) if compare else None
         if old and compare:
             require_comparable(old, *benchmark.identity(timer))

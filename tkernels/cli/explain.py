@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from tabulate import tabulate
 
-from tkernels.cli.inputs import choose, parse_shape, refuse, refusing, require_triton
+from tkernels.cli.inputs import SHAPE_HELP, choose, parse_bytes, parse_shape, refuse, refusing, require_triton
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import DTYPES, Sampler
+from tkernels.ops.spec import DTYPES, Sampler, dtype_name
 
 if TYPE_CHECKING:
     from tkernels.launcher.kernel import Launch
@@ -14,19 +14,21 @@ if TYPE_CHECKING:
 
 def explain(
     op_name: Annotated[str, typer.Argument(metavar="OP")],
-    shape: Annotated[str, typer.Option(help="Sizes, such as 1000000 or 4096,1000.")],
+    shape: Annotated[str, typer.Option(help=SHAPE_HELP)],
     dtype: Annotated[str, typer.Option(help=", ".join(DTYPES))] = "float32",
     case: Annotated[str | None, typer.Option(help="One of the op's cases. Default: the plainest.")] = None,
     target: Annotated[
         str | None, typer.Option(metavar="ARCH", help="Also compile for this GPU, such as sm_90.")
     ] = None,
-    memory_budget: Annotated[int | None, typer.Option(help="In bytes, for linear_cross_entropy.")] = None,
+    memory_budget: Annotated[str | None, typer.Option(help="For linear_cross_entropy, such as 1GB.")] = None,
+    frozen: Annotated[list[str] | None, typer.Option(metavar="ARGUMENT", help="One that gets no gradient.")] = None,
 ) -> None:
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""
-    op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype, DTYPES)
+    op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype_name(dtype), DTYPES)
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
     if memory_budget is not None and op.schedule is None:
         refuse(f"{op.name} takes no --memory-budget")
+    op = op.with_frozen([choose("argument", name, {x: x for x in op.differentiable}) for name in frozen or ()])
     require_triton()
     from tkernels.launcher.plan import H100, planning_for
     from tkernels.perf.launches import launches_of
@@ -37,9 +39,10 @@ def explain(
         op.require_shape("--shape", sizes)
         arguments = op.cases[case].make(Sampler(kind, "meta"), sizes)
         if memory_budget is not None:
-            arguments["memory_budget"] = memory_budget
+            arguments["memory_budget"] = parse_bytes("--memory-budget", memory_budget)
         rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
-    typer.echo(f"{op.name}: {case}, {dtype} {list(sizes)}, planned for {gpu.name}\n")
+    typer.echo(f"{op.name}: {case}, {dtype_name(kind)} {list(sizes)}, planned for {gpu.name}")
+    typer.echo(f"{op.describe_shape(sizes)}\n")
     if op.schedule:
         typer.echo(f"{op.schedule(arguments, op.differentiable)}\n")
         rows = [{**dict(row), "times": times} for row, times in Counter(tuple(row.items()) for row in rows).items()]

@@ -1,15 +1,25 @@
 """What the user typed, or a message that says what is wrong with it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from pathlib import Path
+from typing import Annotated, NoReturn, TypeVar
 
 import typer
 
 from tkernels._settings import HAS_TRITON
+from tkernels.ops.catalog import OPS
 
 T = TypeVar("T")
+
+_AXES = "; ".join(f"{op.name}: {op.axes}" for op in OPS.values() if op.shape_of)
+SHAPE_HELP = f"Sizes, such as 4096,1000. Their axes, unless they are simply the input's, are these. {_AXES}."
+Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")]
+Recipe = Annotated[Path | None, typer.Option(metavar="FILE", help="Ops, shapes, types and options, in TOML.")]
+Shapes = Annotated[list[str] | None, typer.Option(metavar="SIZES", help=f"{SHAPE_HELP} It may be repeated.")]
+Dtypes = Annotated[list[str] | None, typer.Option(metavar="TYPE", help="Such as bf16 or float32. It may be repeated.")]
+Cases = Annotated[list[str] | None, typer.Option(metavar="NAME", help="One of the op's cases. It may be repeated.")]
 
 
 def refuse(message: str, status: int = 2) -> NoReturn:
@@ -44,3 +54,24 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not all(re.fullmatch(r"0|[1-9]\d{0,17}", size.replace("_", "")) for size in sizes):
         refuse(f"--shape takes sizes without thousands separators, such as 1000000 or 4096,1000; got {text!r}")
     return tuple(int(size.replace("_", "")) for size in sizes)
+
+
+def parse_shapes(texts: Sequence[str] | None, ops: Sequence[str] | None) -> list[tuple[int, ...]]:
+    """It also says what their axes are taken for."""
+    shapes = [parse_shape(text) for text in texts or ()]
+    for op in (choose("op", name, OPS) for name in ops or ()):
+        for shape in shapes:
+            with refusing():
+                op.require_shape("--shape", shape)
+            typer.echo(f"{op.name}: {op.describe_shape(shape)}")
+    return shapes
+
+
+def parse_bytes(option: str, text: str) -> int:
+    found = re.fullmatch(
+        r"(\d{1,18}(?:\.\d+)?(?:e\d{1,2})?) *(?:([kmgt])(i?))?b?", text.strip().lower().replace("_", "")
+    )
+    if found is None:
+        refuse(f"{option} takes bytes, such as 1000000, 1GB or 512MiB; got {text!r}")
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

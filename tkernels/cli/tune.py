@@ -4,13 +4,16 @@ from typing import Annotated
 import typer
 
 from tkernels._settings import cache_dir
-from tkernels.cli.inputs import refuse, refusing, require_triton
+from tkernels.cli.inputs import Cases, Dtypes, Ops, Recipe, Shapes, parse_shapes, refuse, refusing, require_triton
 from tkernels.cli.progress import progress_bar
 
 
 def tune(
-    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")] = None,
-    recipe: Annotated[Path | None, typer.Option(metavar="FILE", help="Ops, shapes and types, in TOML.")] = None,
+    ops: Ops = None,
+    recipe: Recipe = None,
+    shape: Shapes = None,
+    dtype: Dtypes = None,
+    case: Cases = None,
     budget: Annotated[float | None, typer.Option(metavar="SECONDS", help="Default: try every candidate.")] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the record goes.")] = Path("tkernels-tuning"),
     target: Annotated[str | None, typer.Option(metavar="ARCH", help="Only screen, for a GPU such as sm_90.")] = None,
@@ -20,8 +23,19 @@ def tune(
     from tkernels import tuning
     from tkernels.tuning import summary
 
+    shapes = parse_shapes(shape, ops)
     with refusing(), progress_bar() as progress:
-        record = tuning.tune(ops or (), recipe=recipe, budget=budget, out=out, target=target, progress=progress)
+        record = tuning.tune(
+            ops or (),
+            recipe=recipe,
+            shapes=shapes,
+            dtypes=dtype or (),
+            cases=case or (),
+            budget=budget,
+            out=out,
+            target=target,
+            progress=progress,
+        )
     typer.echo(f"{summary.for_console(record)}\n\nThe details and the heat maps are in {out / 'README.md'}.")
     if record.gpu is None:
         typer.echo("Nothing was timed, so no winner was stored.")

@@ -5,6 +5,7 @@ launches directly, under a bare autograd.Function, and only tracing goes through
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,7 +23,7 @@ Saved = tuple[Sequence[Number | None], Any]
 # An operator with its arguments. It writes only outputs that it allocates, so it may be run again and again.
 Call = functools.partial[list[Tensor]]
 
-observers: list[list[Call]] = []
+observers: list[deque[Call]] = []
 _applied: ContextVar[list[Any] | None] = ContextVar("applied", default=None)
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -162,9 +163,9 @@ class Differentiable:
 
 
 @contextmanager
-def operator_calls() -> Iterator[list[Call]]:
-    """Collect the operator calls that the block makes."""
-    observers.append([])
+def operator_calls(most: int | None = None) -> Iterator[deque[Call]]:
+    """Collect the last operator calls that the block makes. Each call in it takes its whole path."""
+    observers.append(deque(maxlen=most))
     try:
         yield observers[-1]
     finally:
@@ -192,8 +193,6 @@ def needs_dispatcher(arguments: Sequence[Any]) -> bool:
             "tkernels.configure(backend='reference') it can transform the others, such as cross_entropy of whole logits"
         )
     for value in arguments:
-        if isinstance(value, Tensor) and (
-            type(value) not in PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()
-        ):
+        if isinstance(value, Tensor) and (type(value) not in PLAIN_TENSORS or value.is_neg() or value._is_zerotensor()):
             return True
     return False

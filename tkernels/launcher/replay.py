@@ -24,7 +24,7 @@ Compute = Callable[..., list[Tensor]]
 
 
 class Replay(NamedTuple):
-    """The table holds the call's arguments, the allocations, the constants and then the tuples. The rest are indices."""
+    """The table holds the call's arguments, the allocations, the constants and then the tuples, which index it."""
 
     device: torch.device
     allocations: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
@@ -41,6 +41,9 @@ def call(compute: Compute, arguments: Sequence[Any]) -> list[Tensor]:
         if isinstance(value, Tensor):
             device = value.device
             key.append((device, value.dtype, value.shape, value.stride(), value.data_ptr() % 16))
+        elif isinstance(value, tuple) and Tensor in map(type, value):
+            # A number that torch.compile has made a tensor. A key would keep it alive, and never come again.
+            return compute(*arguments)
         else:
             key.append(value)
     if not execute.reaches_gpu(device):

@@ -1,5 +1,6 @@
 """Compile a recorded launch for a GPU that need not be present."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -21,15 +22,12 @@ class Target(NamedTuple):
     shared_bytes: int
 
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("sm_80", GPUTarget("cuda", 80, 32), 163 * 1024),
-        Target("sm_90", GPUTarget("cuda", 90, 32), 227 * 1024),
-        Target("sm_100", GPUTarget("cuda", 100, 32), 227 * 1024),
-        Target("gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024),
-    )
-}
+# KiB of shared memory for a program, by compute capability.
+_SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+ARCHITECTURES = {f"sm_{sm}": Target(f"sm_{sm}", GPUTarget("cuda", sm, 32), size * 1024) for sm, size in _SHARED.items()}
+ARCHITECTURES["gfx942"] = Target("gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024)
+# Those that the tests compile every kernel for.
+TARGETS = {name: ARCHITECTURES[name] for name in ("sm_80", "sm_90", "sm_100", "gfx942")}
 MOST_THREADS = 1024
 
 
@@ -38,9 +36,10 @@ class TooLargeError(ValueError):
 
 
 def find_target(name: str) -> Target:
-    if name.strip().lower() not in TARGETS:
-        raise ValueError(f"target must be one of {', '.join(TARGETS)}; got {name!r}")
-    return TARGETS[name.strip().lower()]
+    key = re.sub(r"^(?:sm)?_?(\d+)\.?(\d)a?$", r"sm_\1\2", name.strip().lower())
+    if key not in ARCHITECTURES:
+        raise ValueError(f"target must be one of {', '.join(ARCHITECTURES)}; got {name!r}")
+    return ARCHITECTURES[key]
 
 
 def require_compiler() -> None:

@@ -14,7 +14,7 @@ from tkernels.launcher.tilings import STREAMING
 
 
 def adopting_kernels() -> AbstractContextManager[Any]:
-    """For CPU tensors only: on a GPU, the launcher itself would come back here."""
+    """For CPU and meta tensors only: on a GPU, the launcher itself would come back here."""
     return mock.patch.object(triton.JITFunction, "run", _adopt)
 
 
@@ -23,4 +23,5 @@ def _adopt(function: Any, *positional: Any, grid: Any, warmup: bool, **named: An
     sizes = tuple(grid(arguments) if callable(grid) else grid)
     # The library has planned its own launch, so the tiling and the problem are never consulted.
     plan = Plan(sizes, triton.Config({}), "override", Problem((), torch.float32))
-    execute(Launch(Kernel(function, STREAMING), plan, torch.device("cpu"), arguments))
+    device = next(value.device for value in arguments.values() if isinstance(value, torch.Tensor))
+    execute(Launch(Kernel(function, STREAMING), plan, device, arguments))

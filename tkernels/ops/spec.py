@@ -2,8 +2,9 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,9 +14,27 @@ from tkernels.host.arguments import FLOATS, wide
 
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
+# Arguments that replace a case's own, as pairs.
+Options = tuple[tuple[str, Any], ...]
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in sorted(FLOATS.members, key=str)}
+SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "fp64": "float64"}
 MOST_ELEMENTS = 2**40
+
+
+def dtype_name(given: object) -> str:
+    """The key of DTYPES that a user may have meant."""
+    name = str(given).strip().lower().removeprefix("torch.")
+    return SHORT_DTYPES.get(name, name)
+
+
+def rows_and_classes(arguments: Arguments) -> Shape:
+    """The shape whose axis 1 runs through memory as the class axis of a call's input does."""
+    input = arguments["input"]
+    dim = arguments["dim"] % input.ndim if input.ndim > 1 else 0
+    inner = math.prod(size for size, step in zip(input.shape, input.stride(), strict=True) if step < input.stride(dim))
+    rows = input.numel() // max(input.shape[dim] * inner, 1)
+    return (rows, input.shape[dim], inner) if inner > 1 else (rows, input.shape[dim])
 
 
 class Sampler:
@@ -46,8 +65,9 @@ class Case(NamedTuple):
 class Workload(NamedTuple):
     """A line of the benchmark. `shape` maps a rough element count to a shape.
 
-    `most_counted` caps the element count where the kernels are interpreted, for those that are slow there; 0
-    leaves the workload to timed runs. `title` stands for `case` in reports and goals, if a case has several lines.
+    `most_counted` caps the element count where the kernels are interpreted, for those that are slow there; 0 leaves the
+    workload out of a quick count. A full count takes the `real` shape alone, if there is one. `title` stands for `case`
+    in reports and goals, if a case has several lines. The `frozen` arguments get no gradient.
     """
 
     case: str
@@ -55,6 +75,9 @@ class Workload(NamedTuple):
     shape: Callable[[int], Shape]
     most_counted: int | None = None
     title: str | None = None
+    real: Shape | None = None
+    options: Options = ()
+    frozen: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -107,6 +130,8 @@ class Op:
         peers: Other implementations to time, each as a function that imports and returns it.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
+        shape_of: The shape of a case that launches as a real call does. By default, its tensors' broadcast shape.
+        few_rows: A shape that is quick to interpret, and has rows as long. By default the first axis is cut.
         schedule: For an op that runs its kernels between matrix products: its plan in words, for these arguments and
             the names of those that are trained.
     """
@@ -129,6 +154,11 @@ class Op:
     traits: tuple[Literal["matmul", "per image", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
+    shape_of: Callable[[Arguments], Sequence[int]] | None = None
+    few_rows: Callable[[Shape], Shape] = lambda shape: (
+        min(shape[0], max(2**16 // math.prod(shape[1:]), 2)),
+        *shape[1:],
+    )
     schedule: Callable[[Arguments, Sequence[str]], str] | None = None
 
     @property
@@ -139,6 +169,21 @@ class Op:
     def lead(self) -> str:
         """The first argument, which is a tensor in every case."""
         return next(iter(inspect.signature(self.function).parameters))
+
+    def make(self, case: str, draw: Sampler, shape: Shape, options: Options = ()) -> Arguments:
+        return self.cases[case].make(draw, shape) | dict(options)
+
+    def with_frozen(self, names: Sequence[str]) -> "Op":
+        trained = tuple(name for name in self.differentiable if name not in names)
+        return replace(self, differentiable=trained, fused=None) if names else self
+
+    def describe_shape(self, shape: Sequence[int]) -> str:
+        names = re.split(", | and ", self.axes)
+        if len(names) == 1:
+            return f"{list(shape)} is {self.axes}."
+        sizes = [*map(str, shape[: len(names) - 1]), " x ".join(map(str, shape[len(names) - 1 :]))]
+        named = [f"{name.removeprefix('any ')} = {size}" for name, size in zip(names, sizes, strict=False) if size]
+        return f"In {list(shape)}, {', '.join(named)}."
 
     def require_shape(self, name: str, shape: Sequence[int]) -> None:
         """Refuse a shape, typed by a user, that no case can take."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,18 +16,20 @@ from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
 from tkernels.offline.meter import Meter
 from tkernels.ops.spec import Arguments, Goal, Op, Sampler, Workload
-from tkernels.perf import provenance
+from tkernels.perf import provenance, sketch
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
 from tkernels.perf.launches import launches_of
-from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Counts, Report, Result, Run
+from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Report, Result, Run
 from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.perf.text import first_line
 from tkernels.perf.timer import GpuTimer
 
 # Elements. Timed sizes go from bound by the host to many times the L2. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
-QUICK_COUNTED, FULL_COUNTED = (2**12, 2**14), (2**12, 2**14, 2**16, 2**18)
+QUICK_COUNTED, FULL_COUNTED = (2**12, 2**14), (2**14, 2**18)
+# A plain backward(), which is each peer at its best.
+UPSTREAM = 1.0
 # Above this the wall time is the device time.
 LARGEST_WALL_TIMED = 2**20
 
@@ -36,16 +39,20 @@ class Job(NamedTuple):
     workload: Workload
     shape: tuple[int, ...]
 
+    def arguments(self, device: torch.device | str) -> Arguments:
+        return self.op.make(self.workload.case, Sampler(self.workload.dtype, device), self.shape, self.workload.options)
+
 
 def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
     jobs = {}
     for size, op in itertools.product(timed if timer else counted, ops):
         for workload in op.workloads:
-            if not timer and workload.most_counted == 0:
+            if not timer and quick and workload.most_counted == 0:
                 continue
             shape = workload.shape(size if timer else min(size, workload.most_counted or size))
-            jobs[op.name, workload, shape] = Job(op, workload, shape)
+            shape = shape if timer or quick else workload.real or shape
+            jobs[op.name, workload, shape] = Job(op.with_frozen(workload.frozen), workload, shape)
     return _goals_first(list(jobs.values())) if timer else list(jobs.values())
 
 
@@ -102,12 +109,12 @@ def run(jobs: Sequence[Job], timer: GpuTimer | None, earlier: Sequence[Report] =
 def blank_result(job: Job, timer: GpuTimer | None) -> Result:
     """All that is known of a job before it runs."""
     op, workload, shape = job
-    sketch = op.cases[workload.case].make(Sampler(workload.dtype, "meta"), shape)
+    meta = job.arguments("meta")
     with planning_for(timer.gpu if timer else H100), configure(backend="triton", check=False, autotune=False):
-        sources = sorted({_source(launch.plan) for _, launch in launches_of(op, sketch)})
-        floors = _floors(op, sketch)
+        sources = sorted({_source(launch.plan) for _, launch in launches_of(op, meta)})
+        floors = _floors(op, meta)
     dtype = str(workload.dtype).removeprefix("torch.")
-    return Result(op.name, workload.name, dtype, shape, floors, op.flops(sketch), sources, [], op.elements(shape))
+    return Result(op.name, workload.name, dtype, shape, floors, op.flops(meta), sources, [], op.elements(shape))
 
 
 def _source(plan: Plan) -> str:
@@ -115,37 +122,39 @@ def _source(plan: Plan) -> str:
 
 
 def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
-    op, workload, shape = job
-    make, result = op.cases[workload.case].make, dataclasses.replace(blank, runs=[])
+    (op, workload, shape), result = job, dataclasses.replace(blank, runs=[])
     too_large = Run(OURS, FORWARD, "out of memory", "too large to check on this device")
     if timer and bytes_to_check(max(blank.floor_bytes.values()), workload.dtype) > timer.free_bytes():
         return dataclasses.replace(result, runs=[too_large])
-
-    device = timer.device if timer else torch.device("cpu")
+    checked, device = job, timer.device if timer else torch.device("cpu")
+    if not timer and op.elements(shape) > sketch.MOST_INTERPRETED:
+        checked = job._replace(shape=op.few_rows(shape))
+        result = dataclasses.replace(result, few_rows=checked.shape)
+        if op.elements(checked.shape) > 4 * sketch.MOST_INTERPRETED:
+            return dataclasses.replace(result, runs=[dataclasses.replace(too_large, note="rows too long to interpret")])
     try:
-        arguments = make(Sampler(workload.dtype, device), shape)
         with configure(backend="reference"):
-            expected = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments)()
+            passes = BOTH if op.differentiable else FORWARD
+            expected = make_step(op, op.function, passes, checked.arguments(device), UPSTREAM)()
     except torch.OutOfMemoryError:
         return dataclasses.replace(result, runs=[too_large])
     for name, load in _implementations(op, timer).items():
         for passes in passes_of(op):
-            if passes != FUSED or name == OURS:
-                # A peer may overwrite its arguments.
-                arguments = make(Sampler(workload.dtype, device), shape)
+            # At a real shape, only a step of training is counted.
+            if (passes != FUSED or name == OURS) and (checked is job or passes != FORWARD or not op.differentiable):
                 with adopting_kernels() if device.type == "cpu" else contextlib.nullcontext():
-                    result.runs.append(_attempt(Run(name, passes), load, arguments, expected, job, timer))
+                    result.runs.append(_attempt(Run(name, passes), load, expected, job, checked, timer))
     return result
 
 
-def _floors(op: Op, sketch: Arguments) -> dict[str, int]:
+def _floors(op: Op, meta: Arguments) -> dict[str, int]:
     """A fused call here gets a number for its upstream gradient, and a forward has no gradients at all."""
-    whole = op.floor_bytes(sketch)
+    whole = op.floor_bytes(meta)
     if not op.differentiable:
         return {FORWARD: whole}
-    value = op.function(**sketch)
+    value = op.function(**meta)
     fused = whole - (footprint(value) if value.ndim else 0)
-    return {FORWARD: fused - sum(footprint(sketch[name]) for name in op.differentiable), BOTH: whole, FUSED: fused}
+    return {FORWARD: fused - sum(footprint(meta[name]) for name in op.differentiable), BOTH: whole, FUSED: fused}
 
 
 def _implementations(op: Op, timer: GpuTimer | None) -> dict[str, Callable[[], Callable[..., Any]]]:
@@ -160,23 +169,30 @@ def _implementations(op: Op, timer: GpuTimer | None) -> dict[str, Callable[[], C
 def _attempt(
     run: Run,
     load: Callable[[], Callable[..., Any]],
-    arguments: Arguments,
     expected: Sequence[Tensor],
     job: Job,
+    checked: Job,
     timer: GpuTimer | None,
 ) -> Run:
     """Check one implementation and then measure it. Whatever stops it is its result."""
     try:
-        step = make_step(job.op, load(), run.passes, arguments)
-        meter = Meter()
-        with contextlib.nullcontext() if timer else meter:
+        # A peer may overwrite its arguments, so each gets its own.
+        function, arguments = load(), checked.arguments(timer.device if timer else "cpu")
+        if missing := _options_missing(function, arguments):
+            return dataclasses.replace(run, status="unsupported", note=missing)
+        step, meter = make_step(job.op, function, run.passes, arguments, UPSTREAM), Meter()
+        with planning_for(H100 if checked is job else sketch.SMALL_GPU), contextlib.nullcontext() if timer else meter:
             actual = step()
         peer_dtype = None if run.implementation == OURS else job.workload.dtype
-        checked = run.implementation not in job.op.unchecked
-        if checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
+        is_checked = run.implementation not in job.op.unchecked
+        if is_checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
-        return _timed(run, step, job, timer) if timer else _counted(run, meter)
+        if timer:
+            return _timed(run, step, job, timer)
+        whole = meter if checked is job else _meter_whole(run, function, job)
+        scale = job.op.elements(job.shape) / job.op.elements(checked.shape)
+        return dataclasses.replace(run, counts=sketch.counts(whole, meter, scale), peak_bytes=whole.peak_bytes)
     except ImportError as error:
         return dataclasses.replace(run, status="absent", note=first_line(error))
     except NotImplementedError as error:
@@ -188,9 +204,18 @@ def _attempt(
         return dataclasses.replace(run, status="failed", note=first_line(error))
 
 
-def _counted(run: Run, meter: Meter) -> Run:
-    counts = Counts(meter.bytes, sum(event.distinct for event in meter.events), meter.launches, meter.syncs)
-    return dataclasses.replace(run, counts=counts, peak_bytes=meter.peak_bytes)
+def _options_missing(function: Callable[..., Any], arguments: Arguments) -> str:
+    try:
+        inspect.signature(function).bind_partial(**arguments)
+    except TypeError as error:
+        return first_line(error)
+    return ""
+
+
+def _meter_whole(run: Run, function: Callable[..., Any], job: Job) -> Meter:
+    # A peer that goes image by image has shapes that depend on the data.
+    device = "cpu" if "per image" in job.op.traits and run.implementation != OURS else "meta"
+    return sketch.meter_whole(lambda: make_step(job.op, function, run.passes, job.arguments(device), UPSTREAM))
 
 
 def _timed(run: Run, step: Step, job: Job, timer: GpuTimer) -> Run:

@@ -1,9 +1,10 @@
 """Pictures of a report. Each title says that its figures were counted, or on which GPU they were timed."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -21,41 +22,30 @@ Measure = Callable[[Result, Run], float | None]
 COLOURS = {
     OURS: "#0072b2",
     f"{OURS} fused": "#56b4e9",
+    f"{OURS} in place": "#003f63",
     EAGER: "#999999",
     COMPILED: "#e69f00",
     "torch op": "#555555",
     "Liger": "#d55e00",
+    "Liger, scaled": "#f0a071",
     "torchvision": "#009e73",
 }
 OTHER_PEER = "#cc79a7"
 MARKERS = "os^DvP*X<>hp"
-# NVIDIA's data sheet for the H100 SXM: memory bandwidth, and dense bfloat16 matrix products.
-DATA_SHEET = Ceilings(3350, 989)
 _REFERENCE_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "zorder": 0}
 # Names from a file are text, even with a $ in them.
 STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 # Of every picture that `draw` may write.
-NAMES = ["traffic", "by-size", "saving", "launches", "throughput", "speed-up", "wall-time"]
-NAMES += ["memory", "budgets", "roofline"]
+NAMES = ["headline", "traffic", "throughput", "speed-up", "wall-time", "memory", "budgets", "roofline"]
 
 
 def draw(report: Report, folder: Path) -> list[Path]:
     bars, curves = functools.partial(_bars, report), functools.partial(_curves, report)
     with matplotlib.rc_context(STYLE):
         if report.ceilings is None:
-            figures = {
-                "traffic": bars(
-                    "memory traffic", "bytes moved / least bytes possible (lower is better)", _over_floor, "floor"
-                ),
-                "by-size": curves("memory traffic by size", "bytes / floor", _over_floor, 1, "floor"),
-                "saving": bars(
-                    "traffic saved",
-                    "eager's bytes / bytes (higher is better; gamma: against eager's forward alone)",
-                    Result.gain,
-                    "level with eager",
-                ),
-                "launches": bars("launches", "launches (lower is better)", _launches),
-            }
+            figures = {"headline": _headline(report, panels)} if (panels := _panels(report)) else {}
+            unit = "bytes moved / least bytes possible (lower is better)"
+            figures["traffic"] = bars("memory traffic", unit, _over_floor, "floor")
         else:
             ceiling = report.ceilings.copy_gigabytes_per_second
             figures = {
@@ -75,13 +65,55 @@ def draw(report: Report, folder: Path) -> list[Path]:
                     size=0,
                 ),
             }
-        figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
-        if budgeted := _with_budgets(report):
-            figures["budgets"] = _budgets(report, budgeted)
-        figures["roofline"] = _roofline(report)
+            figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
+            if budgeted := _with_budgets(report):
+                figures["budgets"] = _budgets(report, budgeted)
+            figures["roofline"] = _roofline(report, report.ceilings)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=100, metadata=PICTURE_METADATA)
     return [folder / f"{name}.png" for name in figures]
+
+
+class Panel(NamedTuple):
+    op: str
+    case: str
+    title: str
+    unit: str
+    measure: Measure
+
+
+def _panels(report: Report) -> list[tuple[Panel, Result]]:
+    """Those of the headline that the report has at a real shape."""
+    head, memory = ("linear_cross_entropy", "Llama 3 8B"), "GB beyond the inputs"
+    panels = [
+        Panel(*head, "Llama 3 head: peak memory", memory, lambda result, run: (run.peak_bytes or 0) / 1e9),
+        Panel(*head, "Llama 3 head: memory traffic", "GB moved", lambda result, run: (run.cost or 0) / 1e9),
+        Panel(
+            "cross_entropy",
+            "128256 classes",
+            "Cross entropy of its logits",
+            "bytes moved per logit",
+            lambda result, run: (run.cost or 0) / result.elements,
+        ),
+        Panel("ssd_loss", "from boxes", "SSD300 loss, from boxes", "launches", _launches),
+    ]
+    real = {(result.op, result.case): result for result in report.results if result.few_rows and result.whole_runs}
+    return [(panel, real[panel[:2]]) for panel in panels if panel[:2] in real]
+
+
+def _headline(report: Report, panels: list[tuple[Panel, Result]]) -> Figure:
+    figure = Figure(figsize=(10, 0.5 + 2.4 * -(-len(panels) // 2)), layout="constrained")
+    for index, (panel, result) in enumerate(panels, start=1):
+        axes = figure.add_subplot(-(-len(panels) // 2), 2, index, xlabel=panel.unit)
+        runs = [run for run in _contenders(result) if _colour(run) != OTHER_PEER]
+        values = [panel.measure(result, run) or 0 for run in runs]
+        bars = axes.barh([run.label for run in runs], values, color=[_colour(run) for run in runs])
+        axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
+        axes.set_title(f"{panel.title} {list(result.shape)}", fontsize=10, loc="left")
+        axes.invert_yaxis()
+        axes.margins(x=0.15)
+    figure.suptitle(f"{report.title}: forward plus backward, lower is better")
+    return figure
 
 
 def _over_floor(result: Result, run: Run) -> float | None:
@@ -177,9 +209,10 @@ def _with_budgets(report: Report) -> list[Result]:
 
 def _budgets(report: Report, results: list[Result]) -> Figure:
     figure = Figure(figsize=(max(5.5 * len(results), 9.5), 5), layout="constrained")
-    unit = "device time, µs" if report.ceilings else "bytes moved (not a time)"
     for index, result in enumerate(results, start=1):
-        axes = figure.add_subplot(1, len(results), index, xlabel="peak bytes beyond the inputs", ylabel=unit)
+        axes = figure.add_subplot(
+            1, len(results), index, xlabel="peak bytes beyond the inputs", ylabel="device time, µs"
+        )
         curve = [(run.peak_bytes or 0, run.cost or 0, run.label) for run in result.whole_runs if _is_budgeted(run)]
         axes.plot(*list(zip(*curve, strict=True))[:2], ".-", color=COLOURS[OURS], label="by share of the logits held")
         for memory, cost, label in curve:
@@ -194,9 +227,7 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
     return _finished(figure, report, "cost against memory")
 
 
-def _roofline(report: Report) -> Figure:
-    """Timed runs sit at their measured rate. Counted runs have no rate, so they sit on the roof that bounds them."""
-    roof = report.ceilings or DATA_SHEET
+def _roofline(report: Report, roof: Ceilings) -> Figure:
     bandwidth, peak = roof.copy_gigabytes_per_second * 1e9, roof.matmul_teraflops * 1e12
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log")
@@ -206,16 +237,17 @@ def _roofline(report: Report) -> Figure:
         marker = MARKERS[index % len(MARKERS)]
         keys.append(Line2D([], [], color="black", marker=marker, fillstyle="none", linestyle="", label=result.workload))
         for run in _contenders(result):
-            intensity = result.flops / (run.counts.bytes if run.counts else result.floor_bytes[run.passes])
-            rate = 1e6 * result.flops / run.device_us.median if run.device_us else min(bandwidth * intensity, peak)
+            intensity = result.flops / result.floor_bytes[run.passes]
+            rate = 1e6 * result.flops / (run.cost or math.inf)
             axes.plot(intensity, rate, marker, color=_colour(run), markersize=8, alpha=0.85)
             axes.plot([], [], "s", color=_colour(run), label=run.label)
             least = min(least, intensity)
     intensities = np.array([least / 2, peak / bandwidth, 10 * peak / bandwidth])
-    source = "measured copy and matrix product" if report.ceilings else "H100 data sheet"
-    axes.plot(intensities, np.minimum(bandwidth * intensities, peak), label=f"roof: {source}", **_REFERENCE_LINE)
-    axes.set_xlabel(f"useful FLOP per byte {'of the floor' if report.ceilings else 'moved'}")
-    axes.set_ylabel("useful FLOP/s" if report.ceilings else "upper bound on useful FLOP/s (not a measurement)")
+    axes.plot(
+        intensities, np.minimum(bandwidth * intensities, peak), label="measured copy and product", **_REFERENCE_LINE
+    )
+    axes.set_xlabel("useful FLOP per byte of the floor")
+    axes.set_ylabel("useful FLOP/s")
     axes.legend(handles=keys, loc="lower right", fontsize=8, frameon=False)
     _plain_ticks(axes.xaxis, "{x:g}")
     _plain_ticks(axes.yaxis)

@@ -34,6 +34,7 @@ class Counts:
     distinct_bytes: int
     launches: int
     syncs: int
+    product_flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Result:
     """One workload at one size. `floor_bytes` is the least traffic for each set of passes.
 
     `sources` says where the kernels' configurations came from. `size` is the element count, unless it is None
-    and that is the product of the shape.
+    and that is the product of the shape. A count of a large shape has its kernels' bytes from the shape `few_rows`.
     """
 
     op: str
@@ -76,6 +77,7 @@ class Result:
     sources: list[str]
     runs: list[Run]
     size: int | None = None
+    few_rows: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.elements <= 0:
@@ -107,6 +109,10 @@ class Result:
     def gigabytes_per_second(self, run: Run) -> float | None:
         """Only the floor's bytes count, so that moving more than is needed never looks fast."""
         return self.floor_bytes[run.passes] / run.device_us.median / 1e3 if run.device_us else None
+
+    def products(self, run: Run) -> float | None:
+        """For an op whose `flops` are those of three matrix products."""
+        return 3 * run.counts.product_flops / self.flops if run.counts and run.counts.product_flops else None
 
     def gain(self, run: Run, over: str = EAGER) -> float | None:
         """A peer that has no gradient is compared by its forward alone, which can only flatter it."""

@@ -13,22 +13,19 @@ from tkernels.perf.results import BOTH, FORWARD, FUSED
 
 Step = Callable[[], Sequence[Tensor]]
 
-# Not 1, which would let a backward skip its multiplication.
-UPSTREAM = 0.75
-
 
 def passes_of(op: Op) -> list[str]:
     """Training comes first: where passes share a tuned entry, that is the one that it should suit."""
     return [BOTH] * bool(op.differentiable) + [FUSED] * bool(op.fused) + [FORWARD]
 
 
-def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Arguments) -> Step:
+def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Arguments, upstream: float) -> Step:
     """`function` is the op's own, or a peer's. The step returns values, then any gradients."""
     if passes == FUSED and op.fused:
-        return functools.partial(op.fused, **arguments, grad_output=UPSTREAM)
+        return functools.partial(op.fused, **arguments, grad_output=upstream)
     if passes == FORWARD:
         return lambda: values if isinstance(values := function(**arguments), tuple) else (values,)
     # The upstream gradient is made ahead, since in training it comes from the caller.
     with recording():
-        upstream = torch.full_like(function(**arguments), UPSTREAM)
-    return functools.partial(op.step, function, arguments, upstream)
+        seed = torch.full_like(function(**arguments), upstream)
+    return functools.partial(op.step, function, arguments, seed)

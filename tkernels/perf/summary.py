@@ -10,7 +10,7 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
     "were added up, for a peer's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
-    "outputs once. "
+    "outputs once. Large shapes ran on meta tensors, and their kernels on a few rows of the real length. "
     "The floor is the least that the work can move."
 )
 _TIMED = (
@@ -66,7 +66,7 @@ def _method(report: Report) -> str:
         len(report.results) < report.planned
     )
     return (
-        "Each answer was checked first. Label checks are off, and the upstream gradient is given. "
+        "Each answer was checked first. Label checks are off, and the upstream gradient is a 1 that is made ahead. "
         f"{own} Configurations: {sources}.{cut}"
     )
 
@@ -85,16 +85,16 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
     figures = (
         ["device us", "vs eager", "of copy", "wall us"]
         if report.ceilings
-        else ["B/element", "floor", "launches", "syncs"]
+        else ["B/element", "floor", "launches", "syncs", "products"]
     )
     rows = []
     for result, runs in groups:
         for index, run in enumerate(sorted(runs, key=lambda run: run.passes != "forward")):
             heading = ["", ""] if index else [result.workload, size(result.shape)]
-            peak = _figure(run.peak_bytes and run.peak_bytes / result.elements, "{:.2f}")
+            peak = _figure(run.peak_bytes and run.peak_bytes / 1e6, "{:,.2f}")
             note = " ".join(filter(None, ["" if run.status == "ok" else run.status, run.note if notes else ""]))
             rows.append([*heading, run.implementation, run.passes, *_figures(report, result, run), peak, note])
-    headers = ["workload", "shape", "implementation", "passes", *figures, "peak B/element", "note"]
+    headers = ["workload", "shape", "implementation", "passes", *figures, "peak MB", "note"]
     width = len(headers) if any(row[-1] for row in rows) else -1
     return headers[:width], [row[:width] for row in rows]
 
@@ -102,7 +102,10 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
 def _figures(report: Report, result: Result, run: Run) -> list[str]:
     if run.counts:
         moved, floor = run.counts.bytes / result.elements, result.floor_bytes[run.passes] / result.elements
-        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs)]
+        products = _figure(result.products(run), "{:.2g}")
+        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs), products]
+    if not report.ceilings:
+        return [""] * 5
     speed = result.gigabytes_per_second(run)
     share = speed / report.ceilings.copy_gigabytes_per_second if speed and report.ceilings else None
     return [

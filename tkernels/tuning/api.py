@@ -13,6 +13,9 @@ def tune(
     ops: str | Sequence[str] = (),
     *,
     recipe: str | os.PathLike[str] | None = None,
+    shapes: Sequence[Sequence[int]] = (),
+    dtypes: Sequence[str] = (),
+    cases: Sequence[str] = (),
     budget: float | None = None,
     out: str | os.PathLike[str] | None = None,
     target: str | None = None,
@@ -25,6 +28,7 @@ def tune(
     Args:
         ops: The ops to tune, or with a recipe, those of its ops. By default all.
         recipe: A TOML file of ops, shapes and types. By default, each op's benchmark workloads.
+        shapes: In place of a recipe, and as in one. So are `dtypes` and `cases`.
         budget: Seconds to spend. The most promising candidates go first. By default, all are tried.
         out: A folder for the record, a summary and heat maps.
         target: An architecture such as "sm_90". The candidates are then only compiled and screened, which needs
@@ -40,7 +44,8 @@ def tune(
     if budget is not None and not 0 < budget < math.inf:
         raise ValueError(f"budget must be a positive number of seconds; got {budget}")
     names = [ops] if isinstance(ops, str) else ops
-    jobs = recipes.default_jobs(names) if recipe is None else recipes.load(Path(recipe), names)
+    lists = [[given] if isinstance(given, str) else given for given in (dtypes, cases)]
+    jobs = recipes.choose_jobs(names, None if recipe is None else Path(recipe), [tuple(x) for x in shapes], *lists)
     require_compiler()
     hardware = local_timer() if target is None else find_target(target)
     if hardware is None:

@@ -1,8 +1,9 @@
 """What to tune: from a TOML recipe, or from the ops' own workloads."""
 
+import json
 import math
 import tomllib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ import torch
 
 from tkernels._settings import configure
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import DTYPES, Arguments, Op, Sampler, Shape
+from tkernels.ops.spec import DTYPES, Arguments, Op, Options, Sampler, Shape, Workload, dtype_name
 
-VERSION = 1
+# Version 2 added "options" and "frozen".
+VERSIONS = (1, 2)
+HEADER = "# Recorded by tkernels.tuning.recording"
 # Elements: within the L2 cache, and far past it.
 DEFAULT_SIZES = (2**26, 2**20)
-_KEYS = ("ops", "cases", "dtypes", "shapes")
+_KEYS = ("ops", "cases", "dtypes", "shapes", "options", "frozen")
 
 
 class Job(NamedTuple):
@@ -25,14 +28,56 @@ class Job(NamedTuple):
     case: str
     dtype: torch.dtype
     shape: Shape
+    options: Options = ()
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def spec(self) -> Op:
+        return OPS[self.op].with_frozen(self.frozen)
+
+    @property
+    def workload(self) -> Workload:
+        words = [self.case, *(f"{name}={value}" for name, value in self.options), *(f"frozen {x}" for x in self.frozen)]
+        return Workload(self.case, self.dtype, lambda _: self.shape, title=", ".join(words), options=self.options)
 
     def arguments(self, device: torch.device | str) -> Arguments:
-        return OPS[self.op].cases[self.case].make(Sampler(self.dtype, device), self.shape)
+        return OPS[self.op].make(self.case, Sampler(self.dtype, device), self.shape, self.options)
+
+
+def choose_jobs(
+    names: Sequence[str], recipe: Path | None, shapes: Sequence[Shape], dtypes: Sequence[str], cases: Sequence[str]
+) -> list[Job]:
+    """From a recipe, from the last three as from a recipe's keys, or else the ops' own workloads."""
+    sweep = {"shapes": [list(shape) for shape in shapes], "dtypes": [*dtypes], "cases": [*cases]}
+    if not (given := {key: values for key, values in sweep.items() if values}):
+        return default_jobs(names) if recipe is None else load(recipe, names)
+    if recipe is not None:
+        raise ValueError("a recipe has its own shapes, types and cases, so it takes no others beside it")
+    if not names and (shapes or cases):
+        raise ValueError("a shape or a case needs the name of its op")
+    return list(_sweep_jobs(given | {"ops": [_choice("op", name, OPS) for name in names or OPS]}))
+
+
+def is_option(value: object) -> bool:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return all(type(item) in (bool, int, float, str) for item in items)
+
+
+def as_toml(jobs: Iterable[Job]) -> str:
+    """These values are written alike in JSON and in TOML."""
+    lines = [HEADER, f"version = {VERSIONS[-1]}"]
+    for job in jobs:
+        keys = {"ops": job.op, "cases": job.case, "dtypes": dtype_name(job.dtype), "shapes": [job.shape]}
+        lines += ["", f"# {job.spec.describe_shape(job.shape)}", "[[sweep]]"]
+        lines += [f"{key} = {json.dumps(value)}" for key, value in (*keys.items(), ("frozen", job.frozen)) if value]
+        lines += [f"options.{name} = {json.dumps(value)}" for name, value in job.options]
+    return "\n".join(lines) + "\n"
 
 
 def default_jobs(names: Sequence[str]) -> list[Job]:
     ops = [OPS[_choice("op", name, OPS)] for name in names or OPS]
-    return [Job(op.name, w.case, w.dtype, w.shape(size)) for size in DEFAULT_SIZES for op in ops for w in op.workloads]
+    workloads = [(op.name, w, w.shape(size)) for size in DEFAULT_SIZES for op in ops for w in op.workloads]
+    return [Job(name, w.case, w.dtype, shape, w.options, w.frozen) for name, w, shape in workloads]
 
 
 def load(path: Path, names: Sequence[str] = ()) -> list[Job]:
@@ -55,8 +100,8 @@ def load(path: Path, names: Sequence[str] = ()) -> list[Job]:
 
 def _jobs(document: Mapping[str, Any]) -> Iterator[Job]:
     top = _table(document, ("version", "sweep", *_KEYS))
-    if (version := top.pop("version", VERSION)) != VERSION:
-        raise ValueError(f"'version' is {version!r}, and this release reads {VERSION}")
+    if (version := top.pop("version", 1)) not in VERSIONS:
+        raise ValueError(f"'version' is {version!r}, and this release reads 1 and {VERSIONS[-1]}")
     sweeps = _many("sweep", top.pop("sweep", {}))
     for number, sweep in enumerate(sweeps, start=1):
         try:
@@ -70,27 +115,47 @@ def _sweep_jobs(sweep: Mapping[str, Any]) -> Iterator[Job]:
     if "ops" not in sweep:
         raise ValueError(f"'ops' is missing; it lists some of {', '.join(map(repr, OPS))}")
     for op in (OPS[name] for name in _choices("ops", sweep["ops"], OPS)):
-        dtypes = [DTYPES[name] for name in _choices("dtypes", sweep.get("dtypes", "float32"), DTYPES)]
+        names = [dtype_name(name) for name in _many("dtypes", sweep.get("dtypes", "float32"))]
+        dtypes, options = (
+            [DTYPES[name] for name in _choices("dtypes", names, DTYPES)],
+            _options(sweep.get("options", {})),
+        )
+        frozen = tuple(_choices("frozen", sweep["frozen"], op.differentiable)) if "frozen" in sweep else ()
+        if tensors := [name for name, _ in options if name in op.differentiable]:
+            raise ValueError(f"'options' cannot replace the tensor {tensors[0]}; 'frozen' takes its gradient away")
+        if frozen and set(frozen) == set(op.differentiable):
+            raise ValueError(f"'frozen' must leave one of {', '.join(op.differentiable)} to be trained")
         for case in _choices("cases", sweep.get("cases", next(iter(op.cases))), op.cases):
             shapes = _shapes(op, _many("shapes", sweep.get("shapes", _default_shapes(op, case))))
-            yield from (_tried(Job(op.name, case, dtype, shape)) for shape in shapes for dtype in dtypes)
+            yield from (
+                tried(Job(op.name, case, dtype, shape, options, frozen)) for shape in shapes for dtype in dtypes
+            )
 
 
 def _default_shapes(op: Op, case: str) -> list[list[int]]:
     for workload in op.workloads:
-        if workload.case == case:
+        if workload.case == case and workload.shape(DEFAULT_SIZES[0]) != workload.shape(DEFAULT_SIZES[1]):
             return [list(workload.shape(size)) for size in DEFAULT_SIZES]
     inner = op.cases[case].shape[1:]
     return [[size // math.prod(inner), *inner] for size in DEFAULT_SIZES]
 
 
-def _tried(job: Job) -> Job:
+def _options(given: Any) -> Options:
+    if not isinstance(given, dict) or not all(map(is_option, given.values())):
+        raise ValueError(
+            f"'options' holds numbers, words and lists of them, as in options.softcap = 30.0; got {given!r}"
+        )
+    return tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in given.items())
+
+
+def tried(job: Job) -> Job:
     """A case may need more of a shape than its op does, such as an axis to average over."""
     try:
         with configure(backend="triton", check=False):
             OPS[job.op].function(**job.arguments("meta"))
-    except (ValueError, IndexError) as error:
-        raise ValueError(f"{list(job.shape)} in 'shapes' does not suit the case {job.case!r}: {error}") from None
+    except (ValueError, IndexError, TypeError) as error:
+        given = f"{list(job.shape)} in 'shapes'" + f" with {dict(job.options)} in 'options'" * bool(job.options)
+        raise ValueError(f"{given} does not suit the case {job.case!r}: {error}") from None
     return job
 
 

@@ -78,8 +78,11 @@ def _outcomes(record: Record) -> Table:
 def _heat_map(record: Record, kernel: str) -> Figure:
     """A row for each problem and a column for each configuration."""
     outcomes = [outcome for outcome in record.outcomes if outcome.kernel == kernel]
-    names = [candidate.name for candidate in sorted(outcomes[0].candidates, key=_column_order)]
-    grid = [[{c.name: c for c in outcome.candidates}[name] for name in names] for outcome in outcomes]
+    every = sorted((candidate for outcome in outcomes for candidate in outcome.candidates), key=_column_order)
+    # Some configurations are only for some problems.
+    blanks = {candidate.name: Candidate(candidate.config) for candidate in every}
+    names = list(blanks)
+    grid = [list((blanks | {c.name: c for c in outcome.candidates}).values()) for outcome in outcomes]
     values = [_heat(row, timed=record.gpu is not None) for row in grid]
 
     figure = Figure(figsize=(max(9.5, 5.5 + 0.3 * len(names)), 4.2 + 0.28 * len(outcomes)), layout="constrained")
@@ -104,7 +107,7 @@ def _heat_map(record: Record, kernel: str) -> Figure:
 
 def _column_order(candidate: Candidate) -> tuple[int, ...]:
     """By the size of the tile, then by its warps, then by its shape."""
-    tile = [value for name, value in candidate.config.items() if name.isupper()]
+    tile = [value for name, value in candidate.config.items() if name.isupper() and name != "LAG"]
     return math.prod(tile), candidate.config["num_warps"], *tile
 
 

@@ -14,7 +14,6 @@ from tkernels.launcher.choose import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.launcher.tables import Key
 from tkernels.offline.compiler import Target
-from tkernels.ops.catalog import OPS
 from tkernels.perf.results import Spread
 from tkernels.perf.steps import Step, make_step, passes_of
 from tkernels.perf.timer import GpuTimer
@@ -36,29 +35,31 @@ class Task(NamedTuple):
 def discover(jobs: Sequence[Job], gpu: Gpu) -> dict[Task, Outcome]:
     """One task for each key, from the first job that reaches it. Meta tensors do for this."""
     found: dict[Key, tuple[Task, Outcome]] = {}
-    with _untuned(gpu):
+    with untuned(gpu):
         for job in jobs:
-            for passes in passes_of(OPS[job.op]):
+            for passes in passes_of(job.spec):
                 for index, call in enumerate(_sketched_calls(job, passes)):
                     for key, launch in trials.launches_by_key(call).items():
-                        found.setdefault(key, (Task(job, passes, index, key), line_up(launch, gpu, survives_a_hang=True)))
+                        found.setdefault(
+                            key, (Task(job, passes, index, key), line_up(launch, gpu, survives_a_hang=True))
+                        )
     return dict(found.values())
 
 
 def screen(task: Task, candidate: Candidate, target: Target, gpu: Gpu) -> Candidate:
-    with _untuned(gpu):
+    with untuned(gpu):
         return trials.screened(_sketched_calls(task.job, task.passes)[task.call], task.key, candidate, target)
 
 
 def check(task: Task, timer: GpuTimer, config: Config) -> str:
-    with timer.session(), _untuned(timer.gpu):
+    with timer.session(), untuned(timer.gpu):
         step, expected, _ = _prepared(task.job, task.passes, timer.device)
         return trials.fault(step, task.key, config, expected)
 
 
 def clock(task: Task, timer: GpuTimer, config: Config, milliseconds: float) -> Spread:
     """The whole operator call is timed, since a configuration also sets the work of any launch that follows."""
-    with timer.session(), _untuned(timer.gpu):
+    with timer.session(), untuned(timer.gpu):
         _, _, calls = _prepared(task.job, task.passes, timer.device)
         with trials.trying(task.key, config):
             replay, _ = timer.capture(calls[task.call])
@@ -66,7 +67,7 @@ def clock(task: Task, timer: GpuTimer, config: Config, milliseconds: float) -> S
 
 
 @contextmanager
-def _untuned(gpu: Gpu) -> Iterator[None]:
+def untuned(gpu: Gpu) -> Iterator[None]:
     """Ignore the tables, which the sweep is changing: a stored winner could move a later launch to another key."""
     with (
         configure(backend="triton", check=False, autotune=False),
@@ -77,11 +78,11 @@ def _untuned(gpu: Gpu) -> Iterator[None]:
 
 
 def _step(job: Job, passes: str, device: torch.device | str) -> Step:
-    op = OPS[job.op]
-    return make_step(op, op.function, passes, job.arguments(device))
+    # Not 1, with which a candidate that forgot to multiply would pass.
+    return make_step(job.spec, job.spec.function, passes, job.arguments(device), 0.75)
 
 
-def _sketched_calls(job: Job, passes: str) -> list[Call]:
+def _sketched_calls(job: Job, passes: str) -> Sequence[Call]:
     step = _step(job, passes, "meta")
     with operator_calls() as calls:
         step()
@@ -89,7 +90,7 @@ def _sketched_calls(job: Job, passes: str) -> list[Call]:
 
 
 @functools.lru_cache(maxsize=1)
-def _prepared(job: Job, passes: str, device: torch.device) -> tuple[Step, Sequence[Tensor], list[Call]]:
+def _prepared(job: Job, passes: str, device: torch.device) -> tuple[Step, Sequence[Tensor], Sequence[Call]]:
     # The cache would hold the last job's tensors until this one's were all made.
     _prepared.cache_clear()
     step = _step(job, passes, device)

@@ -53,7 +53,10 @@ def test_any_shape_fills_the_gpu_in_at_most_four_launches(interpreted, shape):
         tk.fused.cross_entropy(input, target)
     for found in (through_autograd, fused):
         assert 2 <= len(found) <= 4
-        assert min(math.prod(x.plan.grid) for x in found if x.kernel.name.endswith(("rows", "parts", "backward"))) >= H100.multiprocessors
+        assert (
+            min(math.prod(x.plan.grid) for x in found if x.kernel.name.endswith(("rows", "parts", "backward")))
+            >= H100.multiprocessors
+        )
 
 
 @pytest.mark.parametrize("shape", [(2**20, 10), (263, 262144), (4096, 50257)], ids=str)

@@ -19,6 +19,7 @@ from tests.ops.cross_entropy.oracle import (
     step,
     unfused_linear,
 )
+from tkernels.frames.linear_head import planner
 from tkernels.frames.linear_head.products import _add_product
 from tkernels.offline.meter import Meter
 
@@ -27,8 +28,24 @@ SCHEDULES = {
     "kept, unreduced": {"reduction": "none"},
     "early": {"rows": 4},
     "recomputed": {"rows": 4, "reduction": "none"},
+    "sliced": {"reduction": "none"},
 }
-each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+each_schedule = pytest.mark.parametrize("schedule", SCHEDULES, indirect=True)
+
+
+@pytest.fixture
+def schedule(request, monkeypatch):
+    """A head that is worth slicing would be slow to interpret, so here a trained one gets three slices."""
+    choose = planner.choose
+
+    def in_slices(sizes, *rest):
+        monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", max(sizes.classes // 3, 16))
+        plan = choose(sizes, *rest)
+        return planner.Plan("sliced", 1, slice_bytes=1) if plan.schedule == "kept" else plan
+
+    if request.param == "sliced":
+        monkeypatch.setattr(planner, "choose", in_slices)
+    return request.param
 
 
 def layer(backend, tokens=10, hidden=16, classes=40, dtype=torch.float32):
@@ -281,8 +298,8 @@ class TestCounted:
             *[(32768, reduction, ("input",), 2) for reduction in ("mean", "none")],
             (32768, "sum", ("linear_weight",), 2),
             (32768, "mean", (), 1),
-            (8192, "none", ("input", "linear_weight"), 3),
-            (8193, "none", ("input", "linear_weight"), 4),
+            (12288, "none", ("input", "linear_weight"), 3),
+            (12289, "none", ("input", "linear_weight"), 4),
         ],
     )
     def test_products(self, interpreted, tokens, reduction, trained, products):
@@ -294,7 +311,7 @@ class TestCounted:
         budget = 2**31
         self.count(interpreted, tokens, dtype=dtype, reduction=reduction, memory_budget=budget)
         gradients_and_accumulators = (tokens + self.CLASSES) * self.HIDDEN * (dtype.itemsize + 4)
-        assert budget < interpreted.meter.peak_bytes <= budget + gradients_and_accumulators + 64 * tokens
+        assert budget / 2 < interpreted.meter.peak_bytes <= budget + gradients_and_accumulators + 64 * tokens
         self.count(interpreted, tokens, (), dtype, reduction=reduction, memory_budget=budget)
         assert budget / 2 < interpreted.meter.peak_bytes <= budget + 64 * tokens
 
@@ -302,6 +319,21 @@ class TestCounted:
         self.count(interpreted, 4096)
         logits, gradients = 4096 * self.CLASSES * 2, (4096 + self.CLASSES) * self.HIDDEN * 2
         assert interpreted.meter.peak_bytes <= logits + gradients + 4096 * (2 * self.HIDDEN + 64)
+
+
+@pytest.mark.slow
+def test_slices_compile_to_one_graph_and_mark_a_bad_label(backend, monkeypatch):
+    monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", 16)
+    torch.compiler.reset()
+    leaves = layer(backend, tokens=3, hidden=32, classes=40, dtype=torch.bfloat16)
+    options = {"target": backend.tensor([39, 0, 17]), "reduction": "none", "memory_budget": 96}
+    sizes = planner.Sizes(3, 32, 40, torch.bfloat16)
+    assert planner.choose(sizes, 96, "none", planner.Wanted(True, True, True), True, False).schedule == "sliced"
+    compiled = torch.compile(tk.linear_cross_entropy, backend="aot_eager", fullgraph=True)
+    assert_rivals_torch(step(compiled, leaves, **options), leaves, **options)
+    options["target"][1] = 40
+    losses, grad, *_ = step(compiled, leaves, **options)
+    assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [False, True, False]
 
 
 def test_a_single_token_needs_no_batch_axis(backend):

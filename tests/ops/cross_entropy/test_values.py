@@ -101,9 +101,7 @@ def test_logits_that_feed_two_losses_are_unchanged_and_their_gradients_add(backe
 def test_a_float16_mean_over_more_rows_than_float16_can_count(backend):
     def tall(kernel, problem, gpu):
         """The interpreter's time goes by programs."""
-        return (
-            config(4, ROWS=2048, COLUMNS=4) if kernel.tiling is tilings.WHOLE_ROWS else None
-        )
+        return config(4, ROWS=2048, COLUMNS=4) if kernel.tiling is tilings.WHOLE_ROWS else None
 
     input = torch.zeros(70000, 4, dtype=torch.float16, device=backend.device)
     with choosing(tall):

@@ -8,6 +8,7 @@ from torchvision.ops import box_iou
 
 import tkernels as tk
 from tests.ops.detection.scenes import RULES, generate, greedy_matches, grid_anchors, step, truth_of
+from tests.support import instructions_per_element
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
@@ -92,6 +93,8 @@ def test_logits_and_their_gradient_move_128_bits_at_a_time(name, classes, dtype)
     # All of a thread's share of a tile. Only the ragged ends of rows are narrow.
     tile = launches[0].plan.keywords
     vectors = tile["ANCHORS"] * tile["CLASSES"] // (32 * tile["num_warps"]) * dtype.itemsize // 16
+    # A tile of background anchors takes twice as many at a step.
+    vectors *= 3 if launches[0].arguments.get("FLAT") else 1
     assert (forward.loads[128], backward.loads[128], backward.stores[128]) == (vectors,) * 3
     assert forward.spill_bytes == backward.spill_bytes == 0
 
@@ -106,3 +109,13 @@ def test_the_bytes_that_explain_prints_are_near_those_that_the_meter_counts(inte
     counted = sum(event.distinct for event in interpreted.meter.events if event.is_kernel)
     assert sum(launch.least_bytes for _, launch in launches_of(op, arguments)) == pytest.approx(counted, rel=0.15)
     assert op.floor_bytes(arguments) <= counted
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_instructions_for_each_background_logit_of_retinanet():
+    op = OPS["retinanet_loss"]
+    arguments = op.cases["from boxes"].make(Sampler(torch.bfloat16, "meta"), (8, 120087, 91))
+    forward, backward = (launch for _, launch in launches_of(op, arguments) if "logits" in launch.arguments)
+    assert instructions_per_element(forward, 2) <= 25
+    assert instructions_per_element(backward, 2) <= 28

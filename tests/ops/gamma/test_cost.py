@@ -111,3 +111,13 @@ def test_float64_code_rounds_no_constant_or_argument_to_float32(function, inputs
     assert [c for c, bits in fractions.items() if bits % 2**29 == 0 and bits % 2**42] == []
     narrow = re.findall(r"arith.constant (?:dense<)?([-+.\w]+)>? : \S*f32", code)
     assert all(text.startswith("0x") or (16 * float(text)).is_integer() for text in narrow), narrow
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+@pytest.mark.parametrize("name", ["gammaincc", "gamma_nll_loss"])
+def test_both_slopes_take_at_most_80_registers(name):
+    case = next(iter(OPS[name].cases.values()))
+    (_, forward), *_ = launches_of(OPS[name], case.make(Sampler(torch.float32, "meta"), (2**24,)))
+    binary = compile_launch(forward, "sm_90")
+    assert (binary.registers <= 80, binary.spill_bytes) == (True, 0)

@@ -95,7 +95,9 @@ class LinearHead:
 
         wanted = Wanted(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in layer])
         sizes = Sizes(flat.shape[0], layer.weight.shape[1], widest or layer.weight.shape[0], input.dtype)
-        plan = planner.choose(sizes, budget, common.reduction, wanted, self.row_loss.can_merge(common), widest is not None)
+        plan = planner.choose(
+            sizes, budget, common.reduction, wanted, self.row_loss.can_merge(common), widest is not None
+        )
         if self._one_sweep and common.kernels and common.group is None and plan.schedule in (KEPT, EARLY):
             plan = Plan(plan.schedule, plan.most_rows, plan.slice_bytes, self._one_sweep.applies(sizes, options))
         lifted = input.dtype == torch.float16 and plan.schedule in (KEPT, EARLY)
@@ -186,7 +188,9 @@ class LinearHead:
 
         passes, saved = self.row_loss.passes(common), saved.contiguous()
         if plan.schedule == SLICED:
-            sliced.backward(passes, layer, Batch(input, target, weight, 1.0, common, options), plan, saved, upstream, grads)
+            sliced.backward(
+                passes, layer, Batch(input, target, weight, 1.0, common, options), plan, saved, upstream, grads
+            )
             return
         chunks = planner.chunks(len(input), plan.most_rows)
         sums = empty_sums(layer, wanted, False, True, common.group, unless=grads)

@@ -1,6 +1,6 @@
 """Choose when the gradients' two products run, and over which parts of the logits.
 
-Of the schedules whose logits fit the budget, the one with the fewest products wins, and then the one with the lowest peak.
+Of the schedules whose logits fit the budget, the fewest products win, and then the lowest peak.
 """
 
 import operator

@@ -56,7 +56,9 @@ class Layer(NamedTuple):
                 input = scale_rows(input, factors, torch.empty_like(input))
             # An ignored token's slopes are 0, but 0 times a NaN in its hidden state would reach the whole head.
             if ignored is not None:
-                input = torch.where(ignored[rows], 0, input) if factors is None else input.masked_fill_(ignored[rows], 0)
+                input = (
+                    torch.where(ignored[rows], 0, input) if factors is None else input.masked_fill_(ignored[rows], 0)
+                )
             _add_product(into.weight, slopes.T, input, first=rows.start == 0)
         if into.bias is not None:
             # The bias is the weight of one more input.

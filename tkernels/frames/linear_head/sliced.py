@@ -1,4 +1,4 @@
-"""All the tokens against one slice of the classes at a time, so that each part of the head's gradient is written once."""
+"""All the tokens against one slice of the classes at a time. Each part of the head's gradient is written once."""
 
 from collections.abc import Iterator
 

@@ -134,7 +134,9 @@ class Launches(Passes):
         if "LAG" in plan.keywords:
             losses = loss if batch.common.reduction == "none" else loss.new_empty(batch.rows)
             stats = loss.new_empty((ceil_div(batch.classes, columns), fields + 2, *batch.rows))
-            writes = Writes(losses, None, None, None, grads, stats, logits.new_zeros(losses.numel() + 1, dtype=torch.int32))
+            writes = Writes(
+                losses, None, None, None, grads, stats, logits.new_zeros(losses.numel() + 1, dtype=torch.int32)
+            )
             layout = layout._replace(most_classes=plan.problem.bucket[1])
         else:
             writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads)
@@ -172,7 +174,9 @@ class Launches(Passes):
         class_weights = weights if other or self._loss.reads_every_weight(options) else None
         other, walks = other and second_matrix(other), matrix.arguments
         arguments = {
-            "reads": Reads(logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer),
+            "reads": Reads(
+                logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer
+            ),
             "matrix": (walks["rows"], walks["columns"], slots[1:] or (0,)),
             "formula": formula,
             **numbers,

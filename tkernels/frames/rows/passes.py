@@ -33,7 +33,7 @@ class Passes(ABC):
         self.backward(batch if counted is None else batch._replace(divisor=counted), saved, upstream, scale, grad)
 
     def partial_stats(self, batch: Batch) -> Tensor:
-        """[parts, fields, *rows], by kernels, or by torch if it `can_merge`. A label outside these classes is someone else's."""
+        """[parts, fields, *rows], by kernels, or by torch if it `can_merge`. A label may be another part's."""
         raise NotImplementedError
 
     def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,10 @@ from torch import Tensor
 from tkernels.launcher.layout import footprint
 from tkernels.ops.cross_entropy.api import cross_entropy, fused_cross_entropy
 from tkernels.ops.cross_entropy.modules import CrossEntropyLoss
-from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload, rows_and_classes
 
 VOCABULARIES = (32000, 50257, 128256, 262144)
+IN_PLACE, LIGER_SCALED = "tkernels in place", "Liger, scaled"
 
 
 def eager(
@@ -51,9 +53,15 @@ def eager(
 
 
 def _liger() -> Callable[..., Any]:
-    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction
+    from liger_kernel.ops.cross_entropy import LigerCrossEntropyFunction as Function
 
-    return lambda input, target: LigerCrossEntropyFunction.apply(input, target, None)[0]
+    return lambda input, target, softcap=None: Function.apply(input, target, None, -100, 0.0, 0.0, "mean", softcap)[0]
+
+
+def _liger_scaled() -> Callable[..., Any]:
+    """As under gradient accumulation or a loss scale."""
+    liger = _liger()
+    return lambda input, target, softcap=None: 0.5 * liger(input, target, softcap)
 
 
 def _plain(draw: Sampler, shape: Shape) -> Arguments:
@@ -82,14 +90,16 @@ def _floor_bytes(arguments: Arguments) -> int:
     return 2 * footprint(arguments["input"]) + footprint(arguments["target"])
 
 
-def _vocabulary(classes: int) -> Workload:
-    """Twice the elements, which are half as wide. The interpreter counts two rows of the smaller vocabularies."""
+def _vocabulary(classes: int, softcap: float | None = None) -> Workload:
+    """Twice the elements, which are half as wide. A quick count takes two rows of the smaller vocabularies."""
     return Workload(
         "rows",
         torch.bfloat16,
         lambda elements: (max(2 * elements // classes, 2), classes),
         most_counted=1 if classes < 2**16 else 0,
-        title=f"{classes} classes",
+        title=f"{classes} classes" + ", capped" * bool(softcap),
+        real=(8192, classes),
+        options=(("softcap", softcap),) if softcap else (),
     )
 
 
@@ -97,7 +107,7 @@ def _goals(title: str) -> list[Goal]:
     return [
         Goal(title, "copy", 0.9, LARGE, "forward"),
         Goal(title, "torch.compile", 1.0, LARGE),
-        Goal(title, "Liger", 1.5, LARGE),
+        Goal(title, LIGER_SCALED, 1.5, LARGE),
         Goal(title, "torch.compile", 1.25, LARGE, "fused"),
         Goal(title, "Liger", 1.25, LARGE, "fused"),
     ]
@@ -115,9 +125,11 @@ CROSS_ENTROPY = Op(
     },
     workloads=[
         *map(_vocabulary, VOCABULARIES),
+        _vocabulary(256000, softcap=30.0),
         Workload("rows", torch.float32, lambda elements: (elements // 10, 10), most_counted=1024, title="10 classes"),
     ],
     floor_bytes=_floor_bytes,
+    shape_of=rows_and_classes,
     axes="rows, classes and any further axes",
     ranks=range(2, 65),
     labels=(("target", -(10**9)),),
@@ -128,9 +140,15 @@ CROSS_ENTROPY = Op(
         "z_loss": [0.0, 0.125],
     },
     flops=lambda arguments: 6 * arguments["input"].numel(),
-    peers={"Liger": _liger},
+    peers={
+        IN_PLACE: lambda: functools.partial(cross_entropy, inplace=True),
+        "Liger": _liger,
+        LIGER_SCALED: _liger_scaled,
+    },
+    unchecked=(LIGER_SCALED,),
     goals=[
         *(goal for classes in VOCABULARIES for goal in _goals(f"{classes} classes")),
+        Goal("256000 classes, capped", "copy", 0.9, LARGE, "forward"),
         Goal("10 classes", "eager", 1 / 1.5, SMALL, clock="wall"),
     ],
 )

@@ -117,7 +117,9 @@ def _loss_op(function: Callable[..., Tensor], eager: Callable[..., Tensor], mode
     return Op(
         function,
         eager,
-        workloads=[Workload("from boxes", torch.float32, lambda size: _scaled_to(model, size), most_counted=2**16)],
+        workloads=[Workload("from boxes", torch.float32, lambda size: _scaled_to(model, size), 2**16, real=model)],
+        shape_of=lambda arguments: arguments["class_logits"].shape,
+        few_rows=lambda shape: (1, min(shape[1], 2**17 // shape[2] + 1), shape[2]),
         floor_bytes=_floor_bytes,
         axes="images, anchors and classes",
         ranks=range(3, 4),
@@ -144,6 +146,8 @@ MATCH_BOXES = Op(
         sum(footprint(arguments[name]) for name in ("anchors", "boxes", "offsets"))
         + 4 * (len(arguments["offsets"]) - 1) * arguments["anchors"].shape[-2]
     ),
+    shape_of=lambda arguments: (len(arguments["truth"].offsets) - 1, arguments["anchors"].shape[-2]),
+    few_rows=lambda shape: (1, min(shape[1], 2**12)),
     axes="images and anchors",
     ranks=range(2, 3),
     differentiable=(),

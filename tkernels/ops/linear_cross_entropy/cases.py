@@ -15,7 +15,7 @@ from tkernels.ops.linear_cross_entropy.modules import LinearCrossEntropyLoss
 from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 HIDDEN, CLASSES = 4096, 128256
-BARE = "bare products"
+BARE, LLAMA = "bare products", "Llama 3 8B"
 _FULL_SIZE = range(4096 * CLASSES, 2**63)
 
 
@@ -35,7 +35,10 @@ def eager(
 def _liger() -> Callable[..., Any]:
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Fused
 
-    return lambda input, linear_weight, target: Fused.apply(input, linear_weight, target)[0]
+    def function(input: Tensor, linear_weight: Tensor, target: Tensor, softcap: float | None = None) -> Any:
+        return Fused.apply(input, linear_weight, target, None, None, -100, 0.0, 0.0, "mean", softcap)[0]
+
+    return function
 
 
 def _torch_chunked() -> Callable[..., Any]:
@@ -45,7 +48,7 @@ def _torch_chunked() -> Callable[..., Any]:
 
 
 def _bare() -> Callable[..., Any]:
-    return lambda input, linear_weight, target: torch.nn.functional.linear(input, linear_weight)
+    return lambda input, linear_weight, **others: torch.nn.functional.linear(input, linear_weight)
 
 
 def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
@@ -53,8 +56,9 @@ def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
 
 
 def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
-    def function(input: Tensor, linear_weight: Tensor, target: Tensor) -> Tensor:
-        return linear_cross_entropy(input, linear_weight, target, memory_budget=_budget(input, linear_weight, parts))
+    def function(input: Tensor, linear_weight: Tensor, **others: Any) -> Tensor:
+        budget = _budget(input, linear_weight, parts)
+        return linear_cross_entropy(input, linear_weight, **others | {"memory_budget": budget})
 
     return lambda: function
 
@@ -77,6 +81,13 @@ def _chunked(draw: Sampler, shape: Shape) -> Arguments:
 def _every_option(draw: Sampler, shape: Shape) -> Arguments:
     arguments = unfused.with_every_option(_chunked(draw, shape), draw, shape[2])
     return {**arguments, "linear_bias": draw.normal(shape[2:])}
+
+
+def _head(model: str, hidden: int, classes: int) -> Workload:
+    def shape(elements: int) -> Shape:
+        return min(max(elements // 4096, 4096), 32768), hidden, classes
+
+    return Workload("mean", torch.bfloat16, shape, most_counted=0, title=model, real=(16384, hidden, classes))
 
 
 def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
@@ -102,25 +113,18 @@ LINEAR_CROSS_ENTROPY = Op(
         "chunked, unreduced": Case((19, 24, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "none"}),
     },
     workloads=[
-        Workload(
-            "mean",
-            torch.bfloat16,
-            lambda elements: (min(max(elements // 4096, 4096), 32768), HIDDEN, CLASSES),
-            most_counted=0,
-            title="large head",
-        ),
-        Workload(
-            "mean",
-            torch.float32,
-            lambda elements: (min(max(elements // 256, 32), 65536), 8, 256),
-            most_counted=1,
-            title="small head",
-        ),
+        _head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1),
+        _head(LLAMA, HIDDEN, CLASSES),
+        _head(f"{LLAMA}, frozen head", HIDDEN, CLASSES)._replace(frozen=("linear_weight",)),
+        _head("Qwen 3 0.6B", 1024, 151936),
+        _head("Gemma 2 9B", 3584, 256000)._replace(options=(("softcap", 30.0),)),
     ],
     floor_bytes=_floor_bytes,
     axes="tokens, hidden size and classes",
     ranks=range(3, 4),
     elements=lambda shape: shape[0] * shape[2],
+    shape_of=lambda arguments: (arguments["target"].numel(), *reversed(arguments["linear_weight"].shape)),
+    few_rows=lambda shape: (min(shape[0], 2), min(shape[1], 4), shape[2]),
     schedule=_schedule,
     differentiable=("linear_weight", "input"),
     labels=(("target", -(10**9)),),
@@ -130,13 +134,13 @@ LINEAR_CROSS_ENTROPY = Op(
         "Liger": _liger,
         "torch op": _torch_chunked,
         BARE: _bare,
-        **{f"{BUDGETED} 1/{parts}": _in_parts(parts) for parts in (1, 2, 8, 32)},
+        **{f"{BUDGETED} 1/{parts}": _in_parts(parts) for parts in (1, 8, 32)},
     },
     unchecked=(BARE,),
     goals=[
-        Goal("large head", BARE, 1 / 1.08, _FULL_SIZE),
-        Goal("large head", "Liger", 1.0, _FULL_SIZE),
-        Goal("large head", "torch op", 1.0, _FULL_SIZE),
+        Goal(LLAMA, BARE, 1 / 1.08, _FULL_SIZE),
+        Goal(LLAMA, "Liger", 1.0, _FULL_SIZE),
+        Goal(LLAMA, "torch op", 1.0, _FULL_SIZE),
     ],
     traits=("matmul",),
 )

@@ -4,7 +4,7 @@ from torch import Tensor
 from tkernels.launcher.layout import footprint
 from tkernels.ops.nll.api import fused_nll_loss, nll_loss
 from tkernels.ops.nll.modules import NLLLoss
-from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload, rows_and_classes
 
 
 def eager(
@@ -76,6 +76,7 @@ NLL_LOSS = Op(
         Workload("weighted", torch.float32, lambda elements: (max(elements // 21504, 1), 21, 32, 32)),
     ],
     floor_bytes=_floor_bytes,
+    shape_of=rows_and_classes,
     axes="rows, classes and any further axes",
     ranks=range(2, 65),
     labels=(("target", -(10**9)),),

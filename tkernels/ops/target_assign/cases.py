@@ -78,6 +78,7 @@ TARGET_ASSIGN = Op(
     ],
     floor_bytes=_floor_bytes,
     options={"mismatch_value": [-3, 7]},
+    shape_of=lambda arguments: (*arguments["match_indices"].shape, arguments["input"].shape[-1]),
     axes="images, priors and values per prior",
     ranks=range(3, 4),
     differentiable=(),

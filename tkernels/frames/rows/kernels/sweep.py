@@ -76,5 +76,8 @@ def ends_gradient(formula, reads, grads, matrix, rows, saved, factors, FLAGS: tl
     """The same for the ragged ends of peeled rows."""
     source = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
     tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
-    on_label, place = locate(source[1], rows.label.column, 1), ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector)
+    on_label, place = (
+        locate(source[1], rows.label.column, 1),
+        ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector),
+    )
     store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)

@@ -97,8 +97,8 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     return (ceil_div(problem.shape[0], ceil_div(config.kwargs["BLOCK"], problem.bucket[1])),)
 
 
-# Each problem is (rows, classes). A gradient is rich if it has the exact cap, probabilities or strides of its own, or if
-# its options are not lean.
+# Each problem is (rows, classes). A gradient is rich if it has the exact cap, probabilities or strides of its own, or
+# if its options are not lean.
 WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid, _trailing_tiles)
 GRADIENTS = Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid)
 PARTS = Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)

@@ -36,7 +36,9 @@ def focal_losses(
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, NO_CLASS)
     if FLAT and all_background(live, negative):
-        total = background_loss(logits, image, anchor, live, classes, 2 * ANCHORS * CLASSES) * (1 - alpha).to(tl.float32)
+        total = background_loss(logits, image, anchor, live, classes, 2 * ANCHORS * CLASSES) * (1 - alpha).to(
+            tl.float32
+        )
         total = total.to(partials.dtype.element_ty)
     else:
         totals = tl.zeros((ANCHORS,), partials.dtype.element_ty)
@@ -82,7 +84,9 @@ def focal_gradients(
     else:
         for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
             for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
-                offset, column, mask = class_tile(grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
+                offset, column, mask = class_tile(
+                    grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS
+                )
                 logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask).to(factor.dtype)
                 _, slope = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
                 tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, elsewhere), mask)

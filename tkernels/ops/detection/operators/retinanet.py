@@ -28,7 +28,13 @@ def retinanet_loss(
     plan, common = stages.sweep_classes(FOCAL_LOSSES, logits, matches, labels, offsets)
     partials = stages.partials_for(plan, totals)
     launch_kernel(
-        FOCAL_LOSSES, plan, logits.device, logits=operand(logits), partials=partials, **_focus(logits, options), **common
+        FOCAL_LOSSES,
+        plan,
+        logits.device,
+        logits=operand(logits),
+        partials=partials,
+        **_focus(logits, options),
+        **common,
     )
     reduction = "image" if options.reduction == "mean" else options.reduction
     stages.finish(totals, partials, None, box_partials, positives, reduction)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+import tkernels as tk
+from tkernels.launcher.choose import table_key
+from tkernels.launcher.execute import recording as launches_made
+from tkernels.launcher.plan import H100
+from tkernels.tuning import recipes, recording, tasks
+
+
+def empty(*shape, dtype=torch.bfloat16, trained=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
+
+
+def gemma_with_lora():
+    tokens = empty(4, 1024, dtype=torch.long)
+    return tk.linear_cross_entropy(empty(4, 1024, 3584, trained=True), empty(256000, 3584), tokens, softcap=30.0)
+
+
+def detector():
+    truth = tk.GroundTruth(empty(14, 4, dtype=torch.float32), empty(14, dtype=torch.long), empty(3, dtype=torch.long))
+    predictions = empty(2, 8732, 91, trained=True), empty(2, 8732, 4, trained=True)
+    return sum(tk.nn.SSDLoss()(*predictions, truth, empty(8732, 4, dtype=torch.float32)))
+
+
+STEPS = {
+    "gemma": gemma_with_lora,
+    "sequences": lambda: tk.cross_entropy(empty(4, 99, 32000, trained=True), empty(4, 99, dtype=torch.long), dim=-1),
+    "images": lambda: tk.nn.NLLLoss()(empty(4, 21, 64, 64, trained=True), empty(4, 64, 64, dtype=torch.long)),
+    "module": lambda: tk.nn.HingeLoss(squared=True)(empty(9000, 3, trained=True), empty(9000, 3)),
+    "axes": lambda: tk.mean(empty(50, 3000, 7, trained=True), dim=(0, 2)).sum(),
+    "a number": lambda: tk.gammaincc(2.0, empty(5000, trained=True)).sum(),
+    "detector": detector,
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_recipe_reaches_every_key_of_the_step(interpreted, tmp_path, name, recwarn):
+    with launches_made() as launches:
+        STEPS[name]().backward()
+    with recording(tmp_path / "mine.toml"):
+        STEPS[name]().backward()
+    reached = {task.key for task in tasks.discover(recipes.load(tmp_path / "mine.toml"), H100)}
+    assert {table_key(launch.kernel, launch.plan.problem) for launch in launches} <= reached
+    assert [str(warning.message) for warning in recwarn] == []
+
+
+def test_it_keeps_the_options_and_replaces_only_its_own_file(interpreted, tmp_path):
+    for _ in range(2):
+        with recording(tmp_path / "mine.toml"):
+            gemma_with_lora()
+    (job,) = recipes.load(tmp_path / "mine.toml")
+    assert job[2:] == (torch.bfloat16, (4096, 3584, 256000), (("softcap", 30.0),), ("linear_weight",))
+    (tmp_path / "other.toml").write_text("ops = 'mean'")
+    with pytest.raises(ValueError, match="would overwrite"), recording(tmp_path / "other.toml"):
+        pytest.fail("the step must not run first")
+    with pytest.raises(ValueError, match="called no op"), recording(tmp_path / "none.toml"):
+        torch.ones(3).mean()
+    assert not (tmp_path / "none.toml").exists()
+
+
+def test_a_key_that_no_case_reaches_is_named(interpreted, tmp_path):
+    truth = tk.GroundTruth(empty(900, 4), empty(900, dtype=torch.long), empty(2, dtype=torch.long))
+    with pytest.warns(UserWarning, match="no recipe reaches .*match_anchors"), recording(tmp_path / "mine.toml"):
+        tk.match_boxes(truth, empty(500, 4))

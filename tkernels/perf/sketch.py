@@ -1,0 +1,45 @@
+"""Count a call that is too large to interpret.
+
+Meta tensors of its shape give the launches, syncs, products, peak memory and the bytes of torch's ops. The bytes of its
+kernels come from a few rows of the real length.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tkernels.launcher.plan import H100, Gpu
+from tkernels.offline.meter import Meter
+from tkernels.perf.results import Counts
+
+MOST_INTERPRETED = 2**19
+# Two rows are to this GPU what thousands are to an H100: enough not to be split.
+SMALL_GPU = Gpu(H100.name, 1)
+
+
+class _Answering(TorchDispatchMode):
+    """A peer asks the device whether its labels are good, how many count, and whether its upstream gradient is 1."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default) and args[0].is_meta:
+            return True if args[0].dtype == torch.bool or len(args) > 1 else 1
+        return op(*args, **(kwargs or {}))
+
+
+def meter_whole(prepare: Callable[[], Callable[[], object]]) -> Meter:
+    with _Answering():  # type: ignore[no-untyped-call]
+        step = prepare()
+        with Meter() as meter:
+            step()
+    return meter
+
+
+def counts(whole: Meter, few: Meter, scale: float) -> Counts:
+    """`scale` is how many times as large the whole is. If both meters are one, this is what it counted."""
+    parts = [(event, 1.0) for event in whole.events if not event.is_kernel]
+    parts += [(event, scale) for event in few.events if event.is_kernel]
+    moved = sum((event.read + event.written) * factor for event, factor in parts)
+    distinct = sum(event.distinct * factor for event, factor in parts)
+    return Counts(round(moved), round(distinct), whole.launches, whole.syncs, whole.product_flops)
