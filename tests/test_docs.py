@@ -63,6 +63,7 @@ def blocks(language):
 def test_each_pages_python_runs_without_a_warning(code, tmp_path, monkeypatch, recwarn):
     # The tuning page's call needs a GPU, or a stand-in for one.
     monkeypatch.setattr("tkernels.tuning.tune", create_autospec(tune))
+    monkeypatch.chdir(tmp_path)
     # Triton reads a kernel's source from its file.
     (tmp_path / "page.py").write_text("\n".join(code), encoding="utf-8")
     runpy.run_path(str(tmp_path / "page.py"), run_name="__main__")

@@ -48,7 +48,10 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return None if value is None else _build(parts[0], value, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        return kind(**{name: _build(hint, value.get(name), repr(name)) for name, hint in hints.items()})
+        # A field with a default came after the first files were written, so a file may lack it.
+        optional = {field.name for field in dataclasses.fields(kind) if field.default is not dataclasses.MISSING}
+        names = [name for name in hints if name in value or name not in optional]
+        return kind(**{name: _build(hints[name], value.get(name), repr(name)) for name in names})
     if origin in (list, tuple) and isinstance(value, list):
         return origin(_build(parts[0], item, where) for item in value)
     if origin is dict and isinstance(value, dict):

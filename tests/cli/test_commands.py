@@ -44,7 +44,7 @@ def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpret
     [
         (["bench", "hinge"], "unknown op 'hinge'; the known ones are " + ", ".join(map(repr, OPS))),
         (["tune", "hinge"], "unknown op 'hinge'; the known ones are 'hinge_loss'"),
-        (["tune", "--target", "h100"], "target must be one of sm_80, sm_90"),
+        (["tune", "--target", "h100"], "target must be one of sm_80, sm_86"),
         (["tune", "--budget", 0], "budget must be a positive number of seconds"),
         (["tune", "--recipe", "none.toml"], "cannot read the recipe none.toml: No such file"),
         (["plot", "none.json"], "cannot read none.json: No such file"),
@@ -56,7 +56,7 @@ def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpret
         (["explain", "nll_loss", "--shape", 7], "rows, classes and any further axes, such as [13, 101]"),
         (["explain", "mean", "--shape", 7, "--dtype", "int8"], "unknown dtype 'int8'"),
         (["explain", "mean", "--shape", 7, "--case", "outer axes"], "dim must name each axis once"),
-        (["explain", "mean", "--shape", 7, "--target", "sm_1"], "target must be one of sm_80, sm_90"),
+        (["explain", "mean", "--shape", 7, "--target", "sm_1"], "target must be one of sm_80, sm_86"),
     ],
 )
 def test_mistakes_get_a_message_and_no_traceback(words, message, tmp_path, monkeypatch):
@@ -88,7 +88,7 @@ def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
     assert "Schedule: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
     assert (
-        "in 8 of [2048, 128256], and holds 525,336,576 bytes"
+        "in 8 of [2048, 128256], which hold 525,336,576 bytes"
         in tkernels(*command, "--memory-budget", "530000000").output
     )
     assert "at least 256512 bytes" in tkernels(*command, "--memory-budget", "1000").output

@@ -85,7 +85,7 @@ def no_work(monkeypatch):
         *((command, "README.md") for command in (BENCH, PLOT, TUNE)),
         (BENCH, "results.json"),
         (BENCH, "memory.png"),
-        (PLOT, "roofline.png"),
+        (PLOT, "traffic.png"),
         (TUNE, "sweep.json"),
         (TUNE, "row_means.png"),
     ],

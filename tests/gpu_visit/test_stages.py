@@ -75,5 +75,5 @@ def test_a_peer_comes_from_its_wheel_and_the_report_names_its_version(tmp_path):
 
 def test_the_shipped_recipe_has_real_heads():
     heads = {job.shape[1:] for job in recipes.load(stages.RECIPE, ["linear_cross_entropy"])}
-    assert {classes for _, classes in heads} == {32000, 50257, 128256, 151936, 262144}
+    assert {classes for _, classes in heads} == {32000, 50257, 128256, 151936, 256000, 262144}
     assert all(768 <= hidden <= 4096 for hidden, _ in heads)

@@ -13,7 +13,9 @@ from tkernels.tuning.race import CandidateCrashError, line_up, race
 def run(times, spread=0.001, deadline=math.inf, wrong=(), statuses=None):
     """`times` holds each candidate's time by rank; a list gives successive timings, and None a crash."""
     device = torch.device("cpu")
-    outcome = line_up(Launch(HINGE, plan_on(HINGE, Problem((10**6,), torch.float32), device), device, {}), H100)
+    outcome = line_up(
+        Launch(HINGE, plan_on(HINGE, Problem((10**6,), torch.float32), device), device, {}), H100, survives_a_hang=False
+    )
     outcome.candidates = outcome.candidates[: len(times)]
     ranks = {str(candidate.config): rank for rank, candidate in enumerate(outcome.candidates)}
     for rank, candidate in enumerate(outcome.candidates):

@@ -69,7 +69,7 @@ def test_named_ops_filter_a_recipe(load):
             "shape = [[64",
             "sweep 2: unknown key 'shape'; the known ones are 'ops', 'cases', 'dtypes', 'shapes'",
         ),
-        ('"float16"', '"half"', "unknown value in 'dtypes', 'half'; the known ones are 'bfloat16', 'float16'"),
+        ('"float16"', '"fp8"', "unknown value in 'dtypes', 'fp8'; the known ones are 'bfloat16', 'float16'"),
         ('"mean"', '"average"', "unknown value in 'ops', 'average'; the known ones are 'hinge_loss'"),
         ('"first axis"', '"columns"', "unknown value in 'cases', 'columns'; the known ones are 'whole'"),
         (
@@ -84,7 +84,7 @@ def test_named_ops_filter_a_recipe(load):
         ('"hinge_loss"]', '"mean"]\ncases = "outer axes"', "[4096] in 'shapes' does not suit the case 'outer axes'"),
         ("[[4096]]", "[]", "'shapes' is empty"),
         ('ops = ["mean"]', "", "sweep 2: 'ops' is missing; it lists some of 'hinge_loss'"),
-        ("version = 1", "version = 2", "'version' is 2, and this release reads 1"),
+        ("version = 1", "version = 3", "'version' is 3, and this release reads"),
         ('"mean"', "mean", "not valid TOML: Invalid value (at line 10"),
     ],
 )
