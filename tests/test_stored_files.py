@@ -52,4 +52,4 @@ def test_a_visits_archive(tmp_path, monkeypatch):
     monkeypatch.setattr("tkernels.tuning.summary.write_page", lambda record, folder: None)
     with pytest.warns(UserWarning, match="from other source"):
         _, table = filing.file_all([STORED / "visit-1.zip"], tmp_path)
-    assert tables.read(table) == tables.read(STORED / "table-1.json")
+    assert json.loads(table.read_bytes()) == json.loads((STORED / "table-1.json").read_bytes())

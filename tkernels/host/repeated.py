@@ -57,7 +57,7 @@ def checked_once(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
         return value
 
     # torch.compile counts its graphs by code object.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return call
 
 

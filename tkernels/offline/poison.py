@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tkernels.offline.torch_model import ALLOCATIONS, name_of
+from tkernels.launcher.replay import ALLOCATIONS
+from tkernels.offline.torch_model import name_of
 
 
 class PoisonedMemory(TorchDispatchMode):

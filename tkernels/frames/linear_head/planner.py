@@ -129,7 +129,7 @@ def peak_bytes(sizes: Sizes, plan: Plan, wanted: Wanted) -> int:
     copy, accumulator, is_half = own * rows * hidden * wanted.weight, wide * (wide > own), dtype == torch.float16
     if plan.schedule == EARLY:
         sums = (wide if is_half else own) * input + wide * head
-        return sums + torch.sym_max(logits + copy, grads)  # type: ignore[no-any-return]
+        return sums + torch.sym_max(logits + copy, grads)  # type: ignore[return-value]
     if plan.schedule == KEPT:
         return logits + grads + copy + accumulator * (input + head) * is_half
     if plan.schedule == SLICED:
@@ -151,9 +151,9 @@ def describe(sizes: Sizes, plan: Plan, wanted: Wanted) -> str:
 
 def _even_step(size: int, most: int) -> int:
     count = torch.sym_max((size + most - 1) // most, 1)
-    return torch.sym_max((size + count - 1) // count, 1)  # type: ignore[no-any-return]
+    return torch.sym_max((size + count - 1) // count, 1)  # type: ignore[return-value]
 
 
 def _most_classes(sizes: Sizes, plan: Plan) -> int:
     within = plan.slice_bytes // (torch.sym_max(sizes.tokens, 1) * sizes.dtype.itemsize)
-    return torch.sym_max(within, FEWEST_SLICED_CLASSES)  # type: ignore[no-any-return]
+    return torch.sym_max(within, FEWEST_SLICED_CLASSES)  # type: ignore[return-value]

@@ -57,8 +57,8 @@ def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
 
 def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
     def function(input: Tensor, linear_weight: Tensor, **others: Any) -> Tensor:
-        budget = _budget(input, linear_weight, parts)
-        return linear_cross_entropy(input, linear_weight, **others | {"memory_budget": budget})
+        others["memory_budget"] = _budget(input, linear_weight, parts)
+        return linear_cross_entropy(input, linear_weight, **others)
 
     return lambda: function
 
