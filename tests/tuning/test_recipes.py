@@ -84,7 +84,7 @@ def test_named_ops_filter_a_recipe(load):
         ('"hinge_loss"]', '"mean"]\ncases = "outer axes"', "[4096] in 'shapes' does not suit the case 'outer axes'"),
         ("[[4096]]", "[]", "'shapes' is empty"),
         ('ops = ["mean"]', "", "sweep 2: 'ops' is missing; it lists some of 'hinge_loss'"),
-        ("version = 1", "version = 3", "'version' is 3, and this release reads"),
+        ("version = 1", "version = 3", "'version' is 3, and this release reads 1 and 2"),
         ('"mean"', "mean", "not valid TOML: Invalid value (at line 10"),
     ],
 )
