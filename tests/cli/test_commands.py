@@ -16,6 +16,7 @@ def test_explain_prints_grid_configuration_source_and_bytes():
     assert re.search(r"forward +hinge_loss +\(489,\) +BLOCK=2048 num_warps=4 +heuristic +9,001,956\n", output)
     assert re.search(r"backward +from_byte_slopes .* 5,000,004\n", output)
     assert "Floor: 12,000,000 bytes" in output
+    assert "Floor: 8,000,000 bytes" in tkernels("explain", "hinge_loss", "--shape", 1000000, "--frozen", "input").output
 
 
 def test_explain_compiles_for_a_target():

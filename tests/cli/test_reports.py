@@ -103,7 +103,7 @@ def test_a_folder_of_ours_is_taken_again_even_with_pictures_that_its_page_no_lon
     (tmp_path / "README.md").unlink()
     summary.claim(tmp_path, with_results=True)
     released = shutil.copytree(ROOT / "perf_reports" / "counted", tmp_path / "released")
-    (released / "memory.png").write_text("unsigned, but the page shows it")
+    (released / "traffic.png").write_text("unsigned, but the page shows it")
     summary.claim(released, with_results=True)
 
 
@@ -168,3 +168,11 @@ def test_bench_takes_a_shape_or_a_recipe_and_counts_a_large_one_on_meta_tensors(
     assert (found.case, found.find("torch op", "forward").status) == ("float labels, squared=True", "unsupported")
     assert "takes no others" in bench("--recipe", tmp_path / "mine.toml", "--dtype", "fp16").output
     assert "needs the name of its op" in bench("--shape", "99").output
+
+
+def test_a_peer_that_the_interpreter_cannot_run_is_not_said_to_fail(bench, tmp_path):
+    pytest.importorskip("liger_kernel")
+    (tmp_path / "mine.toml").write_text("ops = 'cross_entropy'\nshapes = [[2, 9]]\noptions.softcap = 30.0")
+    assert bench("--recipe", tmp_path / "mine.toml").exit_code == 0
+    liger = Report.load(tmp_path / "new").results[0].find("Liger", "forward")
+    assert (liger.status, "interpreter" in liger.note) == ("unsupported", True)

@@ -64,7 +64,7 @@ def bench(
             progress("Measuring", len(report.results), len(jobs))
     typer.echo(summary.for_console(report))
     page, *pictures = summary.write_page(report, out)
-    typer.echo(f"\nWrote {page}, results.json and {len(pictures)} plots.")
+    typer.echo(f"\nWrote {page}, and beside it {', '.join(['results.json', *(x.name for x in pictures)])}.")
 
     problems = [
         f"{result.workload}, {run.passes}: {run.status}: {run.note}"

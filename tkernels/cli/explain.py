@@ -28,9 +28,11 @@ def explain(
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
     if memory_budget is not None and op.schedule is None:
         refuse(f"{op.name} takes no --memory-budget")
-    op = op.with_frozen([choose("argument", name, {x: x for x in op.differentiable}) for name in frozen or ()])
+    frozen = [choose("argument", name, {x: x for x in op.differentiable}) for name in frozen or ()]
+    op = op.with_frozen(frozen)
     require_triton()
     from tkernels.launcher.plan import H100, planning_for
+    from tkernels.perf.benchmark import floor_bytes
     from tkernels.perf.launches import launches_of
     from tkernels.perf.timer import local_timer
 
@@ -47,7 +49,8 @@ def explain(
         typer.echo(f"{op.schedule(arguments, op.differentiable)}\n")
         rows = [{**dict(row), "times": times} for row, times in Counter(tuple(row.items()) for row in rows).items()]
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
-    typer.echo(f"\nFloor: {op.floor_bytes(arguments):,} bytes are the least that any implementation can move.")
+    typer.echo("\nA launch's bytes count each element once, even if it is read again or overwritten.")
+    typer.echo(f"Floor: {floor_bytes(op, arguments, frozen):,} bytes are the least that any implementation can move.")
 
 
 def _describe(launch: "Launch", target: str | None) -> dict[str, object]:

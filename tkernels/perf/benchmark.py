@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import InterpreterError
 
 from tkernels._settings import configure
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Arguments, Goal, Op, Sampler, Workload
+from tkernels.ops.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
 from tkernels.perf import provenance, sketch
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
@@ -112,7 +113,7 @@ def blank_result(job: Job, timer: GpuTimer | None) -> Result:
     meta = job.arguments("meta")
     with planning_for(timer.gpu if timer else H100), configure(backend="triton", check=False, autotune=False):
         sources = sorted({_source(launch.plan) for _, launch in launches_of(op, meta)})
-        floors = _floors(op, meta)
+        floors = _floors(op, meta, workload.frozen)
     dtype = str(workload.dtype).removeprefix("torch.")
     return Result(op.name, workload.name, dtype, shape, floors, op.flops(meta), sources, [], op.elements(shape))
 
@@ -147,9 +148,13 @@ def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
     return result
 
 
-def _floors(op: Op, meta: Arguments) -> dict[str, int]:
+def floor_bytes(op: Op, arguments: Arguments, frozen: Sequence[str]) -> int:
+    return op.floor_bytes(arguments) - sum(footprint(arguments[name]) for name in set(frozen))
+
+
+def _floors(op: Op, meta: Arguments, frozen: Sequence[str]) -> dict[str, int]:
     """A fused call here gets a number for its upstream gradient, and a forward has no gradients at all."""
-    whole = op.floor_bytes(meta)
+    whole = floor_bytes(op, meta, frozen)
     if not op.differentiable:
         return {FORWARD: whole}
     value = op.function(**meta)
@@ -201,6 +206,8 @@ def _attempt(
     except torch.OutOfMemoryError:
         return dataclasses.replace(run, status="out of memory")
     except Exception as error:
+        if isinstance(error, InterpreterError) and not run.implementation.startswith((OURS, BUDGETED)):
+            return dataclasses.replace(run, status="unsupported", note="by Triton's interpreter; a GPU may run it")
         return dataclasses.replace(run, status="failed", note=first_line(error))
 
 

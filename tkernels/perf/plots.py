@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -31,6 +32,10 @@ COLOURS = {
     "torchvision": "#009e73",
 }
 OTHER_PEER = "#cc79a7"
+_PLAINER_NAMES = {
+    ("linear_cross_entropy", "torch op"): "torch, chunked",
+    ("cross_entropy", "Liger, scaled"): "Liger, scaled loss",
+}
 MARKERS = "os^DvP*X<>hp"
 _REFERENCE_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "zorder": 0}
 # Names from a file are text, even with a $ in them.
@@ -44,8 +49,7 @@ def draw(report: Report, folder: Path) -> list[Path]:
     with matplotlib.rc_context(STYLE):
         if report.ceilings is None:
             figures = {"headline": _headline(report, panels)} if (panels := _panels(report)) else {}
-            unit = "bytes moved / least bytes possible (lower is better)"
-            figures["traffic"] = bars("memory traffic", unit, _over_floor, "floor")
+            figures["traffic"] = _traffic(report)
         else:
             ceiling = report.ceilings.copy_gigabytes_per_second
             figures = {
@@ -83,41 +87,58 @@ class Panel(NamedTuple):
 
 
 def _panels(report: Report) -> list[tuple[Panel, Result]]:
-    """Those of the headline that the report has at a real shape."""
-    head, memory = ("linear_cross_entropy", "Llama 3 8B"), "GB beyond the inputs"
+    """Those of the headline that the report has at a real shape. A title is formatted with the shape."""
+    head, title = ("linear_cross_entropy", "Llama 3 8B"), "Llama 3 8B's head and loss, {0} tokens"
+    logits = "Cross entropy alone, {1} classes"
     panels = [
-        Panel(*head, "Llama 3 head: peak memory", memory, lambda result, run: (run.peak_bytes or 0) / 1e9),
-        Panel(*head, "Llama 3 head: memory traffic", "GB moved", lambda result, run: (run.cost or 0) / 1e9),
-        Panel(
-            "cross_entropy",
-            "128256 classes",
-            "Cross entropy of its logits",
-            "bytes moved per logit",
-            lambda result, run: (run.cost or 0) / result.elements,
-        ),
-        Panel("ssd_loss", "from boxes", "SSD300 loss, from boxes", "launches", _launches),
+        Panel(*head, title, "peak GB beyond the inputs", lambda result, run: (run.peak_bytes or 0) / 1e9),
+        Panel(*head, title, "GB moved", lambda result, run: (run.cost or 0) / 1e9),
+        Panel("cross_entropy", "128256 classes", logits, "bytes moved per bfloat16 logit", _bytes_per_element),
+        Panel("ssd_loss", "from boxes", "SSD300's matching and loss, {0} images", "launches", _launches),
     ]
     real = {(result.op, result.case): result for result in report.results if result.few_rows and result.whole_runs}
     return [(panel, real[panel[:2]]) for panel in panels if panel[:2] in real]
 
 
 def _headline(report: Report, panels: list[tuple[Panel, Result]]) -> Figure:
-    figure = Figure(figsize=(10, 0.5 + 2.4 * -(-len(panels) // 2)), layout="constrained")
+    rows = -(-len(panels) // 2)
+    figure = Figure(figsize=(10, 0.5 + 2.5 * rows), layout="constrained")
     for index, (panel, result) in enumerate(panels, start=1):
-        axes = figure.add_subplot(-(-len(panels) // 2), 2, index, xlabel=panel.unit)
-        runs = [run for run in _contenders(result) if _colour(run) != OTHER_PEER]
-        values = [panel.measure(result, run) or 0 for run in runs]
-        bars = axes.barh([run.label for run in runs], values, color=[_colour(run) for run in runs])
-        axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
-        axes.set_title(f"{panel.title} {list(result.shape)}", fontsize=10, loc="left")
-        axes.invert_yaxis()
-        axes.margins(x=0.15)
+        axes = figure.add_subplot(rows, 2, index, xlabel=panel.unit)
+        _named_bars(axes, result, [run for run in _contenders(result) if _colour(run) != OTHER_PEER], panel.measure)
+        axes.set_title(panel.title.format(*result.shape), fontsize=11, loc="left")
     figure.suptitle(f"{report.title}: forward plus backward, lower is better")
     return figure
 
 
-def _over_floor(result: Result, run: Run) -> float | None:
-    return run.counts.bytes / result.floor_bytes[run.passes] if run.counts else None
+def _traffic(report: Report) -> Figure:
+    """A panel with its own scale for each workload that has a peer, or for all if none has."""
+    largest = [results[-1] for results in _measured(report).values()]
+    shown = [result for result in largest if any(run.implementation != OURS for run in result.whole_runs)] or largest
+    rows = -(-len(shown) // 3)
+    figure = Figure(figsize=(13, 0.5 + 1.7 * rows), layout="constrained")
+    for index, result in enumerate(shown, start=1):
+        axes = figure.add_subplot(rows, min(len(shown), 3), index, xticks=[])
+        _named_bars(axes, result, _contenders(result), _bytes_per_element)
+        axes.axvline(max(result.floor_bytes.values()) / result.elements, **_REFERENCE_LINE | {"zorder": 2})
+        axes.set_title(f"{result.op}: {result.case}\n{result.dtype} {list(result.shape)}", fontsize=9, loc="left")
+        axes.spines.bottom.set_visible(False)
+    figure.suptitle(f"{report.title}: bytes moved per element, forward plus backward. The dashed line is the floor")
+    return figure
+
+
+def _named_bars(axes: Axes, result: Result, runs: list[Run], measure: Measure) -> None:
+    runs = sorted(runs, key=lambda run: not run.implementation.startswith(OURS))
+    values = [measure(result, run) or 0 for run in runs]
+    names = [_PLAINER_NAMES.get((result.op, run.label), run.label) for run in runs]
+    bars = axes.barh(names, values, color=[_colour(run) for run in runs])
+    axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+
+
+def _bytes_per_element(result: Result, run: Run) -> float | None:
+    return run.counts.bytes / result.elements if run.counts else None
 
 
 def _launches(result: Result, run: Run) -> float | None:

@@ -4,8 +4,11 @@ Meta tensors of its shape give the launches, syncs, products, peak memory and th
 kernels come from a few rows of the real length.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +20,8 @@ from tkernels.perf.results import Counts
 MOST_INTERPRETED = 2**19
 # Two rows are to this GPU what thousands are to an H100: enough not to be split.
 SMALL_GPU = Gpu(H100.name, 1)
+# Off CUDA, these peers take a path with wide temporaries, which would triple Liger's peak.
+_ASK_FOR_CUDA = ("liger_kernel.", "torch.nn.modules.linear_cross_entropy", "torch.nn.functional")
 
 
 class _Answering(TorchDispatchMode):
@@ -28,8 +33,28 @@ class _Answering(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class _CudaByName(str):
+    """torch takes it for the device that it spells, and a peer that reads its type for a GPU."""
+
+    type = "cuda"
+
+
+@contextmanager
+def _peers_as_on_cuda() -> Iterator[None]:
+    def device(tensor: torch.Tensor) -> object:
+        is_peer = sys._getframe(1).f_globals.get("__name__", "").startswith(_ASK_FOR_CUDA)
+        return _CudaByName("meta") if is_peer and tensor.is_meta else super(torch.Tensor, tensor).device
+
+    with (
+        mock.patch.object(torch.Tensor, "device", property(device)),
+        mock.patch.object(torch.cuda, "is_available", return_value=True),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+    ):
+        yield
+
+
 def meter_whole(prepare: Callable[[], Callable[[], object]]) -> Meter:
-    with _Answering():  # type: ignore[no-untyped-call]
+    with _peers_as_on_cuda(), _Answering():  # type: ignore[no-untyped-call]
         step = prepare()
         with Meter() as meter:
             step()

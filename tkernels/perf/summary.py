@@ -10,8 +10,9 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
     "were added up, for a peer's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
-    "outputs once. Large shapes ran on meta tensors, and their kernels on a few rows of the real length. "
-    "The floor is the least that the work can move."
+    "outputs once. Large shapes ran on meta tensors, where Liger and torch's chunked loss take their path for CUDA, "
+    "and their kernels on a few rows of the real length. The floor is the least that the work can move. "
+    "torch.compile cannot be counted."
 )
 _TIMED = (
     "Device times are medians of graph replays from a cold L2, with the 20th to 80th percentile. Wall times are "
