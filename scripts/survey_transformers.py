@@ -1,4 +1,4 @@
-"""Patch every causal model type of the installed transformers, and compare a training step with the stock model's.
+"""Patch every language model class of the installed transformers, and compare a training step with the stock model's.
 
 Each model is built from its default configuration with the sizes cut down. The table goes to
 docs/transformers-models.md, or to the path given with --out. The exit status is 1 if any model differs.
@@ -10,15 +10,15 @@ import logging
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from tkernels.integrations.transformers import Fusion, patch
 
@@ -35,10 +35,10 @@ SIZES = {
     " attention_hidden_size input_embedding_size output_embedding_size",
     32: "intermediate_size moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_dim dff"
     " n_inner d_inner dim_ff decoder_ffn_dim encoder_ffn_dim ffn_hidden_size expert_ffn_hidden_size"
-    " intermediate_size_mlp dense_intermediate_size moe_shared_expert_intermediate_size",
+    " d_ff intermediate_size_mlp dense_intermediate_size moe_shared_expert_intermediate_size",
     16: "head_dim global_head_dim d_head dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank index_head_dim"
     " linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input mamba_d_state"
-    " ssm_state_size state_size mamba_chunk_size chunk_size",
+    " d_kv ssm_state_size state_size mamba_chunk_size chunk_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts moe_num_experts"
     " zero_expert_num",
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads decoder_attention_heads"
@@ -48,9 +48,27 @@ SIZES = {
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
-HEAD_SIZES = ("head_dim", "num_key_value_heads")
+UNSET_SIZES = ("head_dim", "num_key_value_heads", "vocab_size")
+# An error with one of these words asks for an image or a sound, which no other size of the model would do without.
+OTHER_INPUTS = ("pixel_values", "input_features", "flattened_patches", "required positional argument")
 
-Verdict = Literal["fused", "refused", "differs", "does not run"]
+
+class Family(NamedTuple):
+    name: str
+    auto_class: str
+    class_names: Mapping[str, str]
+
+
+CAUSAL = Family("causal", "AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+FAMILIES = (
+    CAUSAL,
+    Family("seq2seq", "AutoModelForSeq2SeqLM", modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    Family("masked", "AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    Family("image-text", "AutoModelForImageTextToText", modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+)
+
+Verdict = Literal["differs", "fused", "refused", "does not run"]
+VERDICTS = get_args(Verdict)
 
 
 class Outcome(NamedTuple):
@@ -70,14 +88,14 @@ def shrunk(config: PreTrainedConfig, depth: int | None, derive: tuple[str, ...])
     """Arguments that make `config` small. The fields in `derive` are left for the configuration to work out."""
     fields = vars(config)
     layers = next((fields[name] for name in DEPTHS if isinstance(fields.get(name), int)), None)
-    changes: dict[str, Any] = {"is_decoder": True} if "is_decoder" in fields else {}
+    changes: dict[str, Any] = {}
     for name, value in fields.items():
         if name in derive:
             continue
         if isinstance(value, PreTrainedConfig):
             changes[name] = type(value)(**shrunk(value, depth, derive))
         elif name in SIZE_OF and (
-            isinstance(value, int) or (value is None and (name in HEAD_SIZES or "expert" in name))
+            isinstance(value, int) or (value is None and (name in UNSET_SIZES or "expert" in name))
         ):
             changes[name] = SIZE_OF[name] if value != 0 else 0
         elif name.endswith(("token_id", "token_index")) and isinstance(value, int) and value >= VOCABULARY:
@@ -89,24 +107,51 @@ def shrunk(config: PreTrainedConfig, depth: int | None, derive: tuple[str, ...])
     return changes
 
 
-def tiny_models(model_type: str) -> Iterator[nn.Module | Exception]:
+def tiny_models(family: Family, model_type: str) -> Iterator[nn.Module | Exception]:
     """One model for each way of shrinking, or the reason why there is none. Hybrids may need all their layers."""
     for depth, derive in ((2, ()), (2, ("head_dim",)), (None, ()), (None, ("head_dim",))):
         try:
             config_class = CONFIG_MAPPING[model_type]
             config = config_class(**shrunk(config_class(), depth, derive))
+            fill_in(config, family)
             with torch.device("meta"):
-                size = build(config).num_parameters()
+                size = build(family, config).num_parameters()
             if size > MOST_PARAMETERS:
                 raise MemoryError(f"{size} parameters are left")
             torch.manual_seed(0)
-            yield build(config).train()
+            yield with_random_biases(with_short_rotary_sections(build(family, config).train()))
         except Exception as error:
             yield error
 
 
-def build(config: PreTrainedConfig) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))  # type: ignore[no-untyped-call]
+def fill_in(config: PreTrainedConfig, family: Family) -> None:
+    """Set what a checkpoint's configuration would."""
+    if family is CAUSAL and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    for name in () if family is CAUSAL else ("decoder_start_token_id", "pad_token_id", "mask_token_id"):
+        if getattr(config, name, None) is None:
+            setattr(config, name, 0)
+
+
+def with_short_rotary_sections(model: nn.Module) -> nn.Module:
+    """Models for images split their rotary frequencies into sections, by default of a full-sized head."""
+    for module in model.modules():
+        sections, frequencies = getattr(module, "mrope_section", None), getattr(module, "inv_freq", None)
+        if sections and frequencies is not None and sum(sections) != len(frequencies):
+            vars(module)["mrope_section"] = [len(part) for part in frequencies.tensor_split(len(sections))]
+    return model
+
+
+def build(family: Family, config: PreTrainedConfig) -> Any:
+    return getattr(transformers, family.auto_class).from_config(copy.deepcopy(config))
+
+
+def with_random_biases(model: nn.Module) -> nn.Module:
+    """The biases of the logits start at 0, where leaving one out would not show."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name.endswith("bias") and tensor.numel() == VOCABULARY:
+            nn.init.normal_(tensor)
+    return model
 
 
 def training_step(model: nn.Module) -> Step:
@@ -121,9 +166,9 @@ def training_step(model: nn.Module) -> Step:
     return Step(output.loss.detach(), gradients, output.logits is not None)
 
 
-def try_model_type(model_type: str) -> Outcome:
+def try_model_type(family: Family, model_type: str) -> Outcome:
     failures = []
-    for stock in tiny_models(model_type):
+    for stock in tiny_models(family, model_type):
         try:
             if isinstance(stock, Exception):
                 raise stock
@@ -133,6 +178,8 @@ def try_model_type(model_type: str) -> Outcome:
                 raise FloatingPointError("the stock step is not finite")
         except Exception as error:
             failures.append(f"{type(error).__name__}: {error}")
+            if any(word in str(error) for word in OTHER_INPUTS):
+                break
         else:
             return compare(patched, expected)
     return Outcome("does not run", " | ".join(dict.fromkeys(failure[:150] for failure in failures)))
@@ -166,38 +213,68 @@ def describe(fusion: Fusion) -> str:
     return ", ".join(name for name, present in parts.items() if present) or "plain"
 
 
-def page(outcomes: dict[str, Outcome]) -> str:
+def table(header: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
+    # Padding would make every line as long as the longest list.
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def totals(family: Family, outcomes: dict[str, Outcome]) -> tuple[object, ...]:
+    differ, fused, refused, _ = (sum(each.verdict == verdict for each in outcomes.values()) for verdict in VERDICTS)
+    run = differ + fused + refused
+    return family.name, len(outcomes), run, f"{fused} ({fused / max(run, 1):.0%})", refused, differ
+
+
+def section(family: Family, outcomes: dict[str, Outcome]) -> str:
     groups: dict[tuple[Verdict, str], list[str]] = defaultdict(list)
     for model_type, (verdict, detail, *_) in outcomes.items():
-        groups[verdict, "" if verdict == "does not run" else detail].append(f"`{model_type}`")
-    order = ["differs", "fused", "refused", "does not run"]
-    rows = [
-        (verdict, detail, len(names), ", ".join(names))
-        for (verdict, detail), names in sorted(groups.items(), key=lambda item: (order.index(item[0][0]), item[0][1]))
-    ]
-    differ, fused, refused, _ = (sum(each.verdict == verdict for each in outcomes.values()) for verdict in order)
-    run = differ + fused + refused
-    # Padding would make every line as long as the longest list.
-    table = "\n".join("| " + " | ".join(map(str, row)) + " |" for row in rows)
+        name = f"`{model_type}` ({family.class_names[model_type]})"
+        groups[verdict, "" if verdict == "does not run" else detail].append(name)
+    ordered = sorted(groups.items(), key=lambda item: (VERDICTS.index(item[0][0]), item[0][1]))
+    rows = [(verdict, detail, len(names), ", ".join(names)) for (verdict, detail), names in ordered]
+    header = ("Verdict", "What is fused, or why not", "Count", "Model types, each with the class that was tried")
+    return f"## {family.name.capitalize()}: `{family.auto_class}`\n\n{table(header, rows)}"
+
+
+def page(results: list[tuple[Family, dict[str, Outcome]]]) -> str:
+    every = [outcome for _, outcomes in results for outcome in outcomes.values()]
+    header = ("Family", "Model types", "Run", "Fused", "Refused", "Differ")
+    sections = "\n\n".join(section(*result) for result in results)
     return f"""# Model types under the patch
 
 Written by `python scripts/survey_transformers.py`, with transformers {transformers.__version__} and torch \
 {torch.__version__.partition("+")[0]}, in float32 on the CPU.
 
-Of {len(outcomes)} causal model types, {run} take a training step unpatched when their default configuration is cut \
-down to a tiny size.
-Of those, **{fused} are fused ({fused / max(run, 1):.0%}), {refused} are refused and {differ} differ**. The others are \
-untested, and may well fuse at their real size.
+{table(header, [totals(*result) for result in results])}
+
+A model type runs if it takes a training step unpatched, on text alone, when its default configuration is cut down to \
+a tiny size. The others are untested, and may well fuse at their real size or with an image.
+A type can have a class in several families, and each has its own verdict.
 
 A model counts as fused if it returns no logits, its loss is within {LOSS_TOLERANCE:.0e} of the stock model's, and its \
 whole gradient within {GRADIENT_TOLERANCE:.0e}, by relative norm.
-The largest errors are {max(each.loss_error for each in outcomes.values()):.1e} and \
-{max(each.gradient_error for each in outcomes.values()):.1e}.
+The largest errors are {max(each.loss_error for each in every):.1e} and \
+{max(each.gradient_error for each in every):.1e}.
 
-| Verdict | What is fused, or why not | Count | Model types |
-|---|---|---|---|
-{table}
+{sections}
 """
+
+
+def survey(model_types: list[str]) -> list[tuple[Family, dict[str, Outcome]]]:
+    tried: dict[tuple[str, str], Outcome] = {}
+    results = []
+    for family in FAMILIES:
+        outcomes = {}
+        for model_type, class_name in sorted(family.class_names.items()):
+            if model_types and model_type not in model_types:
+                continue
+            if (model_type, class_name) not in tried:
+                tried[model_type, class_name] = try_model_type(family, model_type)
+            outcome = outcomes[model_type] = tried[model_type, class_name]
+            print(f"{family.name:10} {model_type:28} {outcome.verdict:13}", *outcome.detail.split(), flush=True)
+        if outcomes:
+            results.append((family, outcomes))
+    return results
 
 
 def main() -> None:
@@ -205,16 +282,15 @@ def main() -> None:
     parser.add_argument("model_types", nargs="*", help="try only these, and write no table unless --out is given")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
+    if unknown := set(arguments.model_types).difference(*(family.class_names for family in FAMILIES)):
+        parser.error(f"no language model has the type {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity(logging.CRITICAL)
     warnings.simplefilter("ignore")
 
-    outcomes = {}
-    for model_type in arguments.model_types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-        outcome = outcomes[model_type] = try_model_type(model_type)
-        print(f"{model_type:28} {outcome.verdict:13} {' '.join(outcome.detail.split())}", flush=True)
+    results = survey(arguments.model_types)
     if out := arguments.out or (None if arguments.model_types else TABLE):
-        out.write_text(page(outcomes), encoding="utf-8")
-    sys.exit(any(outcome.verdict == "differs" for outcome in outcomes.values()))
+        out.write_text(page(results), encoding="utf-8")
+    sys.exit(any(outcome.verdict == "differs" for _, outcomes in results for outcome in outcomes.values()))
 
 
 if __name__ == "__main__":

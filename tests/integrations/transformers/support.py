@@ -36,21 +36,50 @@ CONFIGS = {
     # It calls CrossEntropyLoss itself, on labels that it does not shift.
     "trocr": ("trocr", {"decoder_ffn_dim": 24}),
 }
+SEQ2SEQ = {
+    "decoder_layers": 1,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24,
+    "decoder_start_token_id": 1,
+    "max_position_embeddings": 16,
+}
+FAMILIES = {
+    **{name: (name, SEQ2SEQ) for name in ("bart", "mbart", "marian", "pegasus")},
+    "t5": ("t5", {"d_ff": 24, "d_kv": 8, "num_decoder_layers": 1, "decoder_start_token_id": 1}),
+    "esm": ("esm", {"intermediate_size": 24}),
+    # Without dropout, which would differ between ranks.
+    "untied esm": (
+        "esm",
+        {
+            "intermediate_size": 24,
+            "tie_word_embeddings": False,
+            "hidden_dropout_prob": 0.0,
+            "attention_probs_dropout_prob": 0.0,
+        },
+    ),
+    "distilbert": ("distilbert", {"hidden_dim": 24}),
+    "modernbert": ("modernbert", {"intermediate_size": 24}),
+    "sparse modernbert": ("modernbert", {"intermediate_size": 24, "sparse_prediction": True}),
+}
 
 
 def tiny(name="llama", **changes):
-    model_type, options = CONFIGS.get(name, (name, {}))
+    model_type, options = {**CONFIGS, **FAMILIES}.get(name, (name, {}))
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **options, **changes})
+    family = "CausalLM" if name not in FAMILIES else "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM"
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).train()
-    if (bias := model.get_output_embeddings().bias) is not None:
-        torch.nn.init.normal_(bias)
+    model = getattr(transformers, f"AutoModelFor{family}").from_config(config).train()
+    # The biases of the logits start at 0, where leaving one out would not show.
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if key.endswith("bias") and tensor.numel() == config.vocab_size:
+            torch.nn.init.normal_(tensor)
     return model
 
 
-def with_patched_copy(stock):
+def with_patched_copy(stock, **options):
     patched = copy.deepcopy(stock)
-    patch(patched)
+    patch(patched, **options)
     return stock, patched
 
 

@@ -1,9 +1,20 @@
+import copy
 import gc
 
 import pytest
 import torch
 
-from tests.integrations.transformers.support import VOCABULARY, assert_same_step, batch, pair
+from tests.integrations.transformers.support import (
+    VOCABULARY,
+    assert_same_step,
+    assert_same_tensors,
+    batch,
+    gradients,
+    pair,
+    step,
+    tiny,
+    with_patched_copy,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +47,14 @@ def test_dynamic_shapes_and_a_count_of_items():
     assert_same_step(stock, compiled, **batch(), num_items_in_batch=torch.tensor(30))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(stock, compiled, **batch(shape=(3, 5)), num_items_in_batch=torch.tensor(40))
+
+
+def test_options_and_a_later_bias():
+    _, patched = with_patched_copy(tiny("esm", **NO_LAYERS), label_smoothing=0.1, z_loss=0.01, skip_ignored=True)
+    eager = copy.deepcopy(patched)
+    expected, actual = (step(model, **batch()) for model in (eager, torch.compile(patched, backend="eager")))
+    torch.testing.assert_close(actual[0].loss, expected[0].loss, rtol=1e-6, atol=0)
+    assert_same_tensors(gradients(patched), expected[1])
 
 
 def test_changes_after_compiling_are_noticed():

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.versions
 
 
 def attributes(model):
-    return [(type(module), set(vars(module))) for module in model.modules()]
+    return [(type(module), set(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]
 
 
 @pytest.mark.filterwarnings("error:tkernels")

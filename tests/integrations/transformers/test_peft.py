@@ -1,14 +1,18 @@
 import pytest
 import torch
 
-from tests.integrations.transformers.support import assert_same_step, batch, pair, tiny
+from tests.integrations.transformers.support import assert_same_step, batch, gradients, pair, tiny
 from tkernels.integrations.transformers import patch, unpatch
 
 peft = pytest.importorskip("peft")
 
 pytestmark = pytest.mark.versions
 
-ON_THE_HEAD = [{"target_modules": ["lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}]
+NEW_TOKENS = {
+    "modules_to_save": ("phi", {"modules_to_save": ["lm_head"]}),
+    "trainable tokens": ("tied llama", {"trainable_token_indices": [3, 40, 96]}),
+}
+each_way_to_add_tokens = pytest.mark.parametrize("way", NEW_TOKENS)
 
 
 def with_lora(model, **options):
@@ -36,15 +40,53 @@ def test_prompt_tuning_which_lengthens_the_labels():
     assert_same_step(*map(with_prompt, pair()), **batch())
 
 
-@pytest.mark.parametrize("options", ON_THE_HEAD, ids=["lora", "modules_to_save"])
-def test_an_adapter_on_the_head_is_refused(options):
+def with_new_tokens(way, patch_first=False):
+    name, options = NEW_TOKENS[way]
+    models = [
+        with_lora(model, target_modules=["q_proj"], **options)
+        for model in (pair(name) if patch_first else (tiny(name), tiny(name)))
+    ]
+    for model in models:
+        # The trainable copies start equal to the originals, where using those would not show.
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.detach().add_(0.1 * torch.randn_like(parameter))
+    if not patch_first:
+        patch(models[1])
+    return models
+
+
+@each_way_to_add_tokens
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.filterwarnings("error:tkernels")
+def test_a_head_with_new_tokens(way, patch_first, backend):
+    stock, patched = (model.to(backend.device) for model in with_new_tokens(way, patch_first))
+    assert_same_step(stock, patched, **batch(backend.device))
+    assert any("modules_to_save" in name or "tokens_delta" in name for name in gradients(patched))
+    unpatch(patched)
+    assert torch.equal(patched(**batch(backend.device)).logits, stock(**batch(backend.device)).logits)
+
+
+@each_way_to_add_tokens
+@pytest.mark.filterwarnings("error:tkernels")
+def test_such_a_head_follows_the_adapter_as_it_is_disabled_and_merged(way):
+    stock, patched = with_new_tokens(way)
+    with stock.disable_adapter(), patched.disable_adapter():
+        expected, actual = stock(**batch()), patched(**batch())
+    assert actual.logits is None
+    torch.testing.assert_close(actual.loss, expected.loss, rtol=1e-6, atol=0)
+    assert not torch.allclose(actual.loss, assert_same_step(stock, patched, **batch())[0].loss)
+    assert_same_step(*(model.merge_and_unload().train().requires_grad_() for model in (stock, patched)), **batch())
+
+
+def test_lora_on_the_head_is_refused():
     with pytest.raises(ValueError, match="its head is a peft"):
-        patch(with_lora(tiny(), **options))
+        patch(with_lora(tiny(), target_modules=["lm_head"]))
 
 
-@pytest.mark.parametrize("options", ON_THE_HEAD, ids=["lora", "modules_to_save"])
-def test_one_added_later_is_refused_until_it_is_merged(options):
-    stock, patched = (with_lora(model, **options) for model in pair())
+def test_one_added_later_is_refused_until_it_is_merged():
+    stock, patched = (with_lora(model, target_modules=["lm_head"]) for model in pair())
     with pytest.raises(ValueError, match="its head is a peft"):
         patched(**batch())
     with torch.no_grad():

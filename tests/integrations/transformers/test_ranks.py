@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -56,6 +56,13 @@ def patched_after_sharding(model, mesh):
     return model
 
 
+def with_a_later_bias_sharded_with_the_head(model, mesh):
+    for unit in (model.lm_head, model):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    patch(model)
+    return model
+
+
 SETUPS = {
     with_ddp: "gemma2",
     with_the_head_sharded_alone: "phi",
@@ -63,6 +70,7 @@ SETUPS = {
     with_the_head_sharded_in_the_root: "tied llama",
     with_the_heads_output_cast_to_bfloat16: "qwen3",
     patched_after_sharding: "granite",
+    with_a_later_bias_sharded_with_the_head: "untied esm",
 }
 
 
@@ -77,7 +85,7 @@ def train(rank, device, mesh, setup):
     steps = []
     for index in range(STEPS):
         output = wrapped(**batch(device, seed=WORLD_SIZE * index + rank))
-        resharded = isinstance(model.lm_head.weight, DTensor)
+        resharded = isinstance(model.get_output_embeddings().weight, DTensor)
         output.loss.backward()
         found = {name: whole(value) for name, value in gradients(model).items()}
         steps.append((output.loss.detach(), output.logits, resharded, found))
@@ -96,9 +104,19 @@ def step_with_a_tensor_parallel_head(device, mesh):
         return str(error)
 
 
+def patch_a_head_that_fsdp1_wraps_alone(device):
+    model = tiny().to(device)
+    model.lm_head = FullyShardedDataParallel(model.lm_head, device_id=device)
+    try:
+        patch(model)
+    except ValueError as error:
+        return str(error)
+
+
 def run_everything(rank, device):
     mesh = init_device_mesh(device.type, (WORLD_SIZE,))
     results = {setup.__name__: train(rank, device, mesh, setup) for setup in SETUPS}
+    results["fsdp1"] = patch_a_head_that_fsdp1_wraps_alone(device)
     return {**results, "refusal": step_with_a_tensor_parallel_head(device, mesh)}
 
 
@@ -127,3 +145,7 @@ def test_each_rank_has_its_own_loss_and_the_mean_gradient(ranks, setup):
 
 def test_a_tensor_parallel_head_is_refused_on_every_rank(ranks):
     assert ["weight is a DTensor" in results["refusal"] for results in ranks] == [True, True]
+
+
+def test_a_head_that_fsdp1_wraps_alone_is_refused_for_that_reason(ranks):
+    assert ["FSDP1 has wrapped its head" in results["fsdp1"] for results in ranks] == [True, True]

@@ -2,6 +2,7 @@ import re
 import runpy
 
 import pytest
+import torch
 
 import tkernels as tk
 from tests.integrations.transformers.support import transformers
@@ -19,28 +20,39 @@ def survey(monkeypatch, folder, *model_types):
     return stop.value.code, page.read_text(encoding="utf-8")
 
 
-def test_the_table_gives_each_verdict(monkeypatch, tmp_path):
-    status, page = survey(monkeypatch, tmp_path, "cohere", "prophetnet", "xmod")
+def test_the_table_gives_each_verdict_and_names_the_class(monkeypatch, tmp_path):
+    status, page = survey(monkeypatch, tmp_path, "cohere", "marian", "prophetnet", "xmod")
     assert status == 0
-    assert "| fused | scale | 1 | `cohere` |" in page
-    assert re.search(r"\| refused \| .+ \| 1 \| `prophetnet` \|", page)
-    assert "| does not run |  | 1 | `xmod` |" in page
+    assert "| fused | scale | 1 | `cohere` (CohereForCausalLM) |" in page
+    assert "| fused | plain | 1 | `marian` (MarianForCausalLM) |" in page
+    assert "| fused | bias | 1 | `marian` (MarianMTModel) |" in page
+    assert re.search(r"\| refused \| .+ \| 1 \| `prophetnet` \(ProphetNetForCausalLM\) \|", page)
+    assert "| does not run |  | 1 | `xmod` (XmodForMaskedLM) |" in page
+    assert "| causal | 4 | 3 | 2 (67%) | 1 | 0 |" in page
 
 
-def test_a_wrong_loss_fails_the_survey(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("model_type", "dropped"), [("cohere", "logit_scale"), ("marian", "linear_bias")])
+def test_a_wrong_loss_fails_the_survey(model_type, dropped, monkeypatch, tmp_path):
     right = tk.linear_cross_entropy
-    monkeypatch.setattr(tk, "linear_cross_entropy", lambda *args, logit_scale, **kwargs: right(*args, **kwargs))
-    status, page = survey(monkeypatch, tmp_path, "cohere")
+
+    def wrong(*args, **kwargs):
+        del kwargs[dropped]
+        return right(*args, **kwargs)
+
+    monkeypatch.setattr(tk, "linear_cross_entropy", wrong)
+    status, page = survey(monkeypatch, tmp_path, model_type)
     assert status == 1
-    assert "1 differ" in page
+    assert "| differs | loss by" in page
 
 
 @pytest.mark.slow
 def test_nine_in_ten_model_types_are_fused_and_none_differs(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path)
-    known, run, fused = map(
-        int, re.search(r"Of (\d+) causal model types, (\d+) .*?(\d+) are fused", page, re.S).groups()
-    )
     assert status == 0
-    assert run >= 0.8 * known
-    assert fused >= 0.9 * run
+    rows = re.findall(r"^\| [\w-]+ \| (\d+) \| (\d+) \| (\d+) \(", page, re.MULTILINE)
+    causal, *others = (torch.tensor([int(count) for count in row]) for row in rows)
+    assert len(others) == 3
+    # Many image-text models cannot take text alone.
+    for (known, run, fused), share_that_runs in ((causal, 0.8), (sum(others), 0.7)):
+        assert run >= share_that_runs * known
+        assert fused >= 0.9 * run

@@ -11,6 +11,7 @@ from tests.integrations.transformers.support import (
     pair,
     tiny,
     transformers,
+    with_patched_copy,
 )
 from tkernels.integrations.transformers import patch, unpatch
 
@@ -81,10 +82,29 @@ def test_mixed_precision_which_wraps_forward(tmp_path):
 def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
     stock, patched = pair()
     _, expected, _, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
-    with pytest.warns(UserWarning, match="label_smoothing_factor"):
+    with pytest.warns(UserWarning, match=r"label_smoothing_factor.*patch\(model, label_smoothing="):
         _, actual, _, built_logits = train(patched, tmp_path, label_smoothing_factor=0.1)
     assert built_logits == {True}
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_the_patchs_label_smoothing_is_trainers(tmp_path):
+    stock, patched = with_patched_copy(tiny(), label_smoothing=0.1)
+    _, *expected, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
+    _, losses, changes, built_logits = train(patched, tmp_path)
+    assert built_logits == {False}
+    torch.testing.assert_close(losses, expected[0])
+    assert_same_tensors(changes, expected[1])
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_a_fused_evaluation(tmp_path):
+    stock, patched = (train(model, tmp_path)[0] for model in with_patched_copy(tiny(), fused_eval=True))
+    logits = []
+    patched.model.register_forward_hook(lambda _, args, output: logits.append(output.logits))
+    assert patched.evaluate(ROWS)["eval_loss"] == pytest.approx(stock.evaluate(ROWS)["eval_loss"], rel=1e-5)
+    assert logits == [None]
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.integrations.transformers.support import assert_same_step, batch, pair
+from tkernels.integrations.transformers import patch
 
 pytestmark = pytest.mark.versions
 
@@ -52,6 +53,14 @@ def partition(head):
 def test_the_heads_weight_is_gathered_for_the_backward(name):
     stock, patched = pair(name)
     partition(patched.lm_head)
+    assert_same_step(stock, patched, **batch())
+
+
+def test_the_module_that_adds_a_later_bias_gathers_for_the_backward_too():
+    stock, patched = pair("untied esm")
+    partition(patched.lm_head)
+    patched.lm_head.bias.ds_shape = stock.lm_head.bias.shape
+    patch(patched)
     assert_same_step(stock, patched, **batch())
 
 

@@ -1,4 +1,4 @@
-"""Train a causal language model of transformers through `linear_cross_entropy`, without building its logits."""
+"""Train a language model of transformers through `linear_cross_entropy`, without building its logits."""
 
 from tkernels.integrations.transformers.api import Fusion, patch, unpatch
 

@@ -1,15 +1,20 @@
 """Put the patch on a model, and take it off."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from tkernels.integrations.transformers.forwards import HeadForward, ModelForward
-from tkernels.integrations.transformers.head import check_forward, check_weight, plain_head
+from tkernels.integrations.transformers.head import check_forward, check_weight, linear_of, plain_head
+from tkernels.integrations.transformers.options import Options
 from tkernels.integrations.transformers.override import override_of
 from tkernels.integrations.transformers.probe import learn_recipe
+from tkernels.integrations.transformers.trl_notice import stop_watching, watch_backbone
+
+_NOT_THE_MODEL = "patch works in place and returns no model: write `patch(model)`, not `model = patch(model)`"
 
 
 @dataclass(frozen=True)
@@ -20,18 +25,43 @@ class Fusion:
     softcap: float | None
     bias: bool
 
+    # Hidden from type checkers, which then report these mistakes sooner.
+    if not TYPE_CHECKING:
 
-def patch(model: nn.Module) -> Fusion:
-    """Make this instance of a causal language model train through `tk.linear_cross_entropy`.
+        def __getattr__(self, name: str) -> NoReturn:
+            raise AttributeError(f"'Fusion' object has no attribute {name!r}. {_NOT_THE_MODEL}")
+
+        def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(f"'Fusion' object is not callable. {_NOT_THE_MODEL}")
+
+
+def patch(
+    model: nn.Module,
+    *,
+    memory_budget: int | None = None,
+    skip_ignored: bool = False,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    fused_eval: bool = False,
+) -> Fusion:
+    """Make this instance of a language model train through `tk.linear_cross_entropy`. It is changed in place.
 
     In training mode with labels, the logits are never built and `output.logits` is None. Every other call gets real
-    logits. Patching again is harmless, and takes up a changed scale or softcap.
+    logits, unless `fused_eval` is set. Patching again replaces the options, and takes up a changed scale or softcap.
+    TRL's trainers go around this patch: use `tkernels.integrations.trl.patch` for them.
 
     Args:
-        model: A `PreTrainedModel`, or a wrapper of one, such as a `PeftModel`.
+        model: A causal, seq2seq, masked or image-text `PreTrainedModel`, or a wrapper of one, such as a `PeftModel`.
+        memory_budget: The most bytes of logits to hold at once, as in `tk.linear_cross_entropy`.
+        skip_ignored: Leave ignored tokens, such as a prompt's, out of the head's products, at the price of waiting for
+            the device once a step. It has no effect under torch.compile.
+        label_smoothing: Trainer's `label_smoothing_factor`, which must then stay 0. Only in training mode.
+        z_loss: Adds z_loss * logsumexp(logits)^2 to each token's loss. Only in training mode.
+        fused_eval: Build no logits in evaluation mode either, when there are labels. Trainer then has no predictions
+            for `compute_metrics`. `generate` still gets its logits.
 
     Returns:
-        The scale, the softcap and whether the head has a bias.
+        The scale, the softcap and whether the logits have a bias.
 
     Raises:
         ValueError: The model cannot be fused. The message says why, and the model is unchanged. A training step
@@ -46,23 +76,29 @@ def patch(model: nn.Module) -> Fusion:
         >>> model(tokens, labels=tokens).logits is None
         True
     """
+    options = Options(memory_budget, skip_ignored, label_smoothing, z_loss, fused_eval)
+    options.check()
     inner = _unwrap(model)
     head = plain_head(inner)
     check_forward(head)
+    linear = linear_of(head)
     # FSDP2 will gather a sharded weight before the head runs, where it is checked again.
-    if not isinstance(head.weight, DTensor):
-        check_weight(head.weight)
+    if not isinstance(linear.weight, DTensor):
+        check_weight(linear.weight)
     recipe = learn_recipe(inner, head)
     unpatch(inner)
-    ModelForward(inner, recipe).install()
+    ModelForward(inner, recipe, options).install()
     HeadForward(head).install()
+    watch_backbone(inner)
+    has_bias = linear.bias is not None or recipe.bias_name is not None
     # A softcap divides and multiplies by one number, which can leave the scale one rounding away from 1.
-    return Fusion(float(f"{recipe.logit_scale:.15g}"), recipe.softcap, head.bias is not None)
+    return Fusion(float(f"{recipe.logit_scale:.15g}"), recipe.softcap, has_bias)
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`. A model that is not patched stays as it is."""
     for module in model.modules():
+        stop_watching(module)
         if override := override_of(module):
             override.remove()
 

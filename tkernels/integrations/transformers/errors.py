@@ -16,6 +16,16 @@ def warn_idle() -> None:
     warnings.warn(
         "tkernels saves nothing in this step, which builds all logits with gradients on. A patched model fuses its loss"
         " only after model.train(), and when its forward gets labels. Trainer withholds them if it has"
-        " label_smoothing_factor or compute_loss_func. To evaluate, use model.eval() and torch.no_grad().",
+        " compute_loss_func or label_smoothing_factor: in place of the latter, use patch(model, label_smoothing=...)."
+        " To evaluate, use model.eval() and torch.no_grad().",
+        stacklevel=1,
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def warn_unregularised() -> None:
+    warnings.warn(
+        "tkernels leaves label_smoothing and z_loss out of this step, which has gradients on but is in evaluation mode."
+        " To train, call model.train(). To evaluate, use torch.no_grad().",
         stacklevel=1,
     )

@@ -8,22 +8,41 @@ from tkernels.integrations.transformers.errors import NotFusableError
 from tkernels.integrations.transformers.override import replaced_forward
 
 
-def plain_head(model: Any) -> nn.Linear:
-    head: nn.Linear | None = model.get_output_embeddings()
+def plain_head(model: Any) -> nn.Module:
+    """The layer whose forward would take the product now: a Linear, or PEFT's Linear with some trainable rows."""
+    head: nn.Module | None = model.get_output_embeddings()
     if head is None:
         raise NotFusableError("it has no language-modelling head: get_output_embeddings() gives None")
-    kind = type(head)
+    _check_hooks(head)
+    while (inner := _delegate_of(head)) is not None:
+        head = inner
+        _check_hooks(head)
+    kind = type(linear_of(head))
+    if kind.__name__ == "FullyShardedDataParallel":
+        raise NotFusableError(
+            "FSDP1 has wrapped its head as a unit of its own, which the patch does not enter. Leave the head out of"
+            " auto_wrap_policy, or use FSDP2's fully_shard"
+        )
     if kind.forward is not nn.Linear.forward:
         raise NotFusableError(
             f"its head is a {kind.__module__}.{kind.__name__}, and an adapter, a quantised layer or anything else"
             " that is not a plain torch.nn.Linear would be bypassed"
         )
-    if head._backward_hooks or head._backward_pre_hooks:
-        raise NotFusableError("its head has a backward hook, which needs the gradient of the logits")
     return head
 
 
-def check_forward(head: nn.Linear) -> None:
+def linear_of(head: Any) -> Any:
+    return head.base_layer if _is_from_peft(head, "TrainableTokensLayer") else head
+
+
+def weight_of(head: Any) -> Tensor:
+    has_trainable_rows = _is_from_peft(head, "TrainableTokensLayer")
+    weight: Tensor = head.get_merged_weights(head.active_adapters) if has_trainable_rows else head.weight
+    check_weight(weight)
+    return weight
+
+
+def check_forward(head: nn.Module) -> None:
     if replaced_forward(head) is not None:
         raise NotFusableError("its head's forward has been replaced, and the replacement would be bypassed")
 
@@ -31,3 +50,31 @@ def check_forward(head: nn.Linear) -> None:
 def check_weight(weight: Tensor) -> None:
     if type(weight) not in (nn.Parameter, Tensor):
         raise NotFusableError(f"its head's weight is a {type(weight).__name__}: quantised, or split between devices")
+
+
+def _check_hooks(layer: nn.Module) -> None:
+    if layer._backward_hooks or layer._backward_pre_hooks:
+        raise NotFusableError("its head has a backward hook, which needs the gradient of the logits")
+
+
+def _delegate_of(layer: Any) -> Any:
+    """The layer that one of PEFT's wrappers would call. The wrapper still runs, so a wrong answer fails the step."""
+    if _is_from_peft(layer, "ModulesToSaveWrapper"):
+        names, copies = layer.active_adapters, layer.modules_to_save
+        uses_copy = not layer.disable_adapters and len(names) > 0 and all(name in copies for name in names)
+        return copies[names[0]] if uses_copy else layer.original_module
+    if _is_from_peft(layer, "TrainableTokensWrapper"):
+        return layer.token_adapter
+    if _is_from_peft(layer, "TrainableTokensLayer"):
+        has_rows = any(name in layer.trainable_tokens_delta for name in layer.active_adapters)
+        return None if has_rows and not (layer.disable_adapters or layer.merged) else layer.base_layer
+    return None
+
+
+def _is_from_peft(layer: nn.Module, name: str) -> bool:
+    """By name, as PEFT need not be installed. FSDP2 makes a subclass of what it shards, with the same forward."""
+    forward = type(layer).forward
+    return any(
+        kind.__name__ == name and kind.__module__.startswith("peft.") and getattr(kind, "forward", None) is forward
+        for kind in type(layer).__mro__
+    )

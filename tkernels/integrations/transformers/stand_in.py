@@ -1,9 +1,8 @@
 """What the head returns in place of logits."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -24,23 +23,33 @@ class Request(NamedTuple):
     """The cross entropy that the model asks for."""
 
     scaling: Scaling
+    has_later_bias: bool
     target: Tensor
     ignore_index: int
     reduction: str
 
 
+class Listener(Protocol):
+    """Whoever made a stand-in, and is told what the model does with it."""
+
+    def admit_bias(self, bias: Tensor) -> None: ...
+
+    def answer(self, loss: Tensor, request: Request) -> Tensor: ...
+
+
 @dataclass(eq=False)
 class StandIn:
-    """Logits without values. They follow the model's scalar operations up to its cross entropy, and refuse all else.
+    """Logits without values. They follow the model's bias, scale and cap up to its cross entropy, and refuse all else.
 
     This is no tensor, so no operation can reach it unseen, and `torch.compile` traces it away.
     """
 
     loss: Tensor
-    answer: Callable[[Tensor, Request], Tensor]
+    listener: Listener
     shape: tuple[int, ...]
     dtype: torch.dtype
     scaling: Scaling
+    has_later_bias: bool
 
     @property
     def device(self) -> torch.device:
@@ -64,7 +73,7 @@ class StandIn:
         flat = (math.prod(self.shape[:-1]), self.shape[-1])
         if len(shape) != 2 or shape[0] not in (-1, flat[0]) or shape[1] not in (-1, flat[1]):
             raise NotFusableError(f"it views logits of shape {self.shape} as {shape}")
-        return StandIn(self.loss, self.answer, flat, self.dtype, self.scaling)
+        return StandIn(self.loss, self.listener, flat, self.dtype, self.scaling, self.has_later_bias)
 
     reshape = view
 
@@ -86,16 +95,26 @@ class StandIn:
             _refuse("a divisor that is not a Python number")
         return self * (1 / divisor)
 
-    def __add__(self, other: object) -> NoReturn:
-        _refuse("a sum or difference")
+    def __add__(self, bias: object) -> "StandIn":
+        is_first = not self.has_later_bias and self.scaling == Scaling()
+        if not (is_first and isinstance(bias, Tensor) and self._has_one_value_a_class(bias)):
+            _refuse("a sum that is more than one bias straight after the head")
+        self.listener.admit_bias(bias)
+        # Of the same kind, since ZeRO-3 must also find the loss in the output of the module that holds this bias.
+        return type(self)(self.loss, self.listener, self.shape, self.dtype, self.scaling, True)
 
-    __radd__ = __sub__ = __rsub__ = __add__
+    __radd__ = __add__
+
+    def __sub__(self, other: object) -> NoReturn:
+        _refuse("a difference")
+
+    __rsub__ = __sub__
 
     # Left to Python, `logits *= 2` in a hook would bind a new stand-in there and be lost.
     def __imul__(self, other: object) -> NoReturn:
         _refuse("a change in place")
 
-    __itruediv__ = __imul__
+    __itruediv__ = __iadd__ = __imul__
 
     def __getitem__(self, index: object) -> Any:
         _refuse("indexing")
@@ -116,8 +135,11 @@ class StandIn:
             return _cross_entropy(*args, **(kwargs or {}))
         _refuse(function.__name__)
 
+    def _has_one_value_a_class(self, bias: Tensor) -> bool:
+        return 1 <= bias.ndim <= len(self.shape) and bias.shape[-1] == bias.numel() == self.shape[-1]
+
     def _scaled(self, scaling: Scaling) -> "StandIn":
-        return StandIn(self.loss, self.answer, self.shape, self.dtype, scaling)
+        return StandIn(self.loss, self.listener, self.shape, self.dtype, scaling, self.has_later_bias)
 
 
 class KeyedStandIn(StandIn, dict[str, Tensor]):
@@ -151,7 +173,8 @@ def _cross_entropy(
         _refuse("a cross entropy with class weights, with smoothing or without a reduction")
     if not isinstance(input, StandIn) or len(input.shape) != 2 or target.shape != input.shape[:1]:
         _refuse("a cross entropy that does not have one label a row")
-    return input.answer(input.loss, Request(input.scaling, target, ignore_index, reduction))
+    request = Request(input.scaling, input.has_later_bias, target, ignore_index, reduction)
+    return input.listener.answer(input.loss, request)
 
 
 def _refuse(use: str) -> NoReturn:
@@ -161,6 +184,9 @@ def _refuse(use: str) -> NoReturn:
 # FSDP2 gathers the weight again for the backward pass only if it finds the loss in the head's output.
 register_pytree_node(
     StandIn,
-    lambda logits: ([logits.loss], (logits.answer, logits.shape, logits.dtype, logits.scaling)),
+    lambda logits: (
+        [logits.loss],
+        (logits.listener, logits.shape, logits.dtype, logits.scaling, logits.has_later_bias),
+    ),
     lambda tensors, rest: StandIn(next(iter(tensors)), *rest),
 )
