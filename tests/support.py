@@ -32,6 +32,10 @@ def is_detection(op):
     return "per image" in op.traits
 
 
+def is_per_token(op):
+    return "per token" in op.traits
+
+
 def has_matmul(op):
     return "matmul" in op.traits
 
@@ -214,7 +218,12 @@ def floor_ulps(op, dtype, approximate):
 
 def has_short_cap(op, arguments):
     is_lean = not (arguments.get("label_smoothing") or arguments.get("z_loss"))
-    return is_lean and arguments[op.lead].itemsize == 2 and (arguments.get("softcap") or math.inf) <= 60
+    return (
+        op.name.endswith("cross_entropy")
+        and is_lean
+        and arguments[op.lead].itemsize == 2
+        and (arguments.get("softcap") or math.inf) <= 60
+    )
 
 
 def errors_and_limits(op, arguments, upstream, actual, approximate):
@@ -233,7 +242,7 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
         dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
-        if op.name.endswith("cross_entropy") and dtype == torch.float64:
+        if "softmax" in op.traits and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
             allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
         if index == 0 and has_short_cap(op, arguments):

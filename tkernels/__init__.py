@@ -7,17 +7,25 @@ from tkernels.host import operator as _operator
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
 from tkernels.ops.detection.truth import GroundTruth
+from tkernels.ops.distill.api import distill_loss, linear_distill_loss
+from tkernels.ops.distill.teachers import LinearTeacher, TopKTeacher
 from tkernels.ops.gamma.api import gamma_nll_loss, gammainc, gammaincc, log_gammainc, log_gammaincc
 from tkernels.ops.hinge.api import hinge_loss
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.mean.api import mean
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.target_assign.api import target_assign
+from tkernels.ops.token_stats.api import linear_token_stats, token_stats
+from tkernels.ops.token_stats.options import TokenStats
 
 __all__ = [
     "GroundTruth",
+    "LinearTeacher",
+    "TokenStats",
+    "TopKTeacher",
     "configure",
     "cross_entropy",
+    "distill_loss",
     "distributed",
     "fused",
     "gamma_nll_loss",
@@ -25,6 +33,8 @@ __all__ = [
     "gammaincc",
     "hinge_loss",
     "linear_cross_entropy",
+    "linear_distill_loss",
+    "linear_token_stats",
     "log_gammainc",
     "log_gammaincc",
     "match_boxes",
@@ -34,6 +44,7 @@ __all__ = [
     "retinanet_loss",
     "ssd_loss",
     "target_assign",
+    "token_stats",
 ]
 
 

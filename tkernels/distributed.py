@@ -4,6 +4,6 @@ Every rank passes the same rows, global labels and options, with its own slice o
 loss. Slices may be uneven. Ranks exchange a few numbers for each row, and never logits.
 """
 
-from tkernels.ops.sharded.api import cross_entropy, linear_cross_entropy
+from tkernels.ops.sharded.api import cross_entropy, linear_cross_entropy, linear_token_stats
 
-__all__ = ["cross_entropy", "linear_cross_entropy"]
+__all__ = ["cross_entropy", "linear_cross_entropy", "linear_token_stats"]

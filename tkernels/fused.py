@@ -7,10 +7,11 @@ Each function takes its op's arguments and `grad_output`, a number or a tensor t
 """
 
 from tkernels.ops.cross_entropy.api import fused_cross_entropy as cross_entropy
+from tkernels.ops.distill.api import fused_distill_loss as distill_loss
 from tkernels.ops.gamma.api import fused_gamma_nll_loss as gamma_nll_loss
 from tkernels.ops.gamma.api import fused_gammaincc as gammaincc
 from tkernels.ops.hinge.api import fused_hinge_loss as hinge_loss
 from tkernels.ops.mean.api import fused_mean as mean
 from tkernels.ops.nll.api import fused_nll_loss as nll_loss
 
-__all__ = ["cross_entropy", "gamma_nll_loss", "gammaincc", "hinge_loss", "mean", "nll_loss"]
+__all__ = ["cross_entropy", "distill_loss", "gamma_nll_loss", "gammaincc", "hinge_loss", "mean", "nll_loss"]

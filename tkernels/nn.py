@@ -2,6 +2,7 @@
 
 from tkernels.ops.cross_entropy.modules import CrossEntropyLoss
 from tkernels.ops.detection.modules import RetinaNetLoss, SSDLoss
+from tkernels.ops.distill.modules import DistillLoss, LinearDistillLoss
 from tkernels.ops.gamma.modules import GammaNLLLoss
 from tkernels.ops.hinge.modules import HingeLoss
 from tkernels.ops.linear_cross_entropy.modules import LinearCrossEntropyLoss
@@ -9,9 +10,11 @@ from tkernels.ops.nll.modules import NLLLoss
 
 __all__ = [
     "CrossEntropyLoss",
+    "DistillLoss",
     "GammaNLLLoss",
     "HingeLoss",
     "LinearCrossEntropyLoss",
+    "LinearDistillLoss",
     "NLLLoss",
     "RetinaNetLoss",
     "SSDLoss",

@@ -13,7 +13,7 @@ from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
 from tkernels.frames.elementwise import Elementwise
-from tkernels.frames.rows import RowLoss
+from tkernels.frames.rows import RowFormula
 from tkernels.host.arguments import wide
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.catalog import OPS
@@ -86,7 +86,9 @@ def test_the_calls_of_each_stack_reach_every_kernel():
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
     ]
     values = [value for module in modules for value in vars(module).values()]
-    values += [x for value in values if isinstance(value, Elementwise | RowLoss) for x in vars(value.launches).values()]
+    values += [
+        x for value in values if isinstance(value, Elementwise | RowFormula) for x in vars(value.launches).values()
+    ]
     defined = {value.name for value in values if isinstance(value, Kernel)}
     on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
     reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}

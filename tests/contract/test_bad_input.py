@@ -14,6 +14,7 @@ from tests.support import (
     filled_like_value,
     has_normalizer,
     is_detection,
+    is_per_token,
     plainest,
     tier,
     upstream_for,
@@ -64,8 +65,11 @@ def test_unchecked_bad_label_shows_as_nan_in_its_own_place(backend, op, case, na
         assert total.isnan().sum() == 1
         assert all(grad[-1].isnan().all() and grad[:-1].isfinite().all() for grad in grads)
     elif op.differentiable:
-        assert values[0].isnan().sum() == 1
-        assert last.isnan().sum() == last.numel() // arguments[name].numel()
+        # A bad label among a token's several spoils that token.
+        is_several = is_per_token(op) and arguments[name].ndim == 2
+        spoiled = values[0].isnan().any(-1) if is_several else values[0].isnan()
+        assert spoiled.sum() == 1
+        assert last.isnan().sum() == last.numel() // (len(last) if is_several else arguments[name].numel())
         assert last.flatten()[-1].isnan()
     else:
         assert last.isnan().sum() == 1
@@ -95,13 +99,15 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
         if not torch.is_tensor(value):
             continue
         shown = f"truth.{name}" if is_detection(op) and name in tk.GroundTruth._fields else name
+        shown = shown.replace("teacher_", "teacher.")
         with pytest.raises(TypeError, match=f"^{shown} must be .*; got torch.complex64"):
             op.function(**{**arguments, name: value.to(torch.complex64)})
         with pytest.raises(TypeError, match=f"^{shown} must be .*; got str"):
             op.function(**{**arguments, name: "text"})
         if name != op.lead:
             # Matching comes first, and knows only the anchors.
-            whose = "anchors" if shown != name and "matches" not in arguments else op.lead
+            whose = "anchors" if shown.startswith("truth.") and "matches" not in arguments else op.lead
+            whose = "teacher.input" if shown == "teacher.linear_weight" else whose
             with pytest.raises(ValueError, match=f"^{shown} must be on {whose}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})
             with pytest.raises(ValueError, match=rf"^{shown} must .*; got.* \[2, 2, 2, 2\]"):

@@ -13,6 +13,7 @@ from tests.support import (
     has_matmul,
     is_detection,
     is_loss,
+    is_per_token,
     map_tensors,
     oracle,
     plainest,
@@ -40,12 +41,16 @@ LAYOUTS = {
 }
 
 
+def combines_values(op, torch_ops):
+    return is_per_token(op) and set(torch_ops) <= {"sub", "neg", "sum"}
+
+
 def assert_read_in_place(backend, op):
     # The case of a detection loss adds its two terms.
     allowed = ["add"] if is_detection(op) and op.differentiable else []
     torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
     # cuBLAS has its own rules for the operands of a product.
-    assert backend.name == "reference" or has_matmul(op) or torch_ops == allowed
+    assert backend.name == "reference" or has_matmul(op) or torch_ops == allowed or combines_values(op, torch_ops)
 
 
 @rotation("layout", LAYOUTS, first_meets_all=True)

@@ -18,6 +18,7 @@ from tests.support import (
     is_detection,
     is_loss,
     is_original,
+    is_per_token,
     is_sample,
     map_tensors,
     name_of,
@@ -47,7 +48,7 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
 
     wide = torch.promote_types(dtype, torch.float32)
     own = torch.int32 if is_detection(op) and not op.differentiable else arguments[op.lead].dtype
-    assert value.dtype == (wide if is_loss(op) else own)
+    assert value.dtype == (wide if is_loss(op) or is_per_token(op) else own)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
 
@@ -104,8 +105,8 @@ def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     summed = cpu_step(op, oracle(op), {**arguments, "reduction": "sum"}, None, torch.float64)
     expected = tuple(x.to(backend.device) / (float(normalizer) or math.inf) for x in summed)
     for got, wanted in zip(actual, expected, strict=True):
-        # An entry of a matrix product is a sum that may cancel, so its error goes by the size of the others.
-        scale = float(wanted.abs().max()) if has_matmul(op) else 0
+        # An entry of a matrix product, or of p - q, may cancel, so its error goes by the size of the others.
+        scale = float(wanted.abs().max()) if has_matmul(op) or "teacher" in arguments else 0
         torch.testing.assert_close(got, wanted, rtol=1e-14, atol=1e-15 * scale)
 
 

@@ -28,16 +28,21 @@ def no_logits(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 def absorb(row_max, rest, logits, rests):
     """The two with a tile of logits, or of other maxima with their `rests`. A NaN goes only into the rest."""
     higher = tl.maximum(row_max, tl.max(logits, 1))
-    shrink, powers = exp_below(row_max, higher), exp_below(logits, higher[:, None])
+    return higher, with_powers(rest, exp_below(row_max, higher), exp_below(logits, higher[:, None]), rests)
+
+
+@triton.jit
+def with_powers(rest, shrink, powers, rests):
+    """The rest under a new maximum, at which the old one's power is `shrink`. Single logits have scalar `rests`."""
     # The maxima are counted apart from the other terms, so that taking one of them away is exact.
     ones = (powers == 1).to(powers.dtype)
     others = powers - ones
-    if rests is not None:
+    if len(rests.shape):
         # Left to the compiler, a product may fuse into a thread's own addition, so that threads round apart.
         others = tl.fma(powers, rests, others)
     # One reduction of pairs has half the barriers of two. In the other order, a ragged held row spills on Triton 3.8.
     maxima, below = tl.sum(tl.join(ones, others), 1).split()
-    return higher, tl.fma(rest, shrink, below) + (shrink + (maxima - 1))
+    return tl.fma(rest, shrink, below) + (shrink + (maxima - 1))
 
 
 @triton.jit
@@ -50,6 +55,12 @@ def neg_log_prob(logit, row_max, rest):
 def excess(powers, rest, target_sum, targets):
     """(1 + rest) * (target_sum * softmax - targets). If a maximum has all the target, the first difference is 0."""
     return (powers * target_sum - targets) - targets * rest
+
+
+@triton.jit
+def scaled(logits, factor):
+    """A plain product could fuse into a later subtraction in one place and not in another, and so round two ways."""
+    return tl.fma(logits, factor, tl.zeros((), logits.dtype))
 
 
 @triton.jit

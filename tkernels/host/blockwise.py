@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,15 @@ def row_blocks(rows: Tensor) -> list[slice]:
     row_size = max(rows.numel() // max(len(rows), 1), 1)
     step = max((CPU_BLOCK if rows.is_cpu else DEVICE_BLOCK) // row_size, 1)
     return [slice(start, start + step) for start in range(0, len(rows), step)]
+
+
+def places(rows: Tensor) -> Iterator[Block]:
+    """Blocks that cover every axis but the last. An image that fills a block by itself is split in its turn."""
+    blocks = row_blocks(rows) if rows.ndim > 1 else []
+    if rows.ndim > 2 and blocks and blocks[0].stop == 1:
+        yield from ((block, *inner) for block in blocks for inner in places(rows[block.start]))
+    else:
+        yield from [(block,) for block in blocks] if len(blocks) > 1 else [()]
 
 
 def evaluate(

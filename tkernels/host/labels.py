@@ -41,12 +41,12 @@ def parse_ignore_index(ignore_index: object) -> int | None:
     return None if ignore_index is None else arguments.integer("ignore_index", ignore_index)
 
 
-def checked_labels(target: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+def checked_labels(target: Tensor, classes: int, ignore_index: int | None, name: str = "target") -> Tensor:
     """The labels, for a kernel or a reference. A bad one raises, if checks are on."""
     if checks_values(target):
         _, bad = classify(target, classes, ignore_index)
         rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
-        target = reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))
+        target = reject(target, bad, "IndexError", name, rule, torch.full((), classes, device="cpu"))
     return arguments.signed(target)
 
 

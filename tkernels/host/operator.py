@@ -114,7 +114,7 @@ class Differentiable:
             ctx.save_for_backward(*tensors)
 
         def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Any, ...]:
-            upstream = upstreams if values > 1 else upstreams[0]
+            upstream = upstreams[:values] if values > 1 else upstreams[0]
             tensors = ctx.saved_tensors
             saved = list(map(ctx.floats.get, range(len(tensors)), tensors))
             leading = (with_graph if torch.is_grad_enabled() else gradients)(upstream, saved, ctx.state)
@@ -127,24 +127,29 @@ class Differentiable:
             # torch takes an empty list of axes for a list of tensors, and wants a list of gradients back.
             return (*leading, *[[] if need == [] else None for need in ctx.needs_input_grad[len(leading) :]])
 
-        def eager_forward(ctx: Any, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
+        def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
             outputs = forward.run(*arguments)
             remember(ctx, outputs, arguments)
-            if values == 1:
-                return outputs[0]
+            return outputs[0]
+
+        def forward_with_rest(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+            outputs = forward.run(*arguments)
+            remember(ctx, outputs, arguments)
+            ctx.mark_non_differentiable(*outputs[values:])
             ctx.set_materialize_grads(False)
-            return tuple(outputs[:values])
+            return tuple(outputs)
+
+        def as_function(run: Callable[..., Any]) -> Any:
+            methods = {"forward": staticmethod(run), "backward": staticmethod(backward)}
+            return type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
         def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
             ctx.mark_non_differentiable(*output[values:])
             ctx.set_materialize_grads(False)
             remember(ctx, output, forward.schema.regroup(inputs))
 
-        methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(backward)}
-        function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
-        self._apply = function.apply
+        self._apply, self._apply_with_rest = as_function(eager_forward).apply, as_function(forward_with_rest).apply
         self._forward = forward
-        self._values = values
         forward.registered.register_autograd(
             lambda ctx, grads: backward(ctx, *grads[:values]), setup_context=traced_setup
         )
@@ -157,9 +162,9 @@ class Differentiable:
             applied.append((self._apply, arguments, value))
         return value
 
-    def values(self, *arguments: Any) -> Sequence[Tensor]:
-        """The call, for several values."""
-        return self._forward(*arguments)[: self._values] if needs_dispatcher(arguments) else self._apply(*arguments)
+    def outputs(self, *arguments: Any) -> Sequence[Tensor]:
+        """The call, with all its outputs. Those after the values have no gradient."""
+        return self._forward(*arguments) if needs_dispatcher(arguments) else self._apply_with_rest(*arguments)
 
 
 @contextmanager

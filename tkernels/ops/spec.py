@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tkernels.host.arguments import FLOATS, wide
 
+F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int, ...]
 Arguments = dict[str, Any]
 # Arguments that replace a case's own, as pairs.
@@ -35,6 +36,16 @@ def rows_and_classes(arguments: Arguments) -> Shape:
     inner = math.prod(size for size, step in zip(input.shape, input.stride(), strict=True) if step < input.stride(dim))
     rows = input.numel() // max(input.shape[dim] * inner, 1)
     return (rows, input.shape[dim], inner) if inner > 1 else (rows, input.shape[dim])
+
+
+def standing_for(public: Callable[..., Any]) -> Callable[[F], F]:
+    """Names a function that calls `public` as the tests and the benchmark need: with flat tensors, for one value."""
+
+    def rename(function: F) -> F:
+        function.__name__, function.__doc__ = public.__name__, public.__doc__
+        return function
+
+    return rename
 
 
 class Sampler:
@@ -125,8 +136,9 @@ class Op:
             same kinks and thresholds.
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
         traits: What sets the op apart for the tests. "matmul": its kernels run between matrix products.
-            "per image": its element is an image of a ragged batch. "variant": it runs another op's kernels with
-            one constant changed.
+            "per image": its element is an image of a ragged batch. "per token": it has no reduction, and its
+            function here combines its values. "softmax": it has long sums of exponentials. "variant": it runs another
+            op's kernels with one constant changed.
         peers: Other implementations to time, each as a function that imports and returns it.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
@@ -151,7 +163,7 @@ class Op:
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
-    traits: tuple[Literal["matmul", "per image", "variant"], ...] = ()
+    traits: tuple[Literal["matmul", "per image", "per token", "softmax", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
     shape_of: Callable[[Arguments], Sequence[int]] | None = None

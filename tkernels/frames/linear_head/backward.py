@@ -15,7 +15,7 @@ def linear_head_from_slopes(
     input: Tensor,
     linear_weight: Tensor,
     linear_bias: Tensor | None,
-    target: Tensor,
+    target: Tensor | None,
     slopes: Tensor,
     factors: Tensor,
     wanted: Wanted,

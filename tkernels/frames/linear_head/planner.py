@@ -27,6 +27,8 @@ ALIGNMENT = 8
 # With fewer rows than this, the products are bound by reading the weight and its gradient.
 FEWEST_DEFAULT_ROWS, MOST_DEFAULT_ROWS = 2048, 8192
 FEWEST_SLICED_CLASSES, SLICE_BYTES = 2048, 2**28
+# Beside a second matrix a class takes five times the bytes, and the chunk has twice the products to amortise.
+PAIRED_ROWS = 1024
 
 
 class Wanted(NamedTuple):
@@ -43,19 +45,38 @@ class Sizes(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`one_sweep` is whether the stored slopes lack a factor for each token."""
+    """
+    Attributes:
+        one_sweep: Whether the stored slopes lack a factor for each token.
+        wide: Whether 16-bit products write float32 logits, so that the slopes need room of their own.
+        heads: 2 if a frozen head makes the loss's second matrix.
+    """
 
     schedule: str
     most_rows: int
     slice_bytes: int = SLICE_BYTES
     one_sweep: bool = False
+    wide: bool = False
+    heads: int = 1
 
     def products(self, wanted: Wanted) -> int:
-        return 1 + wanted.input + wanted.weight + (self.schedule in (SLICED, RECOMPUTED))
+        is_repeated = any(wanted) and self.schedule in (SLICED, RECOMPUTED)
+        return self.heads * (1 + is_repeated) + wanted.input + wanted.weight
 
 
 def padded(classes: int) -> int:
     return (classes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def logit_bytes(dtype: torch.dtype, wide: bool = False, heads: int = 1) -> int:
+    """What one class of one token takes while it is held."""
+    return heads * 4 + dtype.itemsize if wide else heads * dtype.itemsize
+
+
+def require_budget(memory_budget: float | None) -> None:
+    """As far as it can be checked without the head."""
+    if memory_budget is not None and arguments.finite_number("memory_budget", memory_budget) <= 0:
+        raise ValueError(f"memory_budget must be a positive number of bytes, or None; got {memory_budget}")
 
 
 def parse_budget(memory_budget: float | None, classes: int, itemsize: int) -> int | None:
@@ -69,34 +90,76 @@ def parse_budget(memory_budget: float | None, classes: int, itemsize: int) -> in
 
 
 def choose(sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, can_slice: bool, is_sharded: bool) -> Plan:
+    """For a loss."""
+    if wanted.weight or wanted.bias:
+        return _choose_among_all(sizes, budget, reduction, wanted, can_slice, is_sharded, False)
+    return Plan(EARLY if wanted.input else LOSS_ONLY, _most_rows(sizes, budget, 0, False))
+
+
+def choose_for_values(
+    sizes: Sizes, budget: int | None, wanted: Wanted, can_slice: bool, has_one_slope: bool, wide: bool
+) -> Plan:
+    """For several values a token. Only the one that usually has a gradient, if there is one, can have it early."""
+    tokens, in_chunks = sizes.tokens, Plan(LOSS_ONLY, _most_rows(sizes, budget, 0, wide), wide=wide)
+    if not any(wanted):
+        sliced = _sliced(sizes, budget, in_chunks) if can_slice else None
+        return sliced if sliced and _is_lower(sizes, wanted, sliced, in_chunks) else in_chunks
+    if wanted.weight or wanted.bias or not has_one_slope:
+        return _choose_among_all(sizes, budget, "none", wanted, can_slice, False, wide)
+    return _as(KEPT if arguments.surely(tokens <= in_chunks.most_rows) else EARLY, in_chunks)
+
+
+def choose_for_pairs(sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, wide: bool, heads: int) -> Plan:
+    """For a loss with a second matrix, whose rows cannot be sliced."""
+    row_bytes = max(padded(sizes.classes), 1) * logit_bytes(sizes.dtype, wide, heads)
+    rows = PAIRED_ROWS if budget is None else operator.index(budget // row_bytes)
+    if not (wanted.weight or wanted.bias):
+        schedule = EARLY if wanted.input else LOSS_ONLY
+    else:
+        schedule = KEPT if arguments.surely(sizes.tokens <= rows) else RECOMPUTED if reduction == "none" else EARLY
+    return Plan(schedule, rows, wide=wide, heads=heads)
+
+
+def _most_rows(sizes: Sizes, budget: int | None, by_default: int, wide: bool) -> int:
+    within = max(FEWEST_DEFAULT_ROWS, min(by_default, MOST_DEFAULT_ROWS))
+    row_bytes = max(padded(sizes.classes), 1) * logit_bytes(sizes.dtype, wide)
+    return operator.index(within if budget is None else budget // row_bytes)
+
+
+def _as(schedule: str, plan: Plan) -> Plan:
+    return Plan(schedule, plan.most_rows, wide=plan.wide)
+
+
+def _sliced(sizes: Sizes, budget: int | None, plan: Plan) -> Plan | None:
+    """None if the narrowest slice is over the budget."""
+    narrowest = FEWEST_SLICED_CLASSES * sizes.tokens * logit_bytes(sizes.dtype, plan.wide)
+    if budget is not None and not arguments.surely(narrowest <= budget):
+        return None
+    return Plan(SLICED, plan.most_rows, min(budget or SLICE_BYTES, SLICE_BYTES), wide=plan.wide)
+
+
+def _is_lower(sizes: Sizes, wanted: Wanted, plan: Plan, other: Plan) -> bool:
+    return arguments.surely(peak_bytes(sizes, plan, wanted) < peak_bytes(sizes, other, wanted))
+
+
+def _choose_among_all(
+    sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, can_slice: bool, is_sharded: bool, wide: bool
+) -> Plan:
     """Ranks must choose alike whatever their class counts, so a sharded head compares no peaks."""
-    tokens, hidden, classes, dtype = sizes
-    trains_head = wanted.weight or wanted.bias
-
-    def rows(by_default: int) -> int:
-        within = max(FEWEST_DEFAULT_ROWS, min(by_default, MOST_DEFAULT_ROWS))
-        return operator.index(within if budget is None else budget // (max(padded(classes), 1) * dtype.itemsize))
-
-    if not trains_head:
-        return Plan(EARLY if wanted.input else LOSS_ONLY, rows(0))
+    tokens, hidden, _, _ = sizes
     # In 16 bits, `hidden` rows of logits are as large as the head's gradient, and twice that as its accumulator.
-    kept, best = Plan(KEPT, rows(2 * hidden)), Plan(RECOMPUTED if reduction == "none" else EARLY, rows(hidden))
+    kept = Plan(KEPT, _most_rows(sizes, budget, 2 * hidden // (3 if wide else 1), wide), wide=wide)
+    best = Plan(RECOMPUTED if reduction == "none" else EARLY, _most_rows(sizes, budget, hidden, wide), wide=wide)
     fits = arguments.surely(tokens <= kept.most_rows)
     if is_sharded:
         return kept if fits else best
-
-    def is_lower(plan: Plan, other: Plan) -> bool:
-        return arguments.surely(peak_bytes(sizes, plan, wanted) < peak_bytes(sizes, other, wanted))
-
     if fits:
-        return best if best.schedule == EARLY and is_lower(best, kept) else kept
-    if best.schedule == RECOMPUTED and can_slice:
-        sliced = Plan(SLICED, best.most_rows, min(budget or SLICE_BYTES, SLICE_BYTES))
-        slice_fits = budget is None or arguments.surely(FEWEST_SLICED_CLASSES * tokens * dtype.itemsize <= budget)
-        best = sliced if slice_fits and is_lower(sliced, best) else best
+        return best if best.schedule == EARLY and _is_lower(sizes, wanted, best, kept) else kept
+    sliced = _sliced(sizes, budget, best) if best.schedule == RECOMPUTED and can_slice else None
+    best = sliced if sliced and _is_lower(sizes, wanted, sliced, best) else best
     # The default gives way by half if that saves a product, and by any amount if that saves memory.
     saves_product = reduction == "none" and arguments.surely(2 * tokens <= 3 * kept.most_rows)
-    return kept if budget is None and (saves_product or is_lower(kept, best)) else best
+    return kept if budget is None and (saves_product or _is_lower(sizes, wanted, kept, best)) else best
 
 
 def chunks(tokens: int, most_rows: int) -> list[slice]:
@@ -123,10 +186,12 @@ def peak_bytes(sizes: Sizes, plan: Plan, wanted: Wanted) -> int:
     """The most that a step holds, gradients included, less a few numbers for each token."""
     (tokens, hidden, classes, dtype), (rows, columns) = sizes, logits_shape(sizes, plan)
     own, wide = dtype.itemsize, arguments.wide(dtype).itemsize
-    input, head = tokens * hidden * wanted.input, classes * hidden * wanted.weight
-    logits, grads = own * rows * padded(columns), own * (input + head)
+    # torch 2.11 cannot multiply a symbolic size by a bool.
+    of_input, of_head = int(wanted.input), int(wanted.weight)
+    input, head = tokens * hidden * of_input, classes * hidden * of_head
+    logits, grads = logit_bytes(dtype, plan.wide, plan.heads) * rows * padded(columns), own * (input + head)
     # The head's gradient reads a copy of the hidden states, in which ignored tokens are 0.
-    copy, accumulator, is_half = own * rows * hidden * wanted.weight, wide * (wide > own), dtype == torch.float16
+    copy, accumulator, is_half = own * rows * hidden * of_head, wide * (wide > own), int(dtype == torch.float16)
     if plan.schedule == EARLY:
         sums = (wide if is_half else own) * input + wide * head
         return sums + torch.sym_max(logits + copy, grads)  # type: ignore[return-value]
@@ -144,7 +209,7 @@ def describe(sizes: Sizes, plan: Plan, wanted: Wanted) -> str:
     return (
         f"Schedule: {plan.schedule}, with the FLOPs of {plan.products(wanted)} matrix products.\n"
         f"It takes the logits in {count:,} of [{rows}, {columns}], "
-        f"which hold {rows * padded(columns) * sizes.dtype.itemsize:,} bytes.\n"
+        f"which hold {rows * padded(columns) * logit_bytes(sizes.dtype, plan.wide, plan.heads):,} bytes.\n"
         f"With the gradients and their accumulators, its peak is about {peak_bytes(sizes, plan, wanted):,} bytes."
     )
 
@@ -155,5 +220,5 @@ def _even_step(size: int, most: int) -> int:
 
 
 def _most_classes(sizes: Sizes, plan: Plan) -> int:
-    within = plan.slice_bytes // (torch.sym_max(sizes.tokens, 1) * sizes.dtype.itemsize)
+    within = plan.slice_bytes // (torch.sym_max(sizes.tokens, 1) * logit_bytes(sizes.dtype, plan.wide))
     return torch.sym_max(within, FEWEST_SLICED_CLASSES)  # type: ignore[return-value]

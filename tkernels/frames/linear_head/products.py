@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head.planner import Sizes, padded
+from tkernels.host.arguments import wide
 
 CPU_BLOCK = 512
 
@@ -28,12 +29,20 @@ class Layer(NamedTuple):
     def sliced(self, classes: slice) -> "Layer":
         return Layer(self.input, self.weight[classes], None if self.bias is None else self.bias[classes])
 
-    def empty_logits(self, rows: int) -> Tensor:
-        classes = self.weight.shape[0]
-        return self.input.new_empty_strided((rows, classes), (padded(classes), 1))
+    def empty_logits(self, rows: int, is_wide: bool = False) -> Tensor:
+        classes, dtype = self.weight.shape[0], wide(self.input.dtype) if is_wide else self.input.dtype
+        return self.input.new_empty_strided((rows, classes), (padded(classes), 1), dtype=dtype)
+
+    def unread_logits(self, is_wide: bool = False) -> Tensor:
+        """With the shape and the type of all the logits, and no memory."""
+        return self.empty_logits(0, is_wide).new_empty(()).expand(self.input.shape[0], self.weight.shape[0])
 
     def logits(self, rows: slice, workspace: Tensor) -> Tensor:
         input = self.input[rows]
+        if workspace.dtype != input.dtype:
+            logits = workspace[: len(input)] if self.bias is None else workspace[: len(input)].copy_(self.bias)
+            _add_product(logits, input, self.weight.T, first=self.bias is None)
+            return logits
         if self.bias is None:
             return torch.mm(input, self.weight.T, out=workspace[: len(input)])
         return torch.addmm(self.bias, input, self.weight.T, out=workspace[: len(input)])
@@ -66,9 +75,12 @@ class Layer(NamedTuple):
             _add_product(into.bias[:, None], slopes.T, ones.contiguous(), first=rows.start == 0)
 
 
-def ignored_rows(target: Tensor, ignore_index: int | None) -> Tensor | None:
-    """A column that marks the ignored tokens, if there can be any."""
-    return None if ignore_index is None else (target.long() == ignore_index)[:, None]
+def ignored_rows(target: Tensor | None, ignore_index: int | None) -> Tensor | None:
+    """A column that marks the ignored tokens, if there can be any. A token may have several labels."""
+    if target is None or ignore_index is None:
+        return None
+    ignored = target.long() == ignore_index
+    return ignored[:, None] if target.ndim == 1 else ignored.all(1, keepdim=True)
 
 
 def scale_rows(values: Tensor, factors: Tensor, out: Tensor) -> Tensor:

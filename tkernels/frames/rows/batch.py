@@ -40,18 +40,21 @@ class Common(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`options` are the loss's own.
+    """`options` are the loss's own. `other` is a second matrix of the logits' shape, which gets no gradient.
+
+    Without a `target`, every row counts.
 
     Without a `divisor`, the mean counts one: the summed weights of the labels. If the loss has an unweighted term
     beside class weights, that term has a mean of its own, over the rows that count, and `divisor` then holds both.
     """
 
     logits: Tensor
-    target: Tensor
+    target: Tensor | None
     weight: Tensor | None
     divisor: Number | None
     common: Common
     options: Any
+    other: Tensor | None = None
 
     @property
     def classes(self) -> int:
@@ -69,15 +72,20 @@ class Batch(NamedTuple):
 
     @property
     def labels(self) -> Tensor | None:
-        return None if self.target.is_floating_point() else self.target
+        return None if self.target is None or self.target.is_floating_point() else self.target
 
     @property
     def probabilities(self) -> Tensor | None:
-        return self.target if self.target.is_floating_point() else None
+        return self.target if self.labels is None else None
 
     @property
     def has_two_divisors(self) -> bool:
         return isinstance(self.divisor, Tensor) and self.divisor.ndim == 1
+
+    def part(self, rows: tuple[slice, ...] | slice) -> "Batch":
+        """For classes that come last."""
+        logits, target, other = (None if x is None else x[rows] for x in (self.logits, self.target, self.other))
+        return Batch._make((logits, target, *self[2:-1], other))
 
 
 def parse_settings(settings: Settings, input: Tensor, dim: int) -> tuple[Number | None, Common]:

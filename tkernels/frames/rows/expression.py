@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from tkernels.frames.rows.batch import Batch, Common
+from tkernels.frames.rows.batch import Batch, Common, balanced
 from tkernels.frames.rows.passes import Passes
 from tkernels.host.arguments import wide
+from tkernels.host.blockwise import places
 from tkernels.host.fused import value_and_gradient
 from tkernels.host.labels import classify, weights_of
+from tkernels.host.operator import needs_dispatcher
 from tkernels.host.reduction import reduce
+from tkernels.launcher.layout import Number
 
-Reference = Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Tensor | None]]
+Reference = Callable[..., tuple[Tensor, Tensor | None]]
 
 
 def adjusted(logits: Tensor, common: Common) -> Tensor:
@@ -22,25 +26,44 @@ def adjusted(logits: Tensor, common: Common) -> Tensor:
     return z if common.softcap is None else common.softcap * torch.tanh(z / common.softcap)
 
 
+def is_transformed(*values: object) -> bool:
+    """Whether only an expression will do. Tracing and transforms cannot see through the reference backend's passes."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or needs_dispatcher(values)
+        # A vectorised Jacobian batches the upstream gradient.
+        or any(isinstance(x, Tensor) and torch._C._functorch.is_legacy_batchedtensor(x) for x in values)
+    )
+
+
+def marked(logits: Tensor, wanted: Tensor, bad: Tensor) -> Tensor:
+    """An ignored row may hold anything, and a bad one is marked in its whole gradient."""
+    return torch.where(wanted[..., None], logits, 0.0) * torch.where(bad, math.nan, 1.0)[..., None].to(logits.dtype)
+
+
 class Expression(Passes):
-    """It also serves as the passes of a loss that has none of its own in torch."""
+    """A block of rows at a time, it also serves as the passes of a loss that has none of its own in torch."""
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
 
     def __call__(self, batch: Batch) -> Tensor:
-        input, target, weight, _, common, options = batch
+        input, target, weight, _, common, options, other = batch
         dtype = wide(input.dtype)
         logits = input.movedim(common.dim, -1).to(dtype)
         weight = logits.new_ones(batch.classes) if weight is None else weight.to(dtype)
-        if batch.labels is None:
-            terms = self._reference(adjusted(logits, common), target.movedim(common.dim, -1).to(dtype), weight, options)
+        others = [] if other is None else [other.movedim(common.dim, -1).to(dtype)]
+        if target is None or target.is_floating_point():
+            target = None if target is None else target.movedim(common.dim, -1).to(dtype)
+            terms = self._reference(adjusted(logits, common), target, weight, options, *others)
             return self._total(terms, batch, (math.nan, math.nan))
         counts, bad = classify(target, batch.classes, common.ignore_index)
         wanted, label = counts | bad, torch.where(counts, target.long(), 0)
-        # An ignored row may hold anything, and a bad one is marked in its whole gradient.
-        logits = torch.where(wanted[..., None], logits, 0.0) * torch.where(bad, math.nan, 1.0)[..., None].to(dtype)
-        terms = self._reference(adjusted(logits, common), label, weight, options)
+        others = [torch.where(wanted[..., None], x, 0.0) for x in others]
+        terms = self._reference(adjusted(marked(logits, wanted, bad), common), label, weight, options, *others)
         counted = torch.where(counts, weights_of(label, weight), 0.0).sum(), counts.sum()
         return self._total([None if term is None else torch.where(wanted, term, 0.0) for term in terms], batch, counted)
 
@@ -56,7 +79,7 @@ class Expression(Passes):
         return weighted + unweighted[0] if unweighted else weighted
 
     def with_gradient(self, batch: Batch, upstream: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-        constant = batch._replace(target=batch.target.detach())
+        constant = batch if batch.target is None else batch._replace(target=batch.target.detach())
         return value_and_gradient(lambda z: self(constant._replace(logits=z)), batch.logits, upstream, scale)
 
     def gradients(self, batch: Batch, upstream: Tensor, for_target: bool) -> list[Tensor | None]:
@@ -64,16 +87,37 @@ class Expression(Passes):
         create_graph, wanted = torch.is_grad_enabled(), (batch.logits.requires_grad, for_target)
         with torch.enable_grad():
             # Aliases keep the roles apart if the probabilities come from the logits.
-            logits, target = (tensor.view_as(tensor) for tensor in batch[:2])
+            logits, target = (x if x is None else x.view_as(x) for x in batch[:2])
             loss = self(batch._replace(logits=logits, target=target))
         leaves = [tensor for tensor, want in zip((logits, target), wanted, strict=True) if want]
         grads = iter(torch.autograd.grad(loss, leaves, upstream, create_graph=create_graph))
         return [next(grads) if want else None for want in wanted]
 
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
-        """Only a linear head calls these two. Its batches have a divisor, and one for each row."""
-        loss.copy_(self(batch))
+        if counted is not None:
+            self.count(batch.target, batch.weight, batch.classes, batch.common.ignore_index, counted)
+        each, divisor = _row_by_row(batch if counted is None else batch._replace(divisor=counted))
+        losses = loss if batch.common.reduction == "none" else loss.new_empty(batch.rows)
+        for place in places(each.logits):
+            losses[place] = self(each.part(place))
+        if losses is not loss:
+            loss.copy_(reduce(losses, batch.common.reduction, divisor))
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
-        factor = reduce(saved.new_full((), scale), "sum", batch.divisor)
-        grad.copy_(self.with_gradient(batch, factor if upstream is None else factor * upstream, 1.0)[1])
+        (each, divisor), grad = _row_by_row(batch), grad.movedim(batch.common.dim, -1)
+        factor = reduce(saved.new_full((), scale), "sum", divisor)
+        factors = (factor if upstream is None else factor * upstream).expand(batch.rows)
+        for place in places(each.logits):
+            grad[place] = self.with_gradient(each.part(place), factors[place], 1.0)[1]
+
+
+def _row_by_row(batch: Batch) -> tuple[Batch, Number | None]:
+    """The batch unreduced and with its classes last, and its one divisor."""
+    logits, target, weight, divisor, common, options, other = batch
+    if weight is not None and isinstance(divisor, Tensor) and batch.has_two_divisors:
+        weight, divisor = balanced(weight, divisor)
+    if batch.probabilities is not None:
+        target = batch.probabilities.movedim(common.dim, -1)
+    logits, other = logits.movedim(common.dim, -1), None if other is None else other.movedim(common.dim, -1)
+    common = common._replace(dim=logits.ndim - 1, reduction="none")
+    return Batch(logits, target, weight, 1.0, common, options, other), divisor

@@ -1,16 +1,14 @@
-import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tkernels.frames.options import SLOTS, Fields
 from tkernels.frames.rows.batch import Batch, Common, Settings, parse_settings
-from tkernels.frames.rows.expression import Expression, Reference, adjusted
+from tkernels.frames.rows.declaration import RowFormula, never
+from tkernels.frames.rows.expression import Expression, adjusted, is_transformed
 from tkernels.frames.rows.in_place import empty_gradient, may_overwrite, overwritten
 from tkernels.frames.rows.passes import Passes
 from tkernels.host import arguments, labels
@@ -18,9 +16,6 @@ from tkernels.host.fused import split_grad_output
 from tkernels.host.operator import Differentiable, Operator, Outputs, Saved, needs_dispatcher
 from tkernels.host.reduction import parse_normalizer, reduce
 from tkernels.launcher.layout import Number
-
-if TYPE_CHECKING:
-    from tkernels.frames.rows.launches import Launches
 
 # Gives a loss's options for a number of classes, which is a tensor if ranks had to add it up.
 OptionsFor = Callable[[int | Tensor], Any]
@@ -31,61 +26,34 @@ _TARGETS = arguments.Types(
 )
 
 
-def _never(options: Any) -> bool:
-    return False
-
-
-@dataclass(eq=False)
-class RowLoss:
-    """A loss for each row of logits, which the frame has scaled and capped. docs/adding-an-op.md builds one.
+@dataclass(eq=False, kw_only=True)
+class RowLoss(RowFormula):
+    """A loss for each row of logits. docs/adding-an-op.md builds one.
 
     A row's loss is a weighted term, whose mean divides by the summed weights of the labels, plus an unweighted one,
     whose mean divides by the rows that count.
 
+    The `reference` takes z [..., classes], the target, the class weights, the options and any second matrix, and gives
+    the two terms of each row. The second may be None. Labels are safe to index with.
+
     Attributes:
-        name: Of the operators and the kernels.
-        options: A NamedTuple. Up to three fields of type Number may change at every step.
-        reference: Takes z [..., classes], the target, the class weights and the options, and gives the two terms of
-            each row. The second may be None. Labels are safe to index with.
-        formula: A module with the device functions of `kernels.records.Formula`, and STATS, the count of their stats.
-            It is imported at the first launch.
-        saved: How many numbers of a row its gradient needs.
         has_unweighted_term: Whether it has one, with these options.
-        reads_every_weight: Whether it needs the weights of all classes, and not only the label's.
-        is_lean: Whether registers can hold a row of 64 kB for its gradient, so that the fused form reads it once.
-        bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
-            to cap * 2^-20, and is not -inf outside a tile's mask.
         target_slopes: For a loss that takes probabilities in place of labels: its slopes in them, from z, the class
             weights and the options.
         torch_passes: Passes for the reference backend that are quicker than the expression, or that can be sharded.
     """
 
-    name: str
-    options: type[Any]
-    reference: Reference
-    formula: str
-    _: KW_ONLY
-    saved: int
-    has_unweighted_term: Callable[[Any], bool] = _never
-    reads_every_weight: Callable[[Any], bool] = _never
-    is_lean: Callable[[Any], bool] = _never
-    bounded_formula: str | None = None
+    has_unweighted_term: Callable[[Any], bool] = never
     target_slopes: Callable[[Tensor, Tensor | None, Any], Tensor] | None = None
     torch_passes: Passes | None = None
 
     def __post_init__(self) -> None:
-        name, options = self.name, self.options
-        self.fields, self.expression = Fields(options, len(SLOTS) - 2), Expression(self.reference)
+        super().__post_init__()
+        name, options, self.expression = self.name, self.options, Expression(self.reference)
         forward = Operator(self._forward, name, options=options)
         self._loss = Differentiable(forward, self._save, self._gradients, self._differentiable_gradients)
         self._backward_operator = Operator(self._backward, f"{name}_backward", options=options)
         self._fused_operator = Operator(self._forward_and_backward, f"{name}_fused", options=options)
-
-    @functools.cached_property
-    def launches(self) -> "Launches":
-        from tkernels.frames.rows.launches import Launches
-
-        return Launches(self)
 
     def passes(self, common: Common) -> Passes:
         return self.launches if common.kernels else self.torch_passes or self.expression
@@ -101,43 +69,51 @@ class RowLoss:
         return (2,) if weight is not None and self.has_unweighted_term(options) else ()
 
     def batch(
-        self, input: Tensor, target: Tensor, weight: Tensor | None, dim: int, settings: Settings, options: OptionsFor
+        self,
+        input: Tensor,
+        target: Tensor | None,
+        weight: Tensor | None,
+        dim: int,
+        settings: Settings,
+        options: OptionsFor,
+        other: Tensor | None = None,
     ) -> Batch:
-        """Check a call's arguments."""
+        """Check a call's arguments, but for the second matrix. Only a loss that has one may go without a target."""
         arguments.require_tensor("input", input, arguments.FLOATS)
-        arguments.require_tensor("target", target, _TARGETS if self.target_slopes else arguments.INTEGERS, input)
+        if target is not None or other is None:
+            arguments.require_tensor("target", target, _TARGETS if self.target_slopes else arguments.INTEGERS, input)
         dim = labels.parse_class_axis(input, dim)
         classes = input.shape[dim]
         labels.require_classes(input, dim)
         labels.require_class_weights(weight, classes, input)
         (divisor, common), own = parse_settings(settings, input, dim), self.fields.traceable(options(classes), input)
-        if not target.is_floating_point():
+        if target is not None and not target.is_floating_point():
             labels.require_label_shape(target, input, dim)
-            return Batch(
-                input, labels.checked_labels(target, classes, common.ignore_index), weight, divisor, common, own
-            )
+            target = labels.checked_labels(target, classes, common.ignore_index)
+            return Batch(input, target, weight, divisor, common, own, other)
 
-        if not arguments.same_shape(target.shape, input.shape):
+        if target is not None and not arguments.same_shape(target.shape, input.shape):
             raise ValueError(
                 f"target must have input's shape {list(input.shape)} if it holds probabilities, and an integer type if "
                 f"it holds labels; got {target.dtype} of shape {list(target.shape)}"
             )
-        if common.ignore_index is not None and common.ignore_index >= 0:
+        if target is not None and common.ignore_index is not None and common.ignore_index >= 0:
             raise ValueError(f"ignore_index needs labels as target; got {common.ignore_index} with probabilities")
-        batch = Batch(input, target, weight, divisor, common, own)
+        batch = Batch(input, target, weight, divisor, common, own, other)
         if divisor is not None:
             return batch
         return batch._replace(divisor=parse_normalizer(math.prod(batch.rows), "mean", input))
 
     def __call__(self, batch: Batch, inplace: bool = False) -> Tensor:
-        inplace = may_overwrite(batch.logits, inplace)
+        inplace = may_overwrite(batch.logits, inplace, batch.other)
         if self._needs_expression(batch):
             return self.expression(batch)
         return self._loss(*batch, batch.logits.requires_grad and torch.is_grad_enabled(), inplace)
 
     def fused(self, batch: Batch, grad_output: Number, inplace: bool = False) -> tuple[Tensor, Tensor]:
         """Call this, and `batch`, under torch.no_grad."""
-        inplace, shape = may_overwrite(batch.logits, inplace), batch.rows if batch.common.reduction == "none" else ()
+        inplace = may_overwrite(batch.logits, inplace, batch.other)
+        shape = batch.rows if batch.common.reduction == "none" else ()
         upstream, scale = split_grad_output(grad_output, batch.logits, shape)
         if self._needs_expression(batch, upstream):
             return self.expression.with_gradient(batch, upstream, scale)
@@ -151,19 +127,7 @@ class RowLoss:
         return loss, overwritten(batch.logits)
 
     def _needs_expression(self, batch: Batch, upstream: Tensor | None = None) -> bool:
-        """Tracing and transforms cannot see through the reference backend's passes."""
-        if batch.common.kernels or batch.common.group is not None:
-            return False
-        return (
-            self.torch_passes is None
-            or torch.compiler.is_compiling()
-            or torch._C._are_functorch_transforms_active()
-            or forward_ad._current_level >= 0
-            or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            or needs_dispatcher((*batch[:4], upstream))
-            # A vectorised Jacobian batches the upstream gradient.
-            or (upstream is not None and torch._C._functorch.is_legacy_batchedtensor(upstream))
-        )
+        return not batch.common.kernels and batch.common.group is None and is_transformed(*batch, upstream)
 
     def _empty_results(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Room for the loss, and for the divisors if they have to be counted."""
@@ -174,15 +138,16 @@ class RowLoss:
     def _forward(
         self,
         input: Tensor,
-        target: Tensor,
+        target: Tensor | None,
         weight: Tensor | None,
         divisor: Number | None,
         common: Common,
         options: Any,
+        other: Tensor | None,
         saves: bool,
         inplace: bool,
     ) -> Outputs:
-        batch = Batch(input, target, weight, divisor, common, options)
+        batch = Batch(input, target, weight, divisor, common, options, other)
         loss, counted = self._empty_results(batch)
         saved = loss.new_empty((*batch.rows, self.saved_count(common))) if saves else None
         yield [tensor for tensor in (loss, saved, counted) if tensor is not None]
@@ -191,43 +156,46 @@ class RowLoss:
     def _backward(
         self,
         input: Tensor,
-        target: Tensor,
+        target: Tensor | None,
         weight: Tensor | None,
         divisor: Number | None,
         common: Common,
         options: Any,
+        other: Tensor | None,
         saved: Tensor,
         upstream: Tensor,
     ) -> Outputs:
-        batch, grad = Batch(input, target, weight, divisor, common, options), empty_gradient(input)
+        batch, grad = Batch(input, target, weight, divisor, common, options, other), empty_gradient(input)
         yield [grad]
         self.passes(common).backward(batch, saved.contiguous(), upstream, 1.0, grad)
 
     def _forward_and_backward(
         self,
         input: Tensor,
-        target: Tensor,
+        target: Tensor | None,
         weight: Tensor | None,
         divisor: Number | None,
         common: Common,
         options: Any,
+        other: Tensor | None,
         upstream: Tensor | None,
         scale: float,
     ) -> Outputs:
-        batch = Batch(input, target, weight, divisor, common, options)
+        batch = Batch(input, target, weight, divisor, common, options, other)
         (loss, counted), grad = self._empty_results(batch), empty_gradient(input)
         yield [loss, grad]
         self.passes(common).fused(batch, loss, counted, upstream, scale, grad)
 
     @staticmethod
     def _save(outputs: list[Tensor], *call: Any) -> Saved:
-        input, target, weight, divisor, common, options, saves, inplace = call
-        tensors = input, target, weight, outputs[-1] if divisor is None else divisor, outputs[1] if saves else None
-        return tensors, (common, options, inplace, target.requires_grad)
+        input, target, weight, divisor, common, options, other, saves, inplace = call
+        divisor, for_target = outputs[-1] if divisor is None else divisor, target is not None and target.requires_grad
+        tensors = input, target, weight, divisor, other, outputs[1] if saves else None
+        return tensors, (common, options, inplace, for_target)
 
     def _gradients(self, upstream: Tensor, tensors: Sequence[Any], state: Any) -> list[Tensor | None]:
-        (*leading, saved), (common, options, inplace, for_target) = tensors, state
-        batch = Batch._make((*leading, common, options))
+        (*leading, other, saved), (common, options, inplace, for_target) = tensors, state
+        batch = Batch._make((*leading, common, options, other))
         if self._needs_expression(batch, upstream):
             return self.expression.gradients(batch, upstream, for_target)
         target_grad = self._target_gradient(batch, upstream) if for_target else None
@@ -246,12 +214,13 @@ class RowLoss:
         common, options, _, for_target = state
         if common.kernels or common.group is not None:
             return None
-        return self.expression.gradients(Batch._make((*tensors[:4], common, options)), upstream, for_target)
+        return self.expression.gradients(Batch._make((*tensors[:4], common, options, tensors[4])), upstream, for_target)
 
     def _target_gradient(self, batch: Batch, upstream: Tensor) -> Tensor:
         """For probabilities that require one. That is rare enough for the kernels to leave it to torch."""
+        input, target, weight, divisor, common, options, _ = batch
         assert self.target_slopes is not None
-        input, target, weight, divisor, common, options = batch
+        assert target is not None
         z = adjusted(input.movedim(common.dim, -1).to(upstream.dtype), common)
         factor = reduce(upstream.new_ones(()), "sum", divisor) * upstream
         return (self.target_slopes(z, weight, options) * factor[..., None]).movedim(-1, common.dim).to(target.dtype)

@@ -6,13 +6,15 @@ from torch import Tensor
 from tkernels.host import arguments
 
 
-def may_overwrite(input: Tensor, inplace: bool) -> bool:
+def may_overwrite(input: Tensor, inplace: bool, other: Tensor | None = None) -> bool:
+    """`other` is a tensor that is read meanwhile."""
     # A compiler plans memory itself.
     if not arguments.flag("inplace", inplace) or torch.compiler.is_compiling():
         return False
     # Autograd checks no version of a tensor that hooks have saved, as under checkpointing, and would not notice.
     hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-    return not hooked and _span(input) is not None
+    is_read = other is not None and torch._C._is_alias_of(input, other)  # type: ignore[attr-defined]
+    return not hooked and not is_read and _span(input) is not None
 
 
 def overwritten(input: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,10 +24,13 @@ from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, o
 from tkernels.launcher.plan import Plan, Problem, Variant, ceil_div, gpu_for
 
 if TYPE_CHECKING:
-    from tkernels.frames.rows.frame import RowLoss
+    from tkernels.frames.rows.declaration import RowFormula
 
 # exp(60), summed over any vocabulary, is within float32.
 MOST_BOUNDED_CAP = 60
+
+# A tensor for each further value of a formula, or None for one that is not wanted.
+Further = Sequence[Tensor | None]
 
 
 class Described(NamedTuple):
@@ -43,18 +47,21 @@ class Described(NamedTuple):
 class Launches(Passes):
     """The frame's kernels with one loss's formulas."""
 
-    def __init__(self, loss: "RowLoss") -> None:
+    def __init__(self, loss: "RowFormula") -> None:
         self._loss, self.saved_count = loss, loss.saved
-        self._general, self._bounded = _load(loss.formula), _load(loss.bounded_formula or loss.formula)
-        functions = self._general[0] + self._bounded[0]
+        self._general = _load(loss.formula, loss.before)
+        self._bounded = _load(loss.bounded_formula or loss.formula, None)
+        functions = (*self._general[0][:-1], *self._bounded[0][:-1], *self._general[0].before[:-2])
         self.rows = with_formula(entry.whole_rows, tilings.WHOLE_ROWS, f"{loss.name}_rows", functions)
         self.gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", functions)
-        self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
-        self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
+        if loss.before is None:
+            self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
+            self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
 
     def count(
-        self, labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
+        self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
     ) -> None:
+        assert labels is not None
         walk, (walked,) = flatten(labels, labels)
         two_means = counted.ndim == 1
         plan = plan_on(COUNT, Problem((walk.total,), counted.dtype), labels.device)
@@ -77,16 +84,20 @@ class Launches(Passes):
         else:
             finish(partials, counted, 1.0)
 
-    def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+    def forward(
+        self, batch: Batch, loss: Tensor | None, saved: Tensor | None, counted: Tensor | None, further: Further = ()
+    ) -> None:
         described, group = self.describe(batch), batch.common.group
-        if not _is_split(batch, described.matrix):
-            return self._whole_rows(batch, described, 1.0, loss, saved, counted)
+        if not self._is_split(batch, described.matrix):
+            return self._whole_rows(batch, described, 1.0, loss, saved, counted, further)
         stats = self.partial_stats(batch)
-        self.merge(batch, stats if group is None else sharding.gather(stats, group), loss, saved, counted)
+        self.merge(batch, stats if group is None else sharding.gather(stats, group), loss, saved, counted, further)
 
-    def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
-        matrix, variant, layout, _, grads, arguments = self.describe(batch, grad, upstream)
-        plan = plan_on(self.gradients, Problem(matrix.shape, grad.dtype, variant), grad.device)
+    def backward(
+        self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor, further: Further = ()
+    ) -> None:
+        matrix, variant, layout, _, grads, arguments = self.describe(batch, grad, upstream, further)
+        plan = plan_on(self.gradients, Problem(matrix.shape, batch.logits.dtype, variant), grad.device)
         arguments |= {"saved": saved, "grads": grads, "scale": scale}
         launch_kernel(self.gradients, plan, grad.device, **arguments, LAYOUT=layout)
 
@@ -95,7 +106,7 @@ class Launches(Passes):
     ) -> None:
         divided = batch if counted is None else batch._replace(divisor=counted)
         described = self.describe(divided, grad, upstream)
-        if _is_split(batch, described.matrix):
+        if self._is_split(batch, described.matrix):
             return super().fused(batch, loss, counted, upstream, scale, grad)
         if counted is not None:
             self.count(batch.target, batch.weight, batch.classes, batch.common.ignore_index, counted)
@@ -112,10 +123,19 @@ class Launches(Passes):
         launch_kernel(self.parts, plan, logits.device, **arguments, partial_stats=stats, LAYOUT=layout._replace(few=0))
         return stats
 
-    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+    def merge(
+        self,
+        batch: Batch,
+        stats: Tensor,
+        loss: Tensor | None,
+        saved: Tensor | None,
+        counted: Tensor | None,
+        further: Further = (),
+    ) -> None:
         walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
         plan = plan_on(self.merges, Problem((walk.total, len(stats)), stats.dtype), stats.device)
-        writes, arguments = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None), self.describe(batch)[-1]
+        writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None, _pointers(further))
+        arguments = self.describe(batch).arguments
         reads = arguments["reads"]._replace(logits=stats, other=None, labels=labels, weights=None, class_weights=None)
         arguments |= {"reads": reads, "matrix": (walk.total, walk.sizes, len(stats), batch.good_labels)}
         constants = {"TWO_MEANS": _are_two(counted), "PARTS": plan.problem.bucket[1]}
@@ -123,7 +143,14 @@ class Launches(Passes):
         _finish(batch, writes, loss, counted)
 
     def _whole_rows(
-        self, batch: Batch, seen: Described, scale: float, loss: Tensor, saved: Tensor | None, counted: Tensor | None
+        self,
+        batch: Batch,
+        seen: Described,
+        scale: float,
+        loss: Tensor | None,
+        saved: Tensor | None,
+        counted: Tensor | None,
+        further: Further = (),
     ) -> None:
         logits, (matrix, variant, layout, fields, grads, arguments) = batch.logits, seen
         if grads is not None:
@@ -131,18 +158,27 @@ class Launches(Passes):
             variant = variant._replace(gradient=True, rich=not lean)
         plan = plan_on(self.rows, Problem(matrix.shape, logits.dtype, variant), logits.device)
         columns = plan.keywords["COLUMNS"]
-        if "LAG" in plan.keywords:
+        if "LAG" in plan.keywords and loss is not None:
             losses = loss if batch.common.reduction == "none" else loss.new_empty(batch.rows)
             stats = loss.new_empty((ceil_div(batch.classes, columns), fields + 2, *batch.rows))
-            writes = Writes(
-                losses, None, None, None, grads, stats, logits.new_zeros(losses.numel() + 1, dtype=torch.int32)
-            )
+            arrived = logits.new_zeros(losses.numel() + 1, dtype=torch.int32)
+            writes = Writes(losses, None, None, None, grads, (), stats, arrived)
             layout = layout._replace(most_classes=plan.problem.bucket[1])
         else:
-            writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads)
+            writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads, _pointers(further))
             layout = layout._replace(one_tile=batch.classes <= columns, two_means=_are_two(counted))
         launch_kernel(self.rows, plan, logits.device, **arguments, writes=writes, scale=scale, LAYOUT=layout, LAG=0)
         _finish(batch, writes, loss, counted)
+
+    def bare_layout(self, batch: Batch) -> Layout:
+        """For another kernel that reads single logits as these do."""
+        return Layout(self._form(batch), 1, "across", 0, False, self.saved_count)
+
+    def _is_split(self, batch: Batch, matrix: Matrix) -> bool:
+        if batch.common.group is not None:
+            return True
+        gpu = gpu_for(batch.logits.device)
+        return self._loss.before is None and tilings.should_split(matrix.shape, matrix.direction, gpu)
 
     def _is_lean(self, batch: Batch) -> bool:
         return self._loss.is_lean(batch.options) and batch.labels is not None
@@ -154,10 +190,13 @@ class Launches(Passes):
         is_low = isinstance(cap, float) and cap <= MOST_BOUNDED_CAP and batch.logits.itemsize == 2
         return "bounded" if is_low and self._loss.bounded_formula and self._is_lean(batch) else "capped"
 
-    def describe(self, batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None) -> Described:
-        logits, _, weight, divisor, common, options = batch
-        matrix, (labels, factors, slots, other, grads) = as_matrix(
-            logits, (common.dim,), batch.labels, upstream, _contiguous(batch.rows), batch.probabilities, grad
+    def describe(
+        self, batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None, further: Further = ()
+    ) -> Described:
+        logits, _, weight, divisor, common, options, second = batch
+        second = batch.probabilities if second is None else second
+        matrix, (labels, factors, slots, other, grads, *more) = as_matrix(
+            logits, (common.dim,), batch.labels, upstream, _contiguous(batch.rows), second, grad, *further
         )
 
         def second_matrix(by_row: Any) -> Any:
@@ -173,9 +212,19 @@ class Launches(Passes):
         weights = None if weight is None else (weight, weight.stride(0), batch.classes)
         class_weights = weights if other or self._loss.reads_every_weight(options) else None
         other, walks = other and second_matrix(other), matrix.arguments
+        upstreams = tuple([each or () for each in more])
         arguments = {
             "reads": Reads(
-                logits, other, labels, weights, class_weights, factors, common.ignore_index, on_device, pointer
+                logits,
+                other,
+                labels,
+                weights,
+                class_weights,
+                factors,
+                common.ignore_index,
+                on_device,
+                pointer,
+                upstreams,
             ),
             "matrix": (walks["rows"], walks["columns"], slots[1:] or (0,)),
             "formula": formula,
@@ -185,22 +234,29 @@ class Launches(Passes):
         }
         # A thread takes a whole row if that is short and not whole vectors.
         vectors = matrix.direction == "across" and matrix.vector * logits.itemsize == VECTOR_BYTES
-        few = batch.classes if batch.classes <= tilings.most_few(logits.dtype) and not vectors else 0
+        heavy = self._loss.is_heavy(options)
+        few = batch.classes if batch.classes <= tilings.most_few(logits.dtype, heavy) and not vectors else 0
         # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
         vector = 1 if matrix.direction == "down" else matrix.vector
-        variant = Variant("few" if few else matrix.direction, form if form == "bounded" else "")
-        layout = Layout(form, vector, matrix.access, few, batch.has_two_divisors, self.saved_count)
+        variant = Variant("few" if few else matrix.direction, "heavy" if heavy else form * (form == "bounded"))
+        layout = Layout(form, vector, matrix.access, few, batch.has_two_divisors, self.saved_count, heavy)
         return Described(matrix, variant, layout, stats, grads and second_matrix(grads), arguments)
 
 
-def _load(name: str) -> tuple[Formula, int]:
+def _load(name: str, before: str | None) -> tuple[Formula, int]:
     module = importlib.import_module(name)
-    return Formula._make(getattr(module, field) for field in Formula._fields), module.STATS
+    functions = [getattr(module, field) for field in Formula._fields[:-1]]
+    return Formula._make([*functions, () if before is None else _load_first(before)]), module.STATS
 
 
-def _is_split(batch: Batch, matrix: Matrix) -> bool:
-    gpu = gpu_for(batch.logits.device)
-    return batch.common.group is not None or tilings.should_split(matrix.shape, matrix.direction, gpu)
+def _load_first(name: str) -> Formula:
+    """It has no gradient of its own."""
+    module = importlib.import_module(name)
+    return Formula(module.empty, module.of_tile, module.merge, module.finish, ())
+
+
+def _pointers(further: Further) -> tuple[tuple[Tensor, ...], ...]:
+    return tuple([() if tensor is None else (tensor,) for tensor in further])
 
 
 @functools.lru_cache(maxsize=256)
@@ -212,15 +268,15 @@ def _are_two(counted: Tensor | None) -> bool:
     return counted is not None and counted.ndim == 1
 
 
-def _loss_outputs(batch: Batch, plan: Plan, loss: Tensor, counted: Tensor | None) -> tuple[Any, Any, Any]:
+def _loss_outputs(batch: Batch, plan: Plan, loss: Tensor | None, counted: Tensor | None) -> tuple[Any, Any, Any]:
     """The losses, the partial sums and the partial counts."""
-    if _are_two(counted):
+    if loss is not None and _are_two(counted):
         return None, loss.new_empty((2, *plan.grid)), loss.new_empty((2, *plan.grid))
     losses, total = (loss, None) if batch.common.reduction == "none" else (None, loss)
     return losses, partials_for(total, plan), partials_for(counted, plan)
 
 
-def _finish(batch: Batch, writes: Writes, loss: Tensor, counted: Tensor | None) -> None:
+def _finish(batch: Batch, writes: Writes, loss: Tensor | None, counted: Tensor | None) -> None:
     if _are_two(counted):
         _finish_two_means(writes.partials, writes.partial_counts, loss, counted)
     elif writes.arrived is not None:

@@ -41,8 +41,9 @@ class Passes(ABC):
         raise NotImplementedError
 
     def count(
-        self, labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
+        self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
     ) -> None:
+        assert labels is not None
         counts, _ = classify(labels, classes, ignore_index)
         summed = rows = counts.count_nonzero()
         if weight is not None:

@@ -4,13 +4,13 @@ One exchange, once a call, turns global labels into this rank's own: from 0 for 
 a class of another rank, IGNORED, or BAD. After that, ranks exchange only each row's partial stats.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tkernels.host.arguments import signed
+from tkernels.host.arguments import signed, wide
 from tkernels.host.labels import classify
 
 IGNORED, BAD = -1, -2
@@ -63,6 +63,33 @@ _gather_in_graph = torch.library.custom_op("tkernels::gather", gather, mutates_a
 _gather_in_graph.register_fake(
     lambda parts, group: parts.new_empty((_named(group).size() * parts.shape[0], *parts.shape[1:]))
 )
+
+
+@torch.library.custom_op("tkernels::added_up", mutates_args=())
+def _added_up_in_graph(tensor: Tensor, group: str) -> Tensor:
+    return added_up(tensor.to(wide(tensor.dtype), copy=True), group).to(tensor.dtype)
+
+
+_added_up_in_graph.register_fake(lambda tensor, group: tensor.new_empty(tensor.shape))
+
+
+class Replicated(torch.autograd.Function):
+    """A tensor that every rank has, and whose gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _added_up_in_graph(grad, ctx.group), None
+
+
+def gather_with_gradient(mine: Tensor, group: str, rank: int) -> Tensor:
+    """[..., ranks]. Every rank goes on alike, so each has the whole upstream gradient of its own part."""
+    gathered = _gather_in_graph(mine.detach().contiguous()[None], group).movedim(0, -1)
+    return torch.where(torch.arange(gathered.shape[-1], device=mine.device) == rank, mine[..., None], gathered)
 
 
 def _named(group: str) -> "dist.ProcessGroup":

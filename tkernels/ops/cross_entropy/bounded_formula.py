@@ -26,7 +26,7 @@ def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
 
 
 @triton.jit
-def merge(stats, others, FLAGS: tl.constexpr):
+def merge(stats, others, numbers, FLAGS: tl.constexpr):
     return (stats[0] + tl.sum(others[0], 1),)
 
 

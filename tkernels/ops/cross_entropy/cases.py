@@ -146,6 +146,7 @@ CROSS_ENTROPY = Op(
         LIGER_SCALED: _liger_scaled,
     },
     unchecked=(LIGER_SCALED,),
+    traits=("softmax",),
     goals=[
         *(goal for classes in VOCABULARIES for goal in _goals(f"{classes} classes")),
         Goal("256000 classes, capped", "copy", 0.9, LARGE, "forward"),

@@ -55,10 +55,10 @@ def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
 
 
 @triton.jit
-def merge(stats, others, FLAGS: tl.constexpr):
+def merge(stats, others, numbers, FLAGS: tl.constexpr):
     old_max, old_rest, target_sum, gap_sum = stats
     maxima, rests, targets, gaps = others
-    row_max, rest = absorb(old_max, old_rest, maxima, rests if len(rests.shape) else None)
+    row_max, rest = absorb(old_max, old_rest, maxima, rests)
     if FLAGS.soft or FLAGS.spread:
         gap_sum = add_gap(gap_sum, target_sum, row_max - old_max)
         gap_sum += tl.sum(add_gap(gaps, targets, row_max[:, None] - maxima), 1)

@@ -16,7 +16,7 @@ from tkernels.frames.rows.batch import Batch, balanced
 from tkernels.frames.rows.expression import adjusted
 from tkernels.frames.rows.passes import Passes
 from tkernels.host.arguments import wide
-from tkernels.host.blockwise import row_blocks
+from tkernels.host.blockwise import places
 from tkernels.host.labels import classify
 from tkernels.host.reduction import reduce
 from tkernels.ops.cross_entropy.reference import weigh
@@ -83,7 +83,7 @@ def _row_stats(batch: Batch, labels: Labels | None) -> Tensor:
         rest.fill_(-1)
         return stats
     sum_exp, label_gap = torch.empty_like(rest), torch.empty_like(rest)
-    for place in _places(batch.logits):
+    for place in places(batch.logits):
         z = adjusted(_block(batch, place), batch.common)
         gaps = z - torch.clamp(z.amax(-1, True), min=lowest, out=row_max[place])
         if labels is None:
@@ -147,7 +147,7 @@ def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: 
         label_target = (
             labels.target if spread is None else labels.target + spread.expand(batch.classes).take(labels.column)
         )
-    for place in _places(batch.logits):
+    for place in places(batch.logits):
         logits = _block(batch, place)
         powers = _exp_(adjusted(logits, common) - row_max[place])
         if labels is None:
@@ -167,7 +167,8 @@ def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: 
 
 def _plain(batch: Batch) -> Batch:
     """The same loss with the classes last, one divisor, and class weights in the type of the arithmetic."""
-    logits, target, weight, divisor, common, options = batch
+    logits, target, weight, divisor, common, options, _ = batch
+    assert target is not None
     if weight is not None and isinstance(divisor, Tensor) and batch.has_two_divisors:
         weight, divisor = balanced(weight, divisor)
     return Batch(
@@ -202,6 +203,7 @@ def _spread(batch: Batch) -> Tensor | None:
 
 
 def _soft_targets(batch: Batch, place: Place, spread: Tensor | None) -> Tensor:
+    assert batch.target is not None
     targets: Tensor = batch.target[place].to(wide(batch.logits.dtype)) * batch.options.on_target
     if batch.weight is not None:
         targets *= batch.weight
@@ -238,14 +240,5 @@ def _parts(batch: Batch) -> Iterator[tuple[Place, Batch]]:
     """Blocks by the count of rows, since with few classes a row's own numbers take as much room as its logits."""
     stats = batch.logits.new_zeros(()).expand(*batch.rows, 4)
     # Ranks exchange theirs only once.
-    for place in _places(stats) if batch.common.group is None else [()]:
-        yield place, batch._replace(logits=batch.logits[place], target=batch.target[place])
-
-
-def _places(rows: Tensor) -> Iterator[Place]:
-    """Blocks that cover every axis but the last. An image that fills a block by itself is split in its turn."""
-    blocks = row_blocks(rows) if rows.ndim > 1 else []
-    if rows.ndim > 2 and blocks and blocks[0].stop == 1:
-        yield from ((block, *inner) for block in blocks for inner in _places(rows[block.start]))
-    else:
-        yield from [(block,) for block in blocks] if len(blocks) > 1 else [()]
+    for place in places(stats) if batch.common.group is None else [()]:
+        yield place, batch.part(place)

@@ -120,7 +120,7 @@ def ssd_loss(
     if options.background >= class_logits.shape[2]:
         raise ValueError(f"background must be below the class count, {class_logits.shape[2]}; got {background}")
     if uses_kernels(class_logits):
-        return DetectionLoss(*ssd.LOSS.values(*batch, options))
+        return DetectionLoss(*ssd.LOSS.outputs(*batch, options)[:2])
     return DetectionLoss(*reference_losses.ssd_loss(batch, options))
 
 
@@ -164,5 +164,5 @@ def retinanet_loss(
     options = parsing.retinanet_options(alpha, gamma, box_weights, reduction)
     batch = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
     if uses_kernels(class_logits):
-        return DetectionLoss(*retinanet.LOSS.values(*batch, options))
+        return DetectionLoss(*retinanet.LOSS.outputs(*batch, options)[:2])
     return DetectionLoss(*reference_losses.retinanet_loss(batch, options))

@@ -5,7 +5,7 @@ matches are given, and with its two terms added.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,30 +15,20 @@ from tkernels.launcher.layout import footprint
 from tkernels.ops.detection import api, eager, parsing, peers
 from tkernels.ops.detection.eager import BOXES_PER_IMAGE
 from tkernels.ops.detection.truth import GroundTruth
-from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload
-
-F = TypeVar("F", bound=Callable[..., Any])
+from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload, standing_for
 
 # Batch, anchors and classes of torchvision's COCO models. RetinaNet's anchors are those of 800 by 800 pixels.
 SSD300 = (32, 8732, 91)
 RETINANET_800 = (8, 120087, 91)
 
 
-def _standing_for(public: Callable[..., Any]) -> Callable[[F], F]:
-    def rename(function: F) -> F:
-        function.__name__, function.__doc__ = public.__name__, public.__doc__
-        return function
-
-    return rename
-
-
-@_standing_for(api.match_boxes)
+@standing_for(api.match_boxes)
 def _match_boxes(anchors: Tensor, boxes: Tensor, labels: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor]:
     return (api.match_boxes(GroundTruth(boxes, labels, offsets), anchors, **options),)
 
 
 def _training_loss(loss: Callable[..., api.DetectionLoss], **matching: Any) -> Callable[..., Tensor]:
-    @_standing_for(loss)
+    @standing_for(loss)
     def total(
         class_logits: Tensor,
         box_deltas: Tensor,

@@ -1,7 +1,11 @@
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import LinearHead, OneSweep
+from tkernels.frames.linear_head import Limits, LinearHead, OneSweep
+from tkernels.frames.linear_head.layer import parse_layer
 from tkernels.frames.linear_head.planner import Sizes
 from tkernels.frames.rows import Settings
 from tkernels.frames.rows.batch import Batch
@@ -9,6 +13,8 @@ from tkernels.host import arguments
 from tkernels.launcher.layout import Number
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
 from tkernels.ops.cross_entropy.options import Options, options_for
+from tkernels.ops.token_stats.options import beside, names_beside
+from tkernels.ops.token_stats.passes import beside_a_loss
 
 # No class count has a larger logarithm.
 MOST_LOG_CLASSES = 44
@@ -31,7 +37,7 @@ def _sweep_once(batch: Batch, losses: Tensor, factors: Tensor) -> None:
     one_sweep.launch(batch, losses, factors)
 
 
-HEAD = LinearHead(CROSS_ENTROPY, _slope_bound, OneSweep(_sweeps_once, _sweep_once))
+HEAD = LinearHead(CROSS_ENTROPY, _slope_bound, OneSweep(_sweeps_once, _sweep_once), beside_a_loss)
 
 
 def linear_cross_entropy(
@@ -50,7 +56,8 @@ def linear_cross_entropy(
     normalizer: float | Tensor | None = None,
     memory_budget: int | None = None,
     skip_ignored: bool = False,
-) -> Tensor:
+    stats: Sequence[str] = (),
+) -> Any:
     """cross_entropy(input @ linear_weight.T + linear_bias, target), holding only some of the logits at a time.
 
     The other options are those of `cross_entropy`. Under autocast, the products run in its type.
@@ -64,9 +71,11 @@ def linear_cross_entropy(
             the products efficient, or all of them where that lowers the peak or narrowly saves a product.
         skip_ignored: Leave ignored tokens out of the products, at the price of waiting for the device once.
             It has no effect under torch.compile.
+        stats: Names of the `TokenStats` to return too, without gradient, such as "argmax" and "entropy" for a log.
+            They cost one more read of the logits, and no product.
 
     Returns:
-        The loss in float32, or in float64 for a float64 input.
+        The loss in float32, or in float64 for a float64 input. With `stats`, the loss and a `TokenStats`.
 
     Example:
         >>> hidden, head = torch.zeros(2, 5, 16), torch.ones(4, 16)
@@ -75,4 +84,6 @@ def linear_cross_entropy(
     """
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = options_for(label_smoothing, z_loss, input, target)
-    return HEAD((input, linear_weight, linear_bias), target, weight, settings, options, memory_budget, skip_ignored)
+    layer, limits = parse_layer(input, linear_weight, linear_bias), Limits(memory_budget, skip_ignored)
+    names = names_beside(stats, target, linear_weight.shape[0])
+    return beside(names, *HEAD.with_values(layer, target, weight, settings, options, limits, names=names))

@@ -1,4 +1,5 @@
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shap
 
 HIDDEN, CLASSES = 4096, 128256
 BARE, LLAMA = "bare products", "Llama 3 8B"
-_FULL_SIZE = range(4096 * CLASSES, 2**63)
+FULL_SIZE = range(4096 * CLASSES, 2**63)
 
 
 def eager(
@@ -63,7 +64,7 @@ def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
     return lambda: function
 
 
-def _plain(draw: Sampler, shape: Shape) -> Arguments:
+def plain(draw: Sampler, shape: Shape) -> Arguments:
     tokens, hidden, classes = shape
     return {
         "input": draw.normal((tokens, hidden)),
@@ -73,7 +74,7 @@ def _plain(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    arguments = _plain(draw, shape)
+    arguments = plain(draw, shape)
     # A budget that followed the tokens would be a new argument for torch.compile with each batch.
     return {**arguments, "memory_budget": 7 * planner.padded(max(shape[2], 1)) * draw.dtype.itemsize}
 
@@ -83,7 +84,7 @@ def _every_option(draw: Sampler, shape: Shape) -> Arguments:
     return {**arguments, "linear_bias": draw.normal(shape[2:])}
 
 
-def _head(model: str, hidden: int, classes: int) -> Workload:
+def head(model: str, hidden: int, classes: int) -> Workload:
     def shape(elements: int) -> Shape:
         return min(max(elements // 4096, 4096), 32768), hidden, classes
 
@@ -98,7 +99,11 @@ def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
     return planner.describe(sizes, plan, wanted)
 
 
-def _floor_bytes(arguments: Arguments) -> int:
+def tokens_hidden_and_classes(arguments: Arguments) -> Shape:
+    return math.prod(arguments["input"].shape[:-1]), *reversed(arguments["linear_weight"].shape)
+
+
+def floor_bytes(arguments: Arguments) -> int:
     """Read the layer and the labels, and write the gradients. No logit has to reach memory."""
     return 2 * (footprint(arguments["input"]) + footprint(arguments["linear_weight"])) + footprint(arguments["target"])
 
@@ -108,22 +113,22 @@ LINEAR_CROSS_ENTROPY = Op(
     eager,
     module=LinearCrossEntropyLoss,
     cases={
-        "mean": Case((19, 24, 101), _plain),
+        "mean": Case((19, 24, 101), plain),
         "chunked, every option": Case((19, 24, 101), _every_option),
         "chunked, unreduced": Case((19, 24, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "none"}),
     },
     workloads=[
-        _head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1),
-        _head(LLAMA, HIDDEN, CLASSES),
-        _head(f"{LLAMA}, frozen head", HIDDEN, CLASSES)._replace(frozen=("linear_weight",)),
-        _head("Qwen 3 0.6B", 1024, 151936),
-        _head("Gemma 2 9B", 3584, 256000)._replace(options=(("softcap", 30.0),)),
+        head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1),
+        head(LLAMA, HIDDEN, CLASSES),
+        head(f"{LLAMA}, frozen head", HIDDEN, CLASSES)._replace(frozen=("linear_weight",)),
+        head("Qwen 3 0.6B", 1024, 151936),
+        head("Gemma 2 9B", 3584, 256000)._replace(options=(("softcap", 30.0),)),
     ],
-    floor_bytes=_floor_bytes,
+    floor_bytes=floor_bytes,
     axes="tokens, hidden size and classes",
     ranks=range(3, 4),
     elements=lambda shape: shape[0] * shape[2],
-    shape_of=lambda arguments: (arguments["target"].numel(), *reversed(arguments["linear_weight"].shape)),
+    shape_of=tokens_hidden_and_classes,
     few_rows=lambda shape: (min(shape[0], 2), min(shape[1], 4), shape[2]),
     schedule=_schedule,
     differentiable=("linear_weight", "input"),
@@ -138,9 +143,9 @@ LINEAR_CROSS_ENTROPY = Op(
     },
     unchecked=(BARE,),
     goals=[
-        Goal(LLAMA, BARE, 1 / 1.08, _FULL_SIZE),
-        Goal(LLAMA, "Liger", 1.0, _FULL_SIZE),
-        Goal(LLAMA, "torch op", 1.0, _FULL_SIZE),
+        Goal(LLAMA, BARE, 1 / 1.08, FULL_SIZE),
+        Goal(LLAMA, "Liger", 1.0, FULL_SIZE),
+        Goal(LLAMA, "torch op", 1.0, FULL_SIZE),
     ],
-    traits=("matmul",),
+    traits=("matmul", "softmax"),
 )

@@ -1,14 +1,21 @@
+from collections.abc import Sequence
+
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.layer import parse_layer
-from tkernels.frames.rows import Settings
+from tkernels.frames.linear_head import Limits
+from tkernels.frames.linear_head.layer import parse_layer, require_labels
+from tkernels.frames.linear_head.products import Layer
+from tkernels.frames.rows import Settings, sharding
 from tkernels.host import arguments, labels
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
 from tkernels.ops.cross_entropy.options import options_for
 from tkernels.ops.linear_cross_entropy.api import HEAD
-from tkernels.ops.sharded.exchange import Shard, exchange_shard_info
+from tkernels.ops.sharded.exchange import Shard, exchange_shard_info, local_labels, parse_group
+from tkernels.ops.sharded.stats import merged, own_stats
+from tkernels.ops.token_stats.api import parse_common, parse_logits_dtype
+from tkernels.ops.token_stats.options import TokenStats, named, require_target, wanted_names
 
 
 def cross_entropy(
@@ -79,11 +86,58 @@ def linear_cross_entropy(
         memory_budget: Bytes for each rank. Chunks must suit the widest slice, so giving a budget makes the host
             wait once to learn that width, and breaks a compiled graph there.
     """
-    layer = parse_layer(input, linear_weight, linear_bias, target, weight)
+    layer = parse_layer(input, linear_weight, linear_bias)
+    require_labels(layer, target, weight)
     classes = linear_weight.shape[0]
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = options_for(label_smoothing, z_loss, input, target)
     batch, info = exchange_shard_info(input, target, weight, Shard(class_offset, classes, 1, group), settings, options)
     widest = classes if memory_budget is None else int(info.classes.max())
-    budget = planner.parse_budget(memory_budget, widest, layer.input.dtype.itemsize)
-    return HEAD.run(layer, batch, None if weight is None else info.heaviest, budget, skip_ignored, widest)
+    return HEAD.run(
+        layer, batch, None if weight is None else info.heaviest, Limits(memory_budget, skip_ignored, widest)
+    )[0]
+
+
+def linear_token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor | None = None,
+    *,
+    class_offset: int,
+    group: "dist.ProcessGroup | None" = None,
+    linear_bias: Tensor | None = None,
+    stats: Sequence[str] = (),
+    ignore_index: int | None = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    logits_dtype: torch.dtype | None = None,
+    memory_budget: int | None = None,
+    skip_ignored: bool = False,
+) -> TokenStats:
+    """`tkernels.linear_token_stats` over the heads of all ranks, which must all go on to the same loss.
+
+    The forward takes two collectives, and the backward one, for `input`. Each rank chooses its own schedule.
+
+    Args:
+        linear_weight: This rank's rows of the head. `linear_bias` is sliced alike.
+        target: Global integer labels. One that no rank owns is a bad label on every rank, as all are if slices overlap.
+            With None, some rank must own class 0.
+        class_offset: The label of this rank's first class.
+        group: The ranks that share the classes. By default, all.
+        memory_budget: Bytes for this rank.
+    """
+    layer, ranks = parse_layer(input, linear_weight, linear_bias), parse_group(group)
+    require_target(target, input)
+    common = parse_common(Settings(ignore_index, "none", None, logit_scale, softcap), temperature, input, 1)
+    classes, is_wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.input.dtype)
+    names, ignored = wanted_names(stats, target, classes), None if target is None else common.ignore_index
+    target = input.new_zeros(input.shape[:-1], dtype=torch.long) if target is None else target
+    info = local_labels(target, None, Shard(class_offset, classes, 1, group), ignored, ranks.group_name)
+
+    layer = Layer(sharding.Replicated.apply(layer.input, ranks.group_name), *layer[1:])
+    own = own_stats(layer, info.labels, common, names, is_wide, Limits(memory_budget, skip_ignored))
+    own |= {"argmax": own["argmax"] + class_offset} if "argmax" in own else {}
+    everyones = sharding.gather_with_gradient(torch.cat([*own.values()], -1), ranks.group_name, ranks.rank())
+    parts = dict(zip(own, everyones.split([x.shape[-1] for x in own.values()], -2), strict=True))
+    return named(names, merged(parts, info, names, arguments.wide(layer.input.dtype)))

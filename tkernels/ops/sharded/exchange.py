@@ -20,27 +20,36 @@ class Shard(NamedTuple):
     group: "dist.ProcessGroup | None"
 
 
+def parse_group(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
+    if not dist.is_available() or not dist.is_initialized():
+        raise RuntimeError("tkernels.distributed needs torch.distributed.init_process_group to have been called")
+    ranks = dist.group.WORLD if group is None else group
+    if not isinstance(ranks, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group that this rank belongs to, or None; got {group!r}")
+    return ranks
+
+
+def local_labels(
+    target: Tensor, weight: Tensor | None, shard: Shard, ignore_index: int | None, group: str
+) -> sharding.ShardInfo:
+    """A bad one raises on every rank, if checks are on."""
+    offset = arguments.integer("class_offset", shard.class_offset)
+    info = sharding.gather_shard_info(target, weight, offset, shard.classes, ignore_index, group)
+    if not checks_values(target):
+        return info
+    rule = f"a label is one of some rank's classes, which must not overlap, or is ignore_index={ignore_index}"
+    bad = info.labels == sharding.BAD
+    checked = reject(target, bad, "IndexError", "target", rule)
+    return sharding.ShardInfo(torch.where(bad, arguments.signed(checked).long(), info.labels), *info[1:])
+
+
 def exchange_shard_info(
     input: Tensor, target: Tensor, weight: Tensor | None, shard: Shard, settings: Settings, options: OptionsFor
 ) -> tuple[Batch, sharding.ShardInfo]:
     """The batch has this rank's labels, and its divisor."""
-    if not dist.is_available() or not dist.is_initialized():
-        raise RuntimeError("tkernels.distributed needs torch.distributed.init_process_group to have been called")
-    ranks = dist.group.WORLD if shard.group is None else shard.group
-    if not isinstance(ranks, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group that this rank belongs to, or None; got {shard.group!r}")
-    offset, (divisor, common) = (
-        arguments.integer("class_offset", shard.class_offset),
-        parse_settings(settings, input, shard.dim),
-    )
-    info = sharding.gather_shard_info(target, weight, offset, shard.classes, common.ignore_index, ranks.group_name)
+    ranks, (divisor, common) = parse_group(shard.group), parse_settings(settings, input, shard.dim)
+    info = local_labels(target, weight, shard, common.ignore_index, ranks.group_name)
     labels, own = info.labels, CROSS_ENTROPY.fields.traceable(options(info.classes.sum()), input)
-    if checks_values(target):
-        rule = (
-            f"a label is one of some rank's classes, which must not overlap, or is ignore_index={common.ignore_index}"
-        )
-        checked = reject(target, labels == sharding.BAD, "IndexError", "target", rule)
-        labels = torch.where(labels == sharding.BAD, arguments.signed(checked).long(), labels)
     if divisor is None:
         divisor = info.counted
         if weight is not None and CROSS_ENTROPY.has_unweighted_term(own):

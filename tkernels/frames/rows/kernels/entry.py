@@ -7,8 +7,15 @@ from tkernels.blocks.matrix import ends_tile, peel
 from tkernels.blocks.numerics import read_numbers
 from tkernels.blocks.strided import count_tiles, offsets, positions
 from tkernels.frames.rows.kernels.parts import merged_parts, store_part
-from tkernels.frames.rows.kernels.records import Label
-from tkernels.frames.rows.kernels.sweep import ends_gradient, stats_of_tiles, store_gradient, stream_gradient, with_tile
+from tkernels.frames.rows.kernels.records import Label, Rows
+from tkernels.frames.rows.kernels.sweep import (
+    ends_gradient,
+    stats_of_tiles,
+    store_gradient,
+    stream_gradient,
+    streamed_stats,
+    with_tile,
+)
 from tkernels.frames.rows.kernels.tiles import (
     everywhere,
     locate,
@@ -54,10 +61,14 @@ def sweep_twice(
     PEELED: tl.constexpr = LAYOUT.access == "peeled"
     rows, columns = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS), matrix[1]
     label = rows.label
+    if len(formula.before):
+        earlier = streamed_stats(formula.before, reads, matrix, rows, True, FLAGS, LAYOUT, COLUMNS)
+        numbers = rows.numbers + formula.before.finish(earlier, label, rows.numbers[2:], FLAGS)
+        rows = Rows(rows.row, rows.live, rows.first, label, numbers)
     if LAYOUT.one_tile:
         stats = formula.empty(ROWS, label.logit.dtype)
     else:
-        stats = stats_of_tiles(formula, reads, matrix, rows, HOLDS, FLAGS, LAYOUT, COLUMNS)
+        stats = stats_of_tiles(formula, reads, matrix, rows, HOLDS, HOLDS, FLAGS, LAYOUT, COLUMNS)
     if HOLDS:
         held = read_tile(reads, matrix, rows, place_to_read(matrix, rows, 0, LAYOUT, COLUMNS), LAYOUT, "")
     if PEELED:
@@ -130,10 +141,7 @@ def parts_of_rows(
     """The stats of part of each row, when other programs, launches or GPUs have the rest."""
     matrix = with_few_classes(matrix, LAYOUT)
     rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), tl.program_id(0), True, LAYOUT, ROWS)
-    stats = stats_of_tiles(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)
-    if LAYOUT.access == "peeled":
-        at_ends = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
-        stats = with_tile(formula, stats, read_tile(reads, matrix, rows, at_ends, LAYOUT, ""), rows, FLAGS)
+    stats = streamed_stats(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)
     slot = offsets(rows.row, matrix[0][1], matrix[2])
     store_part(partial_stats, stats, rows.label, slot, rows.live, tl.program_id(1), matrix[0][0])
 
@@ -150,8 +158,8 @@ def merge_parts(
     count, sizes, parts, classes = matrix
     row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
     live, slot = row < count, row.to(tl.int64)
-    stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, FLAGS, PARTS)
+    numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, DTYPE)
+    stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, numbers, FLAGS, PARTS)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
     label = Label(known.column, logit, weight, known.wanted, known.bad)
-    numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, DTYPE)
     finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, TWO_MEANS)

@@ -16,7 +16,7 @@ def store_part(partial_stats, stats, label, slot, live, part, count):
 
 
 @triton.jit
-def merged_parts(formula, partial_stats, slot, live, parts, count, FLAGS: tl.constexpr, PARTS: tl.constexpr):
+def merged_parts(formula, partial_stats, slot, live, parts, count, numbers, FLAGS: tl.constexpr, PARTS: tl.constexpr):
     """The stats of whole rows, and their labels' logits and weights. PARTS is at least `parts`."""
     empty, part = formula.empty(slot.shape[0], partial_stats.dtype.element_ty), tl.arange(0, PARTS).to(tl.int64)
     STATS: tl.constexpr = len(empty)
@@ -26,4 +26,4 @@ def merged_parts(formula, partial_stats, slot, live, parts, count, FLAGS: tl.con
         others += (tl.load(start + field * count, mask, other=empty[field][:, None]),)
     logit = tl.sum(tl.load(start + STATS * count, mask, other=0.0), 1)
     weight = tl.sum(tl.load(start + (STATS + 1) * count, mask, other=0.0), 1)
-    return formula.merge(empty, others, FLAGS), logit, weight
+    return formula.merge(empty, others, numbers[2:], FLAGS), logit, weight

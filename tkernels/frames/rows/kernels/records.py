@@ -15,12 +15,15 @@ class Formula(NamedTuple):
     Attributes:
         empty: (ROWS, DTYPE) -> the stats of no class.
         of_tile: (tile, label, numbers, FLAGS) -> the stats of each class by itself. One may be a scalar for all.
-        merge: (stats, others, FLAGS) -> the stats with those of [ROWS, any] others. It serves tiles, threads,
+        merge: (stats, others, numbers, FLAGS) -> the stats with those of [ROWS, any] others. It serves tiles, threads,
             programs and ranks alike.
-        finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term), saved. All stats but the first
-            are 0 for an ignored row, and NaN for a bad label.
+        finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term, *further values), saved. All stats
+            but the first are 0 for an ignored row, and NaN for a bad label.
         gradient: (tile, on_label, label_weight, saved, factors, numbers, FLAGS) -> the slopes in z, with each term's
-            times its factor. They must be 0 for an ignored row, whose factors are 0, and NaN for a bad label.
+            times its factor, and so for each further value that has an upstream gradient. They must be 0 for an ignored
+            row, whose factors are 0, and NaN for a bad label.
+        before: A formula that sweeps the rows first, or (). Its `finish` gives only a tuple with some numbers for each
+            row, which `of_tile`, `merge` and `finish` then find after the options' numbers. Such rows are never split.
     """
 
     empty: Any
@@ -28,6 +31,7 @@ class Formula(NamedTuple):
     merge: Any
     finish: Any
     gradient: Any
+    before: Any = ()
 
 
 class Tile(NamedTuple):
@@ -68,7 +72,10 @@ class Rows(NamedTuple):
 
 
 class Reads(NamedTuple):
-    """`weights` serves the labels, and `class_weights` the tiles. The last two are tensors that replace numbers."""
+    """`weights` serves the labels, and `class_weights` the tiles. `numbers` and `divisor` replace floats with tensors.
+
+    `upstreams` are those of the further values.
+    """
 
     logits: Any
     other: Any
@@ -79,17 +86,19 @@ class Reads(NamedTuple):
     ignore_index: Any
     numbers: Any
     divisor: Any
+    upstreams: Any = ()
     end: None = None
 
 
 class Writes(NamedTuple):
-    """`trailing.py` alone uses the last two."""
+    """`values` would be hidden by Triton's tuple, hence `further`. `trailing.py` alone uses the last two."""
 
     losses: Any
     partials: Any
     partial_counts: Any
     saved: Any
     grads: Any
+    further: Any = ()
     partial_stats: Any = None
     arrived: Any = None
     end: None = None
@@ -103,6 +112,7 @@ class Layout(NamedTuple):
         few: The class count if a thread reads a row of its own, and else 0. A row's label and logarithm then cost one
             thread, not many.
         two_means: Whether the unweighted term has a divisor and partial sums of its own, after the others.
+        heavy: Whether a thread takes half as many logits of a long row.
         most_classes: For `trailing.py`, a power of two that bounds the class count.
     """
 
@@ -112,6 +122,7 @@ class Layout(NamedTuple):
     few: int
     two_means: bool
     saved_count: int
+    heavy: bool = False
     one_tile: bool = False
     most_classes: int = 0
 

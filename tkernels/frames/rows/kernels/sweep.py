@@ -24,32 +24,50 @@ PER_THREAD = tl.constexpr(16)
 
 @triton.jit
 def by_thread(values, THREADS: tl.constexpr, VECTOR: tl.constexpr):
-    """One row as [THREADS, PER_THREAD]. Threads take its vectors in turn, so no value moves."""
+    """One row as [THREADS, any]. Threads take its vectors in turn, so no value moves."""
     if len(values.shape) == 2 and THREADS > 1:
-        values = values.reshape(PER_THREAD // VECTOR, THREADS, VECTOR).permute(1, 0, 2).reshape(THREADS, PER_THREAD)
+        EACH: tl.constexpr = values.shape[1] // THREADS
+        values = values.reshape(EACH // VECTOR, THREADS, VECTOR).permute(1, 0, 2).reshape(THREADS, EACH)
     return values
 
 
 @triton.jit
 def with_tile(formula, stats, tile, rows, FLAGS: tl.constexpr):
-    return formula.merge(stats, formula.of_tile(tile, rows.label, rows.numbers[2:], FLAGS), FLAGS)
+    numbers = rows.numbers[2:]
+    return formula.merge(stats, formula.of_tile(tile, rows.label, numbers, FLAGS), numbers, FLAGS)
 
 
 @triton.jit
 def stats_of_tiles(
-    formula, reads, matrix, rows, HOLDS: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """Of this program's share of the tiles, from the last one down. A caller that HOLDS tile 0 reads the rest again."""
+    formula, reads, matrix, rows,
+    HOLDS: tl.constexpr, AGAIN: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Of this program's share of the tiles, from the last one down, less tile 0 if the caller HOLDS that."""
     ROWS: tl.constexpr = rows.row.shape[0]
     DTYPE: tl.constexpr = rows.numbers[0].dtype
-    THREADS: tl.constexpr = COLUMNS // PER_THREAD if ROWS == 1 else 1
+    EACH: tl.constexpr = PER_THREAD // 2 if LAYOUT.heavy else PER_THREAD
+    THREADS: tl.constexpr = COLUMNS // EACH if ROWS == 1 else 1
     thread_stats, tiles = formula.empty(ROWS * THREADS, DTYPE), count_tiles(matrix[1][0], COLUMNS)
+    numbers = rows.numbers[2:]
     for step in range(tl.program_id(1), tiles - (1 if HOLDS else 0), tl.num_programs(1)):
         place = place_to_read(matrix, rows, tiles - 1 - step, LAYOUT, COLUMNS)
-        tile = read_tile(reads, matrix, rows, place, LAYOUT, "evict_last" if HOLDS else "")
-        of_classes = formula.of_tile(tile, rows.label, rows.numbers[2:], FLAGS)
-        thread_stats = formula.merge(thread_stats, [by_thread(x, THREADS, LAYOUT.vector) for x in of_classes], FLAGS)
-    return formula.merge(formula.empty(ROWS, DTYPE), [x.reshape(ROWS, THREADS) for x in thread_stats], FLAGS)
+        tile = read_tile(reads, matrix, rows, place, LAYOUT, "evict_last" if AGAIN else "")
+        of_classes = formula.of_tile(tile, rows.label, numbers, FLAGS)
+        of_threads = [by_thread(x, THREADS, LAYOUT.vector) for x in of_classes]
+        thread_stats = formula.merge(thread_stats, of_threads, numbers, FLAGS)
+    return formula.merge(formula.empty(ROWS, DTYPE), [x.reshape(ROWS, THREADS) for x in thread_stats], numbers, FLAGS)
+
+
+@triton.jit
+def streamed_stats(
+    formula, reads, matrix, rows, AGAIN: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Of this program's whole share of the rows, which it may read AGAIN."""
+    stats = stats_of_tiles(formula, reads, matrix, rows, False, AGAIN, FLAGS, LAYOUT, COLUMNS)
+    if LAYOUT.access == "peeled":
+        at_ends = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
+        stats = with_tile(formula, stats, read_tile(reads, matrix, rows, at_ends, LAYOUT, ""), rows, FLAGS)
+    return stats
 
 
 @triton.jit

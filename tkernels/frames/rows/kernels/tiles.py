@@ -11,7 +11,7 @@ from tkernels.blocks.labels import read_labels
 from tkernels.blocks.matrix import body_tile, peel, tile_rows
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
 from tkernels.blocks.reduction import averaged
-from tkernels.blocks.softmax import roughly_capped, soft_capped
+from tkernels.blocks.softmax import roughly_capped, scaled, soft_capped
 from tkernels.blocks.strided import offsets, times
 from tkernels.frames.rows.kernels.records import Label, Rows, Tile
 
@@ -62,7 +62,7 @@ def read_logits(addresses, mask, numbers, LAYOUT: tl.constexpr, EVICT: tl.conste
         logit = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT))
         z, cap_slope = roughly_capped(logit, numbers[0], numbers[1])
     else:
-        z = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)) * numbers[0]
+        z = scaled(widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)), numbers[0])
         if LAYOUT.form == "capped":
             z, cap_slope = soft_capped(z, numbers[1])
         z = tl.where(mask, z, float("-inf"))
@@ -105,16 +105,25 @@ def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.conste
 
 
 @triton.jit
-def read_factor(reads, matrix, rows, scale, divisor, divisor_pointer):
+def read_factor(upstream, matrix, rows, scale, divisor, divisor_pointer):
     factor = averaged(scale.to(rows.numbers[0].dtype) * rows.numbers[0], divisor, divisor_pointer)
-    return tl.where(rows.label.wanted, times(factor, reads.upstream, rows.row, matrix[0][1], rows.label.wanted), 0.0)
+    return tl.where(rows.label.wanted, times(factor, upstream, rows.row, matrix[0][1], rows.label.wanted), 0.0)
 
 
 @triton.jit
 def read_factors(reads, matrix, rows, scale, divisor, LAYOUT: tl.constexpr):
-    """The chain rule's, for the weighted term and the unweighted one."""
-    factor = read_factor(reads, matrix, rows, scale, divisor, reads.divisor)
-    return factor, read_factor(reads, matrix, rows, scale, divisor, reads.divisor + 1) if LAYOUT.two_means else factor
+    """The chain rule's, for the weighted term, the unweighted one, and each further value that may have a gradient."""
+    factor = read_factor(reads.upstream, matrix, rows, scale, divisor, reads.divisor)
+    if LAYOUT.two_means:
+        factors = factor, read_factor(reads.upstream, matrix, rows, scale, divisor, reads.divisor + 1)
+    else:
+        factors = factor, factor
+    for index in tl.static_range(len(reads.upstreams)):
+        if len(reads.upstreams[index]):
+            factors += (read_factor(reads.upstreams[index], matrix, rows, scale, divisor, reads.divisor),)
+        else:
+            factors += (tl.zeros_like(factor),)
+    return factors
 
 
 @triton.jit

@@ -36,15 +36,27 @@ def should_split(shape: tuple[int, int], direction: str, gpu: Gpu) -> bool:
     return 0 < rows < 2 * gpu.multiprocessors * together and columns * together > LONGEST_UNSPLIT
 
 
-def most_few(dtype: torch.dtype) -> int:
+def most_few(dtype: torch.dtype, heavy: bool) -> int:
     """The most classes that one thread's registers take as a whole row."""
-    return 8 if dtype == torch.float64 else 32
+    return (8 if dtype == torch.float64 else 32) // (4 if heavy else 1)
+
+
+def _heavy_tile(problem: Problem) -> triton.Config:
+    """Eight logits to a thread, or four where the rows have many states or the numbers are float64."""
+    width = clamp(problem.bucket[1], 4, 2048)
+    if problem.variant.direction != "across":
+        return config(4, ROWS=ROWS_DOWN, COLUMNS=min(width, 8) if problem.variant.direction == "few" else 4)
+    if problem.dtype == torch.float64 or width < 2048:
+        return config(8, ROWS=max(1024 // width, 1), COLUMNS=min(width, 1024))
+    return config(8, ROWS=1, COLUMNS=width)
 
 
 def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
+    if problem.variant.formula == "heavy":
+        return _heavy_tile(problem)
     if problem.variant.direction == "down" and problem.dtype == torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=4)
     if problem.variant.direction != "across":
@@ -60,7 +72,12 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 def _backward_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """In float64, sixteen capped logits and their slopes would spill."""
-    if problem.variant.direction == "across" and problem.dtype == torch.float64 and problem.bucket[1] >= 2048:
+    if (
+        problem.variant.direction == "across"
+        and problem.dtype == torch.float64
+        and problem.bucket[1] >= 2048
+        and not problem.variant.formula
+    ):
         return config(8, ROWS=1, COLUMNS=2048)
     return _streamed_tile(problem, gpu)
 
@@ -77,6 +94,8 @@ def _trailing_tiles(problem: Problem) -> list[triton.Config]:
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
     (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
+    if formula == "heavy":
+        return _heavy_tile(problem)
     if _is_lean_gradient(problem) and not formula and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
     if direction == "across" and rich and columns >= 4096:

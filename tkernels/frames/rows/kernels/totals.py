@@ -31,8 +31,11 @@ def finish_rows(
     elif writes.partial_counts is not None:
         total = tl.sum(weighted + unweighted)
         store_partial(writes.partials, total, store_counts(writes.partial_counts, label.weight, counts, False), None)
-    else:
+    elif writes.partials is not None:
         store_partial(writes.partials, tl.sum(weighted + unweighted), divisor, reads.divisor)
+    for index in tl.static_range(len(writes.further)):
+        if len(writes.further[index]):
+            tl.store(writes.further[index][0] + slot, terms[2 + index], live)
     if writes.saved is not None:
         for field in tl.static_range(len(saved)):
             tl.store(writes.saved + len(saved) * slot + field, saved[field], live)

@@ -37,7 +37,9 @@ def trail(
             pass
         slot, first = offsets(rows.row, matrix[0][1], matrix[2]), rows.live & (part == 0)
         PARTS: tl.constexpr = LAYOUT.most_classes // COLUMNS
-        stats, logit, weight = merged_parts(formula, writes.partial_stats, slot, rows.live, parts, count, FLAGS, PARTS)
+        stats, logit, weight = merged_parts(
+            formula, writes.partial_stats, slot, rows.live, parts, count, rows.numbers, FLAGS, PARTS
+        )
         label = Label(rows.label.column, logit, weight, rows.label.wanted, rows.label.bad)
         saved = finish_rows(formula, reads, writes, stats, label, rows.numbers, slot, first, divisor, FLAGS, False)
         # By way of scalars, or the whole tile would be computed in the layout of the partial stats.

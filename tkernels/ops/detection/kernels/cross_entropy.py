@@ -40,9 +40,8 @@ def anchor_entropies(
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
             offset, _, mask = class_tile(logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS)
-            row_max, rest = absorb(
-                row_max, rest, tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE), None
-            )
+            z = tl.load(logits[0] + offset, mask, other=float("-inf")).to(DTYPE)
+            row_max, rest = absorb(row_max, rest, z, tl.zeros((), DTYPE))
     at_label = logits[0] + image * logits[1] + anchor * logits[2] + label.to(tl.int64) * logits[3]
     loss = neg_log_prob(tl.load(at_label, live).to(DTYPE), row_max, rest)
 

@@ -1,0 +1,54 @@
+import functools
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+from tkernels.frames.options import SLOTS, Fields
+
+if TYPE_CHECKING:
+    from tkernels.frames.rows.launches import Launches
+
+
+def never(options: Any) -> bool:
+    return False
+
+
+@dataclass(eq=False)
+class RowFormula:
+    """Values for each row of logits, which the frame has scaled and capped. This is all that the kernels need.
+
+    Attributes:
+        name: Of the operators and the kernels.
+        options: A NamedTuple. Up to three fields of type Number may change at every step.
+        reference: The same values in differentiable torch.
+        formula: A module with the device functions of `kernels.records.Formula`, and STATS, the count of their stats.
+            It is imported at the first launch.
+        saved: How many numbers of a row its gradient needs.
+        before: The module of a formula that must sweep each row first.
+        reads_every_weight: Whether it needs the weights of all classes, and not only the label's.
+        is_lean: Whether registers can hold a row of 64 kB for its gradient, so that the fused form reads it once.
+        is_heavy: Whether even its forward needs so many registers that a thread should take half as many logits.
+        bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
+            to cap * 2^-20, and is not -inf outside a tile's mask.
+    """
+
+    name: str
+    options: type[Any]
+    reference: Callable[..., Any]
+    formula: str
+    _: KW_ONLY
+    saved: int
+    before: str | None = None
+    reads_every_weight: Callable[[Any], bool] = never
+    is_lean: Callable[[Any], bool] = never
+    is_heavy: Callable[[Any], bool] = never
+    bounded_formula: str | None = None
+
+    def __post_init__(self) -> None:
+        self.fields = Fields(self.options, len(SLOTS) - 2)
+
+    @functools.cached_property
+    def launches(self) -> "Launches":
+        from tkernels.frames.rows.launches import Launches
+
+        return Launches(self)

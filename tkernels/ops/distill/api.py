@@ -1,0 +1,231 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.frames.linear_head import Limits, Other
+from tkernels.frames.linear_head.layer import parse_layer, require_classes, require_labels
+from tkernels.frames.rows.batch import Batch, Common, Settings, parse_settings
+from tkernels.host import arguments, labels
+from tkernels.host.fused import split_grad_output, value_and_gradient
+from tkernels.ops.distill import teachers, top_k
+from tkernels.ops.distill.declaration import DISTILL, HEAD
+from tkernels.ops.distill.options import Options, parse_options
+from tkernels.ops.distill.teachers import LinearTeacher, TopKTeacher
+from tkernels.ops.token_stats import head, operators
+from tkernels.ops.token_stats.options import beside, names_beside, options_for, tempered
+
+
+def distill_loss(
+    input: Tensor,
+    teacher: Tensor | TopKTeacher,
+    target: Tensor | None = None,
+    *,
+    divergence: str = "kl",
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    hard_weight: float = 0.0,
+    stats: Sequence[str] = (),
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: float | Tensor | None = None,
+    inplace: bool = False,
+) -> Any:
+    """(1 - hard_weight) * divergence + hard_weight * cross entropy, for each token.
+
+    p is the student's softmax and q the teacher's, both at `temperature`. The cross entropy is at temperature 1. There
+    is no factor of temperature^2: multiply the loss by it for Hinton's form. A divergence is never negative, and is
+    exactly 0 for equal logits. A class that both give a logit of -inf adds nothing.
+
+    Args:
+        input: The student's logits, [..., classes].
+        teacher: Its logits or log-probabilities in that shape, or a `TopKTeacher`. It never gets a gradient.
+        target: Integer labels, [...], which mark the tokens that count. With None, all do.
+        divergence: "kl" is KL(q || p), and "reverse_kl" KL(p || q). Each is +inf where only its second distribution is
+            0. "jsd" is beta * KL(q || m) + (1 - beta) * KL(p || m), with m = beta * q + (1 - beta) * p. "tvd" is
+            sum(|p - q|) / 2.
+        beta: The teacher's share in the mixture of "jsd", strictly between 0 and 1.
+        temperature: It must be 1 with a `TopKTeacher`.
+        hard_weight: The share of the cross entropy with `target`, from 0 to 1.
+        stats: Names of the student's `TokenStats` to return too, at `temperature` and without gradient.
+        reduction: "none", "sum" or "mean". The mean divides by the tokens that count, never by the classes.
+        logit_scale: A factor on the student's logits. It and `softcap` are as in `cross_entropy`, as are
+            `ignore_index`, `normalizer` and `inplace`.
+
+    Returns:
+        The loss in float32, or in float64 for a float64 input. With `stats`, the loss and a `TokenStats`.
+
+    Example:
+        >>> tk.distill_loss(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
+        tensor(0.6931)
+    """
+    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    names = names_beside(stats, target, input.shape[-1])
+    if isinstance(teacher, TopKTeacher):
+        return beside(names, *_of_logits_at_top_k(input, teacher, target, settings, options, names, inplace))
+    batch = _batch(input, teacher, target, settings, options)
+    return beside(names, DISTILL(batch, inplace), *_stats(batch, names))
+
+
+@torch.no_grad()
+def fused_distill_loss(
+    input: Tensor,
+    teacher: Tensor | TopKTeacher,
+    target: Tensor | None = None,
+    *,
+    divergence: str = "kl",
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    hard_weight: float = 0.0,
+    stats: Sequence[str] = (),
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: float | Tensor | None = None,
+    inplace: bool = False,
+    grad_output: float | Tensor = 1.0,
+) -> tuple[Any, Tensor]:
+    """What `distill_loss` returns, and its gradient for `input` times `grad_output`.
+
+    With `inplace` and a tensor as teacher, the gradient overwrites `input`.
+
+    Example:
+        >>> tk.fused.distill_loss(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
+        (tensor(0.6931), tensor([[-0.5000,  0.5000]]))
+    """
+    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    names = names_beside(stats, target, input.shape[-1])
+    values: list[Tensor] = []
+    if isinstance(teacher, TopKTeacher):
+
+        def through_autograd(logits: Tensor) -> Tensor:
+            loss, *values[:] = _of_logits_at_top_k(logits, teacher, target, settings, options, names, inplace)
+            return loss
+
+        shape = input.shape[:-1] if parse_settings(settings, input, 0)[1].reduction == "none" else ()
+        loss, grad = value_and_gradient(through_autograd, input, *split_grad_output(grad_output, input, shape))
+    else:
+        batch = _batch(input, teacher, target, settings, options)
+        values = _stats(batch, names)
+        loss, grad = DISTILL.fused(batch, grad_output, inplace)
+    return beside(names, loss, *values), grad
+
+
+def linear_distill_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher: Tensor | LinearTeacher | TopKTeacher,
+    target: Tensor | None = None,
+    *,
+    linear_bias: Tensor | None = None,
+    divergence: str = "kl",
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    hard_weight: float = 0.0,
+    stats: Sequence[str] = (),
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    normalizer: float | Tensor | None = None,
+    memory_budget: int | None = None,
+    skip_ignored: bool = False,
+) -> Any:
+    """distill_loss(input @ linear_weight.T + linear_bias, teacher, target), holding only some of the logits at a time.
+
+    The other options are those of `distill_loss` and `linear_cross_entropy`. A 16-bit head writes float32 logits, since
+    rounding them would drown a small divergence.
+
+    Args:
+        input: The student's hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
+        linear_weight: The student's head, [classes, hidden].
+        teacher: A `LinearTeacher`, a `TopKTeacher`, or its logits, [..., classes].
+        memory_budget: The most bytes to hold of both heads' logits and the student's slopes, which is 10 bytes a class
+            for 16-bit heads. By default, those of 1024 tokens.
+
+    Example:
+        >>> hidden, head = torch.ones(3, 16), torch.eye(4, 16)
+        >>> tk.linear_distill_loss(hidden, head, tk.LinearTeacher(hidden, head), divergence="jsd")
+        tensor(0.)
+    """
+    layer = parse_layer(input, linear_weight, linear_bias)
+    require_classes(layer)
+    classes, limits = linear_weight.shape[0], Limits(memory_budget, skip_ignored)
+    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    names = names_beside(stats, target, classes)
+    if isinstance(teacher, TopKTeacher):
+        parsed = parse_settings(settings, input, 1)
+        if target is not None:
+            require_labels(layer, target)
+            target = labels.checked_labels(target, classes, parsed[1].ignore_index)
+
+        def stats_at(indices: Tensor, common: Common, wanted: Sequence[str]) -> list[Tensor]:
+            return head.stats_of(layer, indices, common, options_for(wanted), True, limits)
+
+        return beside(names, *top_k.loss(stats_at, teacher, target, input, classes, parsed, options, names))
+    if isinstance(teacher, LinearTeacher):
+        other, options = teachers.parse_head(teacher, input, classes, options)
+    else:
+        other = Other(teachers.parse_logits(teacher, input, classes))
+    return beside(names, *HEAD.with_values(layer, target, None, settings, lambda _: options, limits, other, names))
+
+
+def _parse(
+    input: Tensor, teacher: object, target: Tensor | None, divergence: str, beta: float, temperature: float, hard: float
+) -> Options:
+    arguments.require_tensor("input", input, arguments.FLOATS)
+    labels.parse_class_axis(input, -1)
+    options = parse_options(divergence, beta, temperature, hard, input)
+    if options.hard_weight is not None and target is None:
+        raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
+    if isinstance(teacher, TopKTeacher) and arguments.number("temperature", temperature) != 1:
+        raise ValueError(
+            f"temperature must be 1 with a TopKTeacher, whose other classes are unknown; got {temperature}"
+        )
+    return options
+
+
+def _batch(input: Tensor, teacher: object, target: Tensor | None, settings: Settings, options: Options) -> Batch:
+    if isinstance(teacher, LinearTeacher):
+        raise TypeError(
+            "teacher must be a tensor or a TopKTeacher; got a LinearTeacher, which linear_distill_loss takes"
+        )
+    other = teachers.parse_logits(teacher, input, input.shape[-1])
+    return DISTILL.batch(input, target, None, -1, settings, lambda _: options, other)
+
+
+def _stats(batch: Batch, names: Sequence[str]) -> list[Tensor]:
+    if not names:
+        return []
+    common = tempered(Common._make((*batch.common[:2], "none", *batch.common[3:])), batch.options.inverse_temperature)
+    return operators.stats_of(batch.logits.detach(), batch.target, common, options_for(names), False)
+
+
+def _of_logits_at_top_k(
+    input: Tensor,
+    teacher: TopKTeacher,
+    target: Tensor | None,
+    settings: Settings,
+    options: Options,
+    names: Sequence[str],
+    inplace: bool,
+) -> list[Tensor]:
+    dim, classes = input.ndim - 1, input.shape[-1]
+    labels.require_classes(input, dim)
+    parsed = parse_settings(settings, input, dim)
+    if target is not None:
+        arguments.require_tensor("target", target, arguments.INTEGERS, input)
+        labels.require_label_shape(target, input, dim)
+        target = labels.checked_labels(target, classes, parsed[1].ignore_index)
+
+    def stats_at(indices: Tensor, common: Common, wanted: Sequence[str]) -> list[Tensor]:
+        return operators.stats_of(input, indices, common, options_for(wanted), inplace)
+
+    return top_k.loss(stats_at, teacher, target, input, classes, parsed, options, names)

@@ -1,0 +1,65 @@
+"""`formula.py` derives the maths."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.cross_entropy.reference import log_softmax
+from tkernels.ops.distill.options import Options
+
+NEAR = 0.5
+# Stands for an infinite log-ratio. Its exponential is 0 or infinite in any type.
+FAR = 1e4
+
+
+def terms(z: Tensor, target: Tensor | None, weight: Tensor, options: Options, teacher: Tensor) -> tuple[Tensor, None]:
+    t = teacher if options.teacher_scale == 1 else teacher * options.teacher_scale
+    t = options.teacher_cap * torch.tanh(t / options.teacher_cap) if options.teacher_cap else t
+    losses = _divergences(z, t, options).sum(-1)
+    if options.hard_weight is None or target is None:
+        return losses, None
+    hard, share = -log_softmax(z).gather(-1, target[..., None])[..., 0], options.hard_weight
+    if isinstance(share, Tensor):
+        return torch.where(share == 1, 0.0, (1 - share) * losses) + share * hard, None
+    return hard if share == 1 else (1 - share) * losses + share * hard, None
+
+
+def _divergences(z: Tensor, t: Tensor, options: Options) -> Tensor:
+    maxima = z.detach().amax(-1, keepdim=True), t.amax(-1, keepdim=True)
+    log_p, log_q = (log_softmax((x - top) * options.inverse_temperature) for x, top in zip((z, t), maxima, strict=True))
+    p, q, no_p, no_q = log_p.exp(), log_q.exp(), z == -math.inf, t == -math.inf
+    # The value of d comes from the difference of the logits, and its gradient from the log-probabilities.
+    log_ratio = log_p.detach().amax(-1, keepdim=True) - log_q.amax(-1, keepdim=True)
+    exact = ((z.detach() - t) - (maxima[0] - maxima[1])) * options.inverse_temperature + log_ratio
+    d = torch.where(no_p, -FAR, torch.where(no_q, FAR, exact + (log_p - log_p.detach())))
+    if options.divergence == "kl":
+        return _kl_terms(q, p, d) + _forbidden(q, log_p, no_p & ~no_q)
+    if options.divergence == "reverse_kl":
+        return _kl_terms(p, q, -d) + _forbidden(p, log_q, no_q & ~no_p)
+    if options.divergence == "tvd":
+        return torch.where(d.abs() < NEAR, q * d.clamp(-1, 1).expm1(), p - q).abs() / 2
+
+    beta, complement = (p.new_ones(()) * share / (1 + options.odds) for share in (options.odds, 1.0))
+    own, other = torch.where(d > 0, complement, beta), torch.where(d > 0, beta, complement)
+    gap = torch.where(d > 0, d, -d).clamp(max=FAR)
+    power = (-gap).exp()
+    step = other * torch.where(gap < NEAR, (-gap).expm1(), power - 1)
+    over_larger = torch.where(step < -0.5, (own + other * power).clamp(min=1e-37).log(), step.clamp(min=-0.6).log1p())
+    over_p, over_q = (over_larger + torch.where(is_larger, 0.0, gap) for is_larger in (d > 0, ~(d > 0)))
+    mixture = beta * q + complement * p
+    return beta * _kl_terms(q, mixture, over_q) + complement * _kl_terms(p, mixture, over_p)
+
+
+def _kl_terms(a: Tensor, b: Tensor, d: Tensor) -> Tensor:
+    """Of KL(a || b), for a finite d = log(b / a)."""
+    near = d.clamp(-1, 1)
+    series = torch.zeros_like(near)
+    for order in range(15 if d.dtype == torch.float64 else 8, 1, -1):
+        series = (series + 1 / math.factorial(order)) * near
+    return torch.where(d.abs() < NEAR, a * series * near, b - a - a * d)
+
+
+def _forbidden(a: Tensor, log_b: Tensor, where: Tensor) -> Tensor:
+    """Infinity `where` only b is 0, with the slope of -a * log b."""
+    return -a.clamp(min=torch.finfo(a.dtype).tiny) * torch.where(where, log_b, 0.0)

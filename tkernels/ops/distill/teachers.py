@@ -1,0 +1,69 @@
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tkernels.frames.linear_head import Other
+from tkernels.frames.linear_head.layer import parse_layer
+from tkernels.host import arguments
+from tkernels.ops.distill.options import Options
+
+
+class LinearTeacher(NamedTuple):
+    """A teacher whose logits are input @ linear_weight.T + linear_bias, scaled and capped as in `cross_entropy`.
+
+    Its hidden size and its type may differ from the student's. Its tokens and its classes are the student's.
+    """
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None = None
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+
+class TopKTeacher(NamedTuple):
+    """A teacher of which only some classes of each token are known, such as its K most likely.
+
+    Teacher and student then each have K + 1 outcomes. The last is "any other class", with a probability of at least
+    float32's epsilon. Without it the loss could be negative, and a student could lower a reverse KL by moving its mass
+    out of the K.
+
+    Attributes:
+        indices: [..., K] distinct classes, for K up to 1024, padded with `ignore_index`.
+        log_probs: Theirs, normalised over the whole vocabulary. Those of the padding may hold anything.
+    """
+
+    indices: Tensor
+    log_probs: Tensor
+
+
+def parse_logits(teacher: object, input: Tensor, classes: int) -> Tensor:
+    if not isinstance(teacher, Tensor):
+        raise TypeError(f"teacher must be a tensor, a LinearTeacher or a TopKTeacher; got {type(teacher).__name__}")
+    arguments.require_tensor("teacher", teacher, arguments.FLOATS, input)
+    if not arguments.same_shape(teacher.shape, (*input.shape[:-1], classes)):
+        raise ValueError(
+            f"teacher must have the shape of the student's logits, {[*input.shape[:-1], classes]}; "
+            f"got {list(teacher.shape)}"
+        )
+    return teacher.detach()
+
+
+def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Options) -> tuple[Other, Options]:
+    arguments.require_tensor("teacher.input", teacher.input, arguments.FLOATS, input)
+    if teacher.input.ndim != input.ndim or not arguments.same_shape(teacher.input.shape[:-1], input.shape[:-1]):
+        raise ValueError(
+            f"teacher.input must have input's tokens, {list(input.shape[:-1])}, and then a hidden axis; "
+            f"got {list(teacher.input.shape)}"
+        )
+    layer = parse_layer(*teacher[:3], owner="teacher.")
+    if layer.weight.shape[0] != classes:
+        raise ValueError(
+            f"teacher.linear_weight must have the student's {classes} classes; got shape {list(layer.weight.shape)}"
+        )
+    scale = arguments.finite_number("teacher.logit_scale", teacher.logit_scale)
+    cap = None if teacher.softcap is None else arguments.finite_number("teacher.softcap", teacher.softcap)
+    if cap is not None and cap <= 0:
+        raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
+    other = Other(*[None if tensor is None else tensor.detach() for tensor in layer])
+    return other, Options._make((*options[:4], scale, 0.0 if cap is None else cap))

@@ -1,0 +1,1 @@
+"""Log-probabilities, entropy and other statistics of each token, from one pass over its logits."""

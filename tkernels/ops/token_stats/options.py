@@ -1,0 +1,115 @@
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tkernels.frames.rows.batch import Batch, Common
+from tkernels.host import arguments
+from tkernels.launcher.layout import Number
+
+MOST_LABELS = 1024
+# While the parts of a row are merged, its argmax is a float32.
+MOST_ARGMAX_CLASSES = 2**24
+
+
+class TokenStats(NamedTuple):
+    """What `token_stats` finds for each token, with p = softmax(z). A field that was not asked for is None.
+
+    Attributes:
+        log_prob: log p at each label, in the target's shape.
+        entropy: -sum(p * log p).
+        logsumexp: That of z.
+        argmax: The class of the largest z, as int64, and the lowest of them on ties. It is -1 where p is NaN.
+        mean_logit: The mean of z.
+        log_sum_squares: log(sum(p^2)).
+    """
+
+    log_prob: Tensor | None = None
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    argmax: Tensor | None = None
+    mean_logit: Tensor | None = None
+    log_sum_squares: Tensor | None = None
+
+
+class Options(NamedTuple):
+    """Which values are wanted, or in a backward which have an upstream gradient.
+
+    `row_max` is for one rank's share of the classes. `logsumexp` then leaves that out, so that ranks can be merged
+    with all their digits, and a row of only -inf is no fault.
+    """
+
+    log_prob: bool
+    entropy: bool
+    logsumexp: bool
+    argmax: bool = False
+    mean_logit: bool = False
+    log_sum_squares: bool = False
+    row_max: bool = False
+    first_class: Number = 0.0
+
+
+def parse_stats(stats: str | Sequence[str]) -> tuple[str, ...]:
+    names = (stats,) if isinstance(stats, str) else stats
+    if not isinstance(names, (tuple, list, set, frozenset)) or any(name not in TokenStats._fields for name in names):
+        raise ValueError(f"stats must name some of {', '.join(TokenStats._fields)}; got {stats!r}")
+    return tuple([name for name in TokenStats._fields if name in names])
+
+
+def wanted_names(stats: str | Sequence[str], target: Tensor | None, classes: int) -> tuple[str, ...]:
+    """In the order of the fields. A target asks for `log_prob` by itself."""
+    names = parse_stats(stats)
+    if target is None and (not names or "log_prob" in names):
+        raise ValueError(f"target must be given, unless stats names only other fields than log_prob; got {stats!r}")
+    if "argmax" in names and classes > MOST_ARGMAX_CLASSES:
+        raise ValueError(f"stats may name argmax for at most {MOST_ARGMAX_CLASSES} classes; got {classes}")
+    return names if target is None or "log_prob" in names else ("log_prob", *names)
+
+
+def options_for(names: Sequence[str]) -> Options:
+    return Options._make([*[name in names for name in Options._fields[:-1]], 0.0])
+
+
+def named(names: Sequence[str], values: Sequence[Tensor]) -> TokenStats:
+    return TokenStats(*[values[names.index(name)] if name in names else None for name in TokenStats._fields])
+
+
+def names_beside(stats: str | Sequence[str], target: Tensor | None, classes: int) -> tuple[str, ...]:
+    """For the `stats` of a loss, which may be none."""
+    return wanted_names(stats, target, classes) if parse_stats(stats) else ()
+
+
+def beside(names: Sequence[str], loss: Tensor, *values: Tensor) -> Tensor | tuple[Tensor, TokenStats]:
+    return (loss, named(names, values)) if names else loss
+
+
+def parse_temperature(temperature: float, input: Tensor) -> Number:
+    """Its inverse."""
+    value = arguments.finite_number("temperature", temperature)
+    if value <= 0:
+        raise ValueError(f"temperature must be positive; got {value}")
+    return 1 / arguments.as_number(value, input)
+
+
+def tempered(common: Common, inverse_temperature: Number) -> Common:
+    """cap * tanh(z / cap) / T is the same formula, with z / T and cap / T."""
+    scale, cap = (None if x is None else x * inverse_temperature for x in (common.logit_scale, common.softcap))
+    return Common._make((*common[:3], scale, cap, *common[5:]))
+
+
+def require_target(target: Tensor | None, input: Tensor) -> None:
+    if target is None:
+        return
+    arguments.require_tensor("target", target, arguments.INTEGERS, input)
+    tokens = input.shape[:-1]
+    if not arguments.same_shape(target.shape[:-1] if target.ndim == input.ndim else target.shape, tokens):
+        raise ValueError(
+            f"target must have shape {list(tokens)}, which is input's without its last axis, or one more axis of "
+            f"labels; got {list(target.shape)}"
+        )
+    if target.ndim == input.ndim and not 1 <= target.shape[-1] <= MOST_LABELS:
+        raise ValueError(f"target must have from 1 to {MOST_LABELS} labels a token; got shape {list(target.shape)}")
+
+
+def has_several_labels(batch: Batch) -> bool:
+    return batch.target is not None and batch.target.ndim == batch.logits.ndim

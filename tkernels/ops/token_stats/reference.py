@@ -1,0 +1,84 @@
+import math
+
+import torch
+from torch import Tensor
+
+from tkernels.frames.rows.batch import Batch
+from tkernels.frames.rows.expression import adjusted, marked
+from tkernels.host.arguments import wide
+from tkernels.host.blockwise import places
+from tkernels.host.fused import value_and_gradient
+from tkernels.host.labels import classify
+from tkernels.ops.cross_entropy.reference import log_softmax
+from tkernels.ops.token_stats.found import VALUES, Found, Upstreams
+from tkernels.ops.token_stats.options import Options, has_several_labels
+
+
+def values(batch: Batch) -> list[Tensor | None]:
+    """The first fields of `Found`, as one expression."""
+    logits, target, options = batch.logits.to(wide(batch.logits.dtype)), batch.target, batch.options
+    if target is None:
+        return _of_rows(adjusted(logits, batch.common), None, options)
+    labels = target if has_several_labels(batch) else target[..., None]
+    counts, bad = classify(labels, batch.classes, batch.common.ignore_index)
+    wanted = (counts | bad).any(-1)
+    z = adjusted(marked(logits, wanted, bad.any(-1)), batch.common)
+    log_prob, *others = _of_rows(z, torch.where(counts, labels.long(), 0), options)
+    return [
+        None if log_prob is None else torch.where(counts | bad, log_prob, 0.0).reshape(target.shape),
+        *[None if x is None else torch.where(wanted, x, 0.0 if x.is_floating_point() else -1) for x in others],
+    ]
+
+
+def _of_rows(z: Tensor, labels: Tensor | None, options: Options) -> list[Tensor | None]:
+    row_max, argmax = z.detach().max(-1)
+    is_empty = (row_max == -math.inf) & options.row_max
+    safe = torch.where(is_empty[..., None], 0.0, z) if options.row_max else z
+    log_p = log_softmax(safe)
+    found: dict[str, Tensor] = {}
+    if options.log_prob and labels is not None:
+        found["log_prob"] = torch.where(is_empty[..., None], -math.inf, log_p.gather(-1, labels))
+    if options.entropy:
+        found["entropy"] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
+    if options.logsumexp:
+        # Any class's z - log p would do, but only the largest class has all the digits of a confident row.
+        top, top_log_p = safe.gather(-1, argmax[..., None])[..., 0], log_p.gather(-1, argmax[..., None])[..., 0]
+        found["logsumexp"] = (top - top.detach() if options.row_max else top) - top_log_p
+    if options.log_sum_squares:
+        top_log_p = log_p.detach().amax(-1)
+        found["log_sum_squares"] = 2 * top_log_p - log_softmax(2 * safe.detach()).amax(-1)
+    if options.argmax:
+        found["argmax"] = torch.where(row_max.isfinite(), argmax, -1)
+    if options.mean_logit:
+        found["mean_logit"] = z.detach().mean(-1)
+    if options.row_max:
+        found["row_max"] = row_max.clamp(min=torch.finfo(z.dtype).min)
+    return [found.get(name) for name in Found._fields[:VALUES]]
+
+
+def differentiable_values(batch: Batch, upstreams: Upstreams) -> list[Tensor]:
+    """Those that have an upstream gradient."""
+    options = Options(*[upstream is not None for upstream in upstreams], row_max=batch.options.row_max)  # type: ignore[misc]
+    return [value for value in values(batch._replace(options=options))[: len(upstreams)] if value is not None]
+
+
+def forward(batch: Batch, found: Found) -> None:
+    """This and `backward` take a block of rows at a time."""
+    for place in places(batch.logits):
+        for room, value in zip(found.part(place), values(batch.part(place)), strict=False):
+            if room is not None and value is not None:
+                room.copy_(value)
+
+
+def backward(batch: Batch, found: Found, upstreams: Upstreams, grad: Tensor) -> None:
+    for place in places(batch.logits):
+        grad[place] = _gradient(batch.part(place), [None if x is None else x[place] for x in upstreams])
+
+
+def _gradient(batch: Batch, upstreams: Upstreams) -> Tensor:
+    def objective(logits: Tensor) -> Tensor:
+        found = differentiable_values(batch._replace(logits=logits), upstreams)
+        given = [upstream for upstream in upstreams if upstream is not None]
+        return torch.stack([(value * upstream).sum() for value, upstream in zip(found, given, strict=True)]).sum()
+
+    return value_and_gradient(objective, batch.logits, None, 1.0)[1]
