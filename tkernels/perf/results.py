@@ -1,4 +1,4 @@
-"""What a benchmark run finds. docs/performance.md describes the stored form."""
+"""What a benchmark run finds. docs/internals/formats.md describes the stored form."""
 
 import math
 from dataclasses import dataclass
@@ -112,7 +112,8 @@ class Result:
 
     def products(self, run: Run) -> float | None:
         """For an op whose `flops` are those of three matrix products."""
-        return 3 * run.counts.product_flops / self.flops if run.counts and run.counts.product_flops else None
+        counted = run.counts.product_flops if run.counts else 0
+        return 3 * counted / self.flops if counted and self.flops else None
 
     def gain(self, run: Run, over: str = EAGER) -> float | None:
         """A peer that has no gradient is compared by its forward alone, which can only flatter it."""
