@@ -1,4 +1,4 @@
-"""What a sweep finds. docs/tuning.md describes the stored form."""
+"""What a sweep finds. docs/internals/formats.md describes the stored form."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
