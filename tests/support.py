@@ -273,6 +273,19 @@ def instructions_per_element(launch, tiles_per_step=1):
     return len(binary.busiest_loop) * 32 * config.num_warps / (tiles_per_step * math.prod(config.kwargs.values()))
 
 
+def require_model(name):
+    import huggingface_hub
+
+    try:
+        for file in ("config.json", "model.safetensors", "tokenizer.json"):
+            huggingface_hub.hf_hub_download(name, file)
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        # A server that answers with an error is not the same as no network.
+        if isinstance(error.__cause__, huggingface_hub.errors.HfHubHTTPError):
+            raise
+        pytest.skip(f"offline, and {name} is not in the cache")
+
+
 def golden(name):
     """Parametrise over the cases of a golden file, each a dict of tensors."""
     cases = {}

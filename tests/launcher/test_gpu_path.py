@@ -6,7 +6,6 @@ from unittest.mock import ANY
 
 import pytest
 import torch
-import triton
 from triton.compiler import make_backend
 from triton.runtime.jit import native_specialize_impl
 
@@ -14,12 +13,17 @@ from scripts.gpu_visit.stub_driver import StubDriver
 from tests.support import each_op, is_sample, plainest
 from tkernels.launcher.execute import run_on_device
 from tkernels.launcher.gpu import _integer_traits
-from tkernels.launcher.kernel import Kernel, Launch
+from tkernels.launcher.kernel import Launch, with_formula
 from tkernels.launcher.plan import Gpu, gpu_for
 from tkernels.offline.compiler import TARGETS, active_driver, compile_launch
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
+
+
+def fresh(kernel):
+    """With no binary yet. It keeps its name, which Triton's disk cache leaves out of its key."""
+    return with_formula(kernel.function, kernel.tiling, kernel.name, kernel.formula)
 
 
 @each_op(quick=is_sample)
@@ -29,7 +33,7 @@ def test_launches_reach_the_driver_on_their_own_device_and_its_stream(op, monkey
     monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
     for _, launch in launches_of(op, plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)):
         # A copy, so that the real kernel's cache never holds a stub.
-        kernel = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.tiling)
+        kernel = fresh(launch.kernel)
         with active_driver(driver):
             for _ in ("through Triton", "remembered"):
                 run_on_device(launch._replace(kernel=kernel, device=torch.device("cuda", 3)))
@@ -48,7 +52,7 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
     aligned, labels = memory[:4096], torch.empty(4096)
     calls = [(aligned, labels), (memory[1:4097], labels), (memory[::4], labels), (aligned, labels.bool())]
     launches = [launches_of(OPS["hinge_loss"], {"input": input, "target": target})[0][1] for input, target in calls]
-    kernel = Kernel(triton.jit(launches[0].kernel.function.fn), launches[0].kernel.tiling)
+    kernel = fresh(launches[0].kernel)
     with active_driver(driver):
         for margin, launch in enumerate(2 * launches):
             arguments = {**launch.arguments, "n0": float(margin), "count": 4096 - 16 * margin}
@@ -74,7 +78,7 @@ def test_integers_that_are_remembered_as_one_are_one_to_triton(value):
 
 def test_screening_a_launch_on_a_gpu_leaves_the_driver_in_place():
     (_, launch), *_ = launches_of(OPS["mean"], {"input": torch.empty(4096)})
-    kernel, driver = Kernel(triton.jit(launch.kernel.function.fn), launch.kernel.tiling), StubDriver()
+    kernel, driver = fresh(launch.kernel), StubDriver()
     with active_driver(driver):
         compile_launch(launch._replace(kernel=kernel, device=torch.device("cuda", 0)), "sm_90")
     assert (list(kernel.function.device_caches), driver.launched) == ([0], [])

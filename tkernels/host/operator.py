@@ -139,16 +139,18 @@ class Differentiable:
             ctx.set_materialize_grads(False)
             return tuple(outputs)
 
-        def as_function(run: Callable[..., Any]) -> Any:
+        def with_backward(run: Callable[..., Any]) -> Any:
             methods = {"forward": staticmethod(run), "backward": staticmethod(backward)}
-            return type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+            function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+            # The `apply` in Python only serves torch.func, which never comes here, and takes a call for each argument.
+            return super(torch.autograd.Function, function).apply
 
         def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
             ctx.mark_non_differentiable(*output[values:])
             ctx.set_materialize_grads(False)
             remember(ctx, output, forward.schema.regroup(inputs))
 
-        self._apply, self._apply_with_rest = as_function(eager_forward).apply, as_function(forward_with_rest).apply
+        self._apply, self._apply_with_rest = with_backward(eager_forward), with_backward(forward_with_rest)
         self._forward = forward
         forward.registered.register_autograd(
             lambda ctx, grads: backward(ctx, *grads[:values]), setup_context=traced_setup

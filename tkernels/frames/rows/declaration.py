@@ -3,6 +3,8 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from tkernels.frames.options import SLOTS, Fields
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ class RowFormula:
         before: The module of a formula that must sweep each row first.
         reads_every_weight: Whether it needs the weights of all classes, and not only the label's.
         is_lean: Whether registers can hold a row of 64 kB for its gradient, so that the fused form reads it once.
-        is_heavy: Whether even its forward needs so many registers that a thread should take half as many logits.
+        is_heavy: Whether, with these options and logits of this type, a thread has registers for only half as many.
         bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
             to cap * 2^-20, and is not -inf outside a tile's mask.
     """
@@ -41,7 +43,7 @@ class RowFormula:
     before: str | None = None
     reads_every_weight: Callable[[Any], bool] = never
     is_lean: Callable[[Any], bool] = never
-    is_heavy: Callable[[Any], bool] = never
+    is_heavy: Callable[[Any, torch.dtype], bool] = lambda options, dtype: False
     bounded_formula: str | None = None
 
     def __post_init__(self) -> None:

@@ -234,7 +234,7 @@ class Launches(Passes):
         }
         # A thread takes a whole row if that is short and not whole vectors.
         vectors = matrix.direction == "across" and matrix.vector * logits.itemsize == VECTOR_BYTES
-        heavy = self._loss.is_heavy(options)
+        heavy = self._loss.is_heavy(options, logits.dtype)
         few = batch.classes if batch.classes <= tilings.most_few(logits.dtype, heavy) and not vectors else 0
         # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
         vector = 1 if matrix.direction == "down" else matrix.vector

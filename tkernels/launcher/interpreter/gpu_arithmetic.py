@@ -131,6 +131,10 @@ def _keeping_truth_values(original: Method) -> Method:
 
 def _sum(original: Method) -> Method:
     def total(reduction: Any, values: Any) -> Any:
+        if reduction.axis is not None:
+            # A GPU adds in a tree. NumPy does so only along the axis that is last in memory, and else one by one.
+            last = np.ascontiguousarray(np.moveaxis(values.handle.data, reduction.axis, -1))
+            values = tl.tensor(TensorHandle(np.moveaxis(last, -1, reduction.axis), values.handle.dtype), values.type)
         if not values.dtype.is_bf16():
             return original(reduction, values)
         wide = original(reduction, tl.tensor(_widened(values.handle), values.type.with_element_ty(tl.float32)))

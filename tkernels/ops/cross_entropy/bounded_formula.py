@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tkernels.blocks.numerics import LOG2_E, flushed_exp, log1p, quotient
 from tkernels.frames.rows.kernels.records import where_label
+from tkernels.frames.rows.kernels.tiles import locate
 
 STATS = 1
 
@@ -22,7 +23,7 @@ def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
     # In the exponent, the mask costs one choice for each vector.
     powers = tl.exp2(tl.fma(tile.z, LOG2_E, tl.where(tile.mask, 0.0, float("-inf"))))
-    return (tl.where(tile.column == label.column.to(tile.column.dtype)[:, None], 0.0, powers),)
+    return (where_label(locate(tile.column, label.column, 4), 0.0, powers),)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ DISTILL = RowLoss(
     "tkernels.ops.distill.formula",
     saved=8,
     before="tkernels.ops.distill.normalisers",
-    is_heavy=lambda options: True,
+    is_heavy=lambda options, dtype: True,
 )
 
 

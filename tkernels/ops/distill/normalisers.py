@@ -71,6 +71,8 @@ def usable(rest, label):
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
     """Each maximum with its probability, the log of their ratio, and the rest at temperature 1."""
     rest, teacher_rest = usable(stats[1], label), usable(stats[3], label)
-    one, log_ratio = tl.full(rest.shape, 1, rest.dtype), log1p(teacher_rest) - log1p(rest)
+    # A difference of two logarithms would have the rounding of each, which is large beside it.
+    log_ratio = log1p(quotient(tl.abs(teacher_rest - rest), 1 + tl.minimum(rest, teacher_rest)))
+    one, log_ratio = tl.full(rest.shape, 1, rest.dtype), tl.where(teacher_rest < rest, -log_ratio, log_ratio)
     hard_rest = usable(stats[4], label) if FLAGS.hard_weight else tl.zeros_like(rest)
     return stats[0], quotient(one, 1 + rest), stats[2], quotient(one, 1 + teacher_rest), log_ratio, hard_rest

@@ -84,10 +84,10 @@ def label_log_probs(
 ):  # fmt: skip
     numbers = read_numbers((n0, n1), on_device, wide_scalar(0, picked).dtype)
     row = positions(tl.program_id(0), labels.tokens, ROWS)
-    row_max, rest, _ = read_saved(saved, row, row < labels.tokens)
+    row_max, rest = read_saved(saved, row, row < labels.tokens)[:2]
     for step in range(count_tiles(labels.each, BLOCK)):
         _, slot, exists, _, counts, bad = read_block(labels, row, step, BLOCK)
-        z, _ = read_logits(picked + slot, counts, numbers, LAYOUT, "")
+        z = read_logits(picked + slot, counts, numbers, LAYOUT, "")[0]
         found = -neg_log_prob(z, row_max[:, None], rest[:, None])
         tl.store(log_probs + slot, tl.where(counts | bad, found, 0.0), exists)
 

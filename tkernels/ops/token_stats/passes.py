@@ -18,7 +18,7 @@ TOKEN_STATS = RowFormula(
     reference.values,
     "tkernels.ops.token_stats.formula",
     saved=3,
-    is_heavy=lambda options: options.mean_logit or options.log_sum_squares,
+    is_heavy=lambda options, dtype: dtype == torch.float64 or options.log_sum_squares,
 )
 
 

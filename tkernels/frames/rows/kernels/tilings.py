@@ -42,13 +42,12 @@ def most_few(dtype: torch.dtype, heavy: bool) -> int:
 
 
 def _heavy_tile(problem: Problem) -> triton.Config:
-    """Eight logits to a thread, or four where the rows have many states or the numbers are float64."""
-    width = clamp(problem.bucket[1], 4, 2048)
+    """Eight logits to a thread, four where it holds the state of several rows, and two in float64."""
+    width, is_double = clamp(problem.bucket[1], 4, 2048), problem.dtype == torch.float64
     if problem.variant.direction != "across":
-        return config(4, ROWS=ROWS_DOWN, COLUMNS=min(width, 8) if problem.variant.direction == "few" else 4)
-    if problem.dtype == torch.float64 or width < 2048:
-        return config(8, ROWS=max(1024 // width, 1), COLUMNS=min(width, 1024))
-    return config(8, ROWS=1, COLUMNS=width)
+        return config(8 if is_double else 4, ROWS=ROWS_DOWN, COLUMNS=width if problem.variant.direction == "few" else 4)
+    tile = 512 if is_double else 1024 if width < 2048 else 2048
+    return config(8, ROWS=max(tile // width, 1), COLUMNS=min(width, tile))
 
 
 def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
@@ -92,7 +91,7 @@ def _trailing_tiles(problem: Problem) -> list[triton.Config]:
 
 
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
-    """For a gradient, the whole row if registers can hold it. The two smaller tiles avoid spills."""
+    """For a gradient, the whole row if registers can hold it. The smaller tiles avoid spills."""
     (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
     if formula == "heavy":
         return _heavy_tile(problem)
@@ -100,6 +99,8 @@ def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
         return config(16, ROWS=1, COLUMNS=columns)
     if direction == "across" and rich and columns >= 4096:
         return config(8, ROWS=1, COLUMNS=2048)
+    if direction == "few" and gradient and columns == 16 and problem.dtype.itemsize == 2:
+        return config(2, ROWS=64, COLUMNS=16)
     if direction == "down" and gradient and columns > 32 and problem.dtype != torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=8)
     return _streamed_tile(problem, gpu)

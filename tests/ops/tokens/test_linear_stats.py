@@ -1,0 +1,145 @@
+import math
+
+import pytest
+import torch
+
+import tkernels as tk
+from tests.ops.cross_entropy.oracle import doubled, error, labels, normal, step
+from tests.ops.tokens.oracle import DIFFERENTIABLE, FIELDS, assert_stats_rival_torch, plain_linear_stats, stats_step
+from tkernels.frames.linear_head import planner
+
+TOKENS, HIDDEN, CLASSES = 10, 8, 101
+SCHEDULES = ("kept", "early", "sliced", "recomputed")
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    """Three slices, or three chunks. The reference cannot slice."""
+    monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", 48)
+
+    def force(schedule):
+        def plan(can_slice, wide=False):
+            return planner.Plan("recomputed" if schedule == "sliced" and not can_slice else schedule, 4, 1, wide=wide)
+
+        monkeypatch.setattr(planner, "choose_for_values", lambda *given: plan(given[3], given[5]))
+        monkeypatch.setattr(planner, "choose", lambda *given: plan(given[4]))
+
+    return force
+
+
+def layer(device, dtype=torch.float32):
+    shapes = {"input": (2, TOKENS // 2, HIDDEN), "linear_weight": (CLASSES, HIDDEN), "linear_bias": (CLASSES,)}
+    return {name: normal(*shape, dtype=dtype, device=device, seed=len(name)) for name, shape in shapes.items()}
+
+
+def some_ignored(device, each=()):
+    target = labels((2, TOKENS // 2, *each), CLASSES, device)
+    target[0, 1], target[1, 0] = -100, CLASSES - 1
+    return target
+
+
+def split(schedule, given):
+    """The leaves, and the rest of the layer. Only a frozen head has its gradient early."""
+    frozen = {name: given.pop(name) for name in ("linear_weight", "linear_bias") if schedule == "early"}
+    return given, frozen
+
+
+@pytest.mark.parametrize(
+    ("schedule", "each", "through", "dtype"),
+    [
+        *[(schedule, (), DIFFERENTIABLE, torch.float32) for schedule in SCHEDULES],
+        *[(schedule, (5,), DIFFERENTIABLE, torch.bfloat16) for schedule in ("kept", "sliced", "recomputed")],
+        ("early", (), ["log_prob"], torch.float32),
+        ("early", (), ["log_prob"], torch.float16),
+    ],
+    ids=str,
+)
+def test_each_schedule(backend, forced, schedule, each, through, dtype):
+    forced(schedule)
+    leaves, frozen = split(schedule, layer(backend.device, dtype))
+    options = {
+        "target": some_ignored(backend.device, each),
+        "stats": FIELDS,
+        "temperature": 2.0,
+        "softcap": 9.0,
+        **frozen,
+    }
+    spoiled = {**leaves, "input": leaves["input"].clone()}
+    spoiled["input"][0, 1] = math.nan
+    actual = backend.run(stats_step, tk.linear_token_stats, spoiled, through, **options)
+    assert_stats_rival_torch(actual, leaves, through, **options)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_float32_logits_keep_the_digits_that_bfloat16_would_round(backend, forced, schedule):
+    forced(schedule)
+    given, target = layer(backend.device, torch.bfloat16), some_ignored(backend.device)
+    given["linear_bias"] += 20
+    exact = plain_linear_stats(**{name: doubled(x) for name, x in given.items()}, target=target.cpu()).log_prob
+    leaves, frozen = split(schedule, given)
+    options = {"target": target, "stats": FIELDS, **frozen}
+    wide, narrow = (stats_step(tk.linear_token_stats, leaves, **options, logits_dtype=x) for x in (torch.float32, None))
+    assert error(wide[0], exact) < 1e-6 < 1e-3 < error(narrow[0], exact)
+    assert_stats_rival_torch((*narrow[:6], *wide[6:]), leaves, **options)
+
+
+@pytest.mark.parametrize("each", [(), (3,)], ids=str)
+def test_skipping_ignored_tokens_changes_only_the_work(backend, each):
+    leaves, options = layer(backend.device), {"target": some_ignored(backend.device, each), "stats": FIELDS}
+    assert_stats_rival_torch(stats_step(tk.linear_token_stats, leaves, **options, skip_ignored=True), leaves, **options)
+
+
+@pytest.mark.parametrize("schedule", ["kept", "sliced"])
+def test_without_labels(backend, forced, schedule):
+    forced(schedule)
+    leaves, through = layer(backend.device), DIFFERENTIABLE[1:]
+    assert_stats_rival_torch(stats_step(tk.linear_token_stats, leaves, through, stats=FIELDS[1:]), leaves, through)
+
+
+@pytest.mark.parametrize("each", [(), (3,)], ids=str)
+def test_a_bad_label_spoils_its_token_in_every_slice(kernels, forced, each):
+    forced("sliced")
+    given, target = layer(kernels.device), some_ignored(kernels.device, each)
+    target.view(-1)[-1] = CLASSES
+    _, entropy, grad = stats_step(
+        tk.linear_token_stats, {"input": given.pop("input")}, ["log_prob"], **given, target=target, stats=["entropy"]
+    )
+    last = [False] * (TOKENS - 1) + [True]
+    assert (entropy.isnan().flatten().tolist(), grad.isnan().all(-1).flatten().tolist()) == (last, last)
+
+
+@pytest.mark.parametrize(("schedule", "skips"), [*[(x, False) for x in SCHEDULES], ("kept", True)])
+def test_a_loss_gives_stats_beside_it(backend, forced, schedule, skips):
+    forced(schedule)
+    leaves, seen = layer(backend.device), []
+    options = {"target": some_ignored(backend.device), "softcap": 9.0, "skip_ignored": skips}
+    options |= {"reduction": "mean" if schedule == "early" else "none"}
+
+    def with_stats(**given):
+        loss, stats = tk.linear_cross_entropy(**given, stats=FIELDS[1:])
+        seen.extend(stats)
+        return loss
+
+    actual = step(with_stats, leaves, **options)
+    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options), rtol=0, atol=0)
+    torch.testing.assert_close(seen, [*plain_linear_stats(**leaves, **options)])
+    assert not any(x.requires_grad for x in seen)
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_stats_of_several_labels_and_beside_a_loss_compile_to_one_graph(backend):
+    def objective(input, linear_weight, linear_bias, target):
+        found = tk.linear_token_stats(input, linear_weight, target, linear_bias=linear_bias, stats=FIELDS)
+        loss, stats = tk.linear_cross_entropy(input, linear_weight, target[..., 0], stats=["argmax"])
+        return loss + (found.log_prob.sum(-1) * (stats.argmax == found.argmax) + found.entropy).sum()
+
+    torch.compiler.reset()
+    compiled, leaves = torch.compile(objective, backend="aot_eager", fullgraph=True), layer(backend.device)
+    target = some_ignored(backend.device, (3,))
+    torch.testing.assert_close(step(compiled, leaves, target=target), step(objective, leaves, target=target))
+
+
+def test_a_logits_dtype_that_no_product_writes_is_refused():
+    with pytest.raises(ValueError, match=r"logits_dtype must be None, torch.float32 or .*; got torch.float16"):
+        tk.linear_token_stats(**layer("cpu"), stats=["entropy"], logits_dtype=torch.float16)
