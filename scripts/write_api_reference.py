@@ -6,10 +6,10 @@ from typing import Any
 
 import tkernels as tk
 from tkernels import tuning
-from tkernels.integrations import torchvision, transformers
+from tkernels.integrations import torchvision, transformers, trl
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-MODULES = (tk, tk.fused, tk.nn, tk.distributed, transformers, torchvision, tuning)
+MODULES = (tk, tk.fused, tk.nn, tk.distributed, transformers, trl, torchvision, tuning)
 INTRODUCTION = """\
 # API reference
 

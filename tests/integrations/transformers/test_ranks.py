@@ -12,7 +12,7 @@ from tests.integrations.transformers.support import assert_same_tensors, batch, 
 from tests.ranks import WORLD_SIZE, on_two_ranks
 from tkernels.integrations.transformers import patch
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.xdist_group("transformers ranks")]
 
 STEPS = 2
 
