@@ -42,11 +42,12 @@ def test_docstring_examples(function, interpreted):
 
 
 def test_every_public_op_is_in_the_catalog():
-    assert set(OPS) == set(tk.__all__) - {"GroundTruth", "configure", "distributed", "fused", "nn"}
+    records = {"GroundTruth", "LinearTeacher", "TokenStats", "TopKTeacher"}
+    assert set(OPS) == set(tk.__all__) - records - {"configure", "distributed", "fused", "nn"}
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
-    # These two match before they compute their op's loss, and are tested with the detection ops.
-    matching = {"RetinaNetLoss", "SSDLoss"}
-    assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - matching
+    # These take records that the catalog's flat arguments lack, and are tested with their families.
+    others = {"LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}
+    assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - others
 
 
 def blocks(language):

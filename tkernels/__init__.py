@@ -4,6 +4,7 @@ from tkernels import distributed, fused, nn
 from tkernels._settings import configure
 from tkernels._version import __version__ as __version__
 from tkernels.host import operator as _operator
+from tkernels.ops.box_iou.api import box_iou_loss
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
 from tkernels.ops.detection.truth import GroundTruth
@@ -13,7 +14,9 @@ from tkernels.ops.gamma.api import gamma_nll_loss, gammainc, gammaincc, log_gamm
 from tkernels.ops.hinge.api import hinge_loss
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.mean.api import mean
+from tkernels.ops.multi_margin.api import multi_margin_loss
 from tkernels.ops.nll.api import nll_loss
+from tkernels.ops.sigmoid.api import binary_cross_entropy_with_logits, sigmoid_focal_loss
 from tkernels.ops.target_assign.api import target_assign
 from tkernels.ops.token_stats.api import linear_token_stats, token_stats
 from tkernels.ops.token_stats.options import TokenStats
@@ -23,6 +26,8 @@ __all__ = [
     "LinearTeacher",
     "TokenStats",
     "TopKTeacher",
+    "binary_cross_entropy_with_logits",
+    "box_iou_loss",
     "configure",
     "cross_entropy",
     "distill_loss",
@@ -39,9 +44,11 @@ __all__ = [
     "log_gammaincc",
     "match_boxes",
     "mean",
+    "multi_margin_loss",
     "nll_loss",
     "nn",
     "retinanet_loss",
+    "sigmoid_focal_loss",
     "ssd_loss",
     "target_assign",
     "token_stats",

@@ -28,6 +28,8 @@ from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
+BOTH = ["loads", "stores"]
+
 
 def launches(op, case, dtype, shape):
     return [launch for _, launch in launches_of(op, case.make(Sampler(dtype, "meta"), shape))]
@@ -140,22 +142,28 @@ def test_transposed_and_sliced_arguments_compile(op):
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),
     [
-        ("hinge_loss", "float labels", torch.float32, (2**26 + 1,), "hinge_loss", ["loads", "stores"]),
-        ("hinge_loss", "float labels", torch.float32, (4100,), "hinge_loss", ["loads", "stores"]),
-        ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge_loss", ["loads", "stores"]),
-        ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_slopes", ["loads", "stores"]),
-        ("gammaincc", "mixed", torch.float32, (11, 100003), "gamma_from_slopes", ["loads", "stores"]),
-        ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", ["loads", "stores"]),
-        ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", ["loads", "stores"]),
-        ("mean", "first axis", torch.float32, (65537, 1000), "row_means", ["loads", "stores"]),
+        ("hinge_loss", "float labels", torch.float32, (2**26 + 1,), "hinge_loss", BOTH),
+        ("hinge_loss", "float labels", torch.float32, (4100,), "hinge_loss", BOTH),
+        ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge_loss", BOTH),
+        ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_slopes", BOTH),
+        ("gammaincc", "mixed", torch.float32, (11, 100003), "gamma_from_slopes", BOTH),
+        ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", BOTH),
+        ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", BOTH),
+        ("mean", "first axis", torch.float32, (65537, 1000), "row_means", BOTH),
         ("nll_loss", "rows", torch.float32, (65537, 1000), "nll_backward", ["stores"]),
         ("nll_loss", "rows", torch.bfloat16, (4097, 50257), "nll_backward", ["stores"]),
         ("nll_loss", "weighted", torch.float32, (33, 21, 14, 14), "nll_backward", ["stores"]),
-        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_rows", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_rows", BOTH),
         ("cross_entropy", "rows", torch.bfloat16, (4097, 50257), "cross_entropy_backward", ["stores"]),
-        ("cross_entropy", "rows", torch.bfloat16, (4097, 30522), "cross_entropy_rows", ["loads", "stores"]),
+        ("cross_entropy", "rows", torch.bfloat16, (4097, 30522), "cross_entropy_rows", BOTH),
         ("cross_entropy", "rows", torch.bfloat16, (9, 262144), "cross_entropy_parts", ["loads"]),
-        ("target_assign", "shared rows", torch.float32, (33, 8733, 4), "assign_matches", ["loads", "stores"]),
+        ("binary_cross_entropy_with_logits", "probabilities", torch.float32, (1000003,), "binary_cross_entropy", BOTH),
+        ("sigmoid_focal_loss", "labels", torch.float32, (120087, 91), "sigmoid_focal_loss", BOTH),
+        ("box_iou_loss", "ciou", torch.float32, (1000003,), "box_iou_loss", BOTH),
+        ("box_iou_loss", "giou", torch.bfloat16, (1000003,), "box_iou_loss", BOTH),
+        ("multi_margin_loss", "sum", torch.float32, (65537, 1001), "multi_margin_sum_rows", BOTH),
+        ("multi_margin_loss", "max", torch.float32, (65537, 1001), "multi_margin_max_backward", ["stores"]),
+        ("target_assign", "shared rows", torch.float32, (33, 8733, 4), "assign_matches", BOTH),
         ("target_assign", "labels", torch.float32, (33, 8733, 1), "assign_matches", ["stores"]),
     ],
     ids=str,

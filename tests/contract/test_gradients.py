@@ -72,6 +72,10 @@ def test_double_backward_raises_and_names_the_way_out(kernels, op):
 @each_case(differentiable)
 def test_double_backward_of_the_reference_is_right(interpreted, op, case):
     arguments = interpreted.arguments(case, torch.float64, tuple(min(size, 3) for size in case.shape))
+    if arguments.get("kind") == "ciou":
+        pytest.skip(
+            "finite differences would move the factor that CIoU holds constant; its own tests compare with torch"
+        )
     leaves = with_leaves(op, arguments)
     with tk.configure(backend="reference"):
         assert torch.autograd.gradgradcheck(

@@ -86,6 +86,9 @@ def test_same_bits_on_every_run_and_under_autocast(backend, op):
 def test_nan_input_gives_nan_value(backend, op, case):
     arguments = backend.arguments(case)
     arguments[op.differentiable[0]].fill_(math.nan)
+    if op.name == "box_iou_loss":
+        # There a weight of 0 stands for padding.
+        arguments.pop("weight", None)
     assert backend.run(op.function, **arguments).isnan().all()
 
 
@@ -106,7 +109,7 @@ def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     expected = tuple(x.to(backend.device) / (float(normalizer) or math.inf) for x in summed)
     for got, wanted in zip(actual, expected, strict=True):
         # An entry of a matrix product, or of p - q, may cancel, so its error goes by the size of the others.
-        scale = float(wanted.abs().max()) if has_matmul(op) or "teacher" in arguments else 0
+        scale = float(wanted.abs().max()) if has_matmul(op) or "cancels" in op.traits else 0
         torch.testing.assert_close(got, wanted, rtol=1e-14, atol=1e-15 * scale)
 
 
@@ -117,5 +120,5 @@ def test_module_equals_function(backend, op, case):
     inputs = {name: options.pop(name) for name in inspect.signature(op.module.forward).parameters if name in options}
     module = op.module(**options)
     assert torch.equal(backend.run(module, **inputs), expected)
-    assert list(module.state_dict()) == (["weight"] if "weight" in options else [])
+    assert list(module.state_dict()) == [name for name in ("weight", "pos_weight") if name in options]
     assert f"reduction={module.reduction!r}" in repr(module)

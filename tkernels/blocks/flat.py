@@ -25,11 +25,12 @@ def has_part(count, BLOCK: tl.constexpr, EDGE: tl.constexpr):
 
 
 @triton.jit
-def part_lanes(count, BLOCK: tl.constexpr, EDGE: tl.constexpr):
+def part_lanes(count, BLOCK: tl.constexpr, EDGE: tl.constexpr, GROUP: tl.constexpr = 1):
+    """With a GROUP, a lane stands for that many neighbouring positions."""
     if EDGE:
-        position = positions(count // 16, count, 16)
-        mask = position < count
+        position = positions(count // 16, count, 16 // GROUP)
+        mask = position < count // GROUP
     else:
-        position = positions(tl.program_id(0), count, BLOCK)
-        mask = position < count // 16 * 16
+        position = positions(tl.program_id(0), count, BLOCK // GROUP)
+        mask = position < count // 16 * (16 // GROUP)
     return position, mask

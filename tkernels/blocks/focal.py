@@ -10,6 +10,8 @@ LOG1P_RATIO = tl.constexpr((
     0.00512610212, -0.0290740646, 0.0775160866, -0.136022476, 0.190768807,
     -0.24835399, 0.333181217, -0.49999445, 0.999999966,
 ))  # fmt: skip
+# Stands for infinity in a product whose other factor may be 0.
+HUGE = tl.constexpr(1e30)
 
 
 @triton.jit
@@ -38,26 +40,41 @@ def log1p_to_one(x):
 
 
 @triton.jit
-def focal_terms(logit, is_target, alpha, gamma, SQUARE: tl.constexpr):
+def sigmoid_parts(logit):
+    """The odds against the likelier answer, its probability, and minus the logarithm of that.
+
+    Both probabilities and their logarithms follow from these, with no overflow and no cancellation.
+    """
+    odds = exp_to_zero(-tl.abs(logit))
+    return odds, reciprocal(1 + odds), log1p_to_one(odds)
+
+
+@triton.jit
+def focus_of(gamma, log_odds, tail):
+    """exp(gamma * (log_odds - tail)). The product with the odds may be large, so its rounding is put back."""
+    log_odds = tl.maximum(log_odds, -HUGE)
+    exponent = gamma * log_odds
+    lost = tl.where(exponent > -128, tl.fma(gamma, log_odds, -exponent), 0.0)
+    return exp_to_zero(exponent) * flushed_exp(lost - gamma * tail)
+
+
+@triton.jit
+def focal_terms(logit, is_target, target_weight, other_weight, gamma, SQUARE: tl.constexpr):
     """The loss -a (1 - p)^gamma log p, and its slope, where p is the probability of the right answer.
 
-    p, 1 - p and their logarithms all come from exp(-|logit|), so none of them overflows or cancels. In the odds of
-    a wrong answer, the slope is a (1 - p)^gamma (1 - p - gamma p log p).
+    In the odds of a wrong answer, the slope is a (1 - p)^gamma (1 - p - gamma p log p). It has no power gamma - 1.
     """
     wrong = tl.where(is_target, -logit, logit)
-    odds = exp_to_zero(-tl.abs(logit))
-    likelier = reciprocal(1 + odds)
+    odds, likelier, tail = sigmoid_parts(logit)
     hit, miss = tl.where(wrong > 0, odds * likelier, likelier), tl.where(wrong > 0, likelier, odds * likelier)
-    tail = log1p_to_one(odds)
     neg_log_prob = tl.maximum(wrong, 0.0) + tail
     gamma = gamma.to(logit.dtype)
     if SQUARE:
         focus = miss * miss
     else:
-        # The bound keeps 0 * inf out of gamma = 0.
-        focus = flushed_exp(gamma * (tl.maximum(tl.minimum(wrong, 0.0), -1e30) - tail))
-    weight = tl.where(is_target, alpha.to(logit.dtype), (1 - alpha).to(logit.dtype)) * focus
-    slope = weight * (miss + gamma * hit * neg_log_prob)
+        focus = focus_of(gamma, tl.minimum(wrong, 0.0), tail)
+    weight = tl.where(is_target, target_weight.to(logit.dtype), other_weight.to(logit.dtype)) * focus
+    slope = weight * (miss + gamma * hit * tl.minimum(neg_log_prob, HUGE))
     return weight * neg_log_prob, tl.where(is_target, -slope, slope)
 
 

@@ -12,7 +12,7 @@ from tkernels.host.reduction import parse_reduction
 
 
 class Loss(torch.nn.Module):
-    """Each argument of a subclass's constructor is an attribute. All but `weight` are its function's options."""
+    """Each argument of a subclass's constructor is an attribute. All but the weights are its function's options."""
 
     _option_names: tuple[str, ...] = ("reduction",)
 
@@ -20,7 +20,7 @@ class Loss(torch.nn.Module):
         super().__init_subclass__()
         # A user's subclass has arguments of its own, which are no options.
         if cls.__module__.startswith("tkernels.ops."):
-            cls._option_names = tuple(name for name in inspect.signature(cls).parameters if name != "weight")
+            cls._option_names = tuple(x for x in inspect.signature(cls).parameters if x not in ("weight", "pos_weight"))
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__()

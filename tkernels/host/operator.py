@@ -143,7 +143,7 @@ class Differentiable:
             methods = {"forward": staticmethod(run), "backward": staticmethod(backward)}
             function: Any = type(forward.name.title().replace("_", ""), (torch.autograd.Function,), methods)
             # The `apply` in Python only serves torch.func, which never comes here, and takes a call for each argument.
-            return super(torch.autograd.Function, function).apply
+            return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
         def traced_setup(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
             ctx.mark_non_differentiable(*output[values:])

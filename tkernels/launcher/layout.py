@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 Ints = tuple[int, ...]
@@ -68,6 +69,12 @@ def footprint(tensor: Tensor) -> int:
     """The bytes that a tensor's elements occupy. An expanded axis counts once."""
     sizes = (size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return math.prod(sizes) * tensor.itemsize
+
+
+@functools.lru_cache(maxsize=256)
+def contiguous(shape: Ints) -> Tensor:
+    """Only a layout, for a walk in the order of the axes, or for a kernel that wants an index and no memory."""
+    return torch.empty(shape, device="meta")
 
 
 def operand(tensor: Tensor | None) -> Operand | None:

@@ -39,7 +39,7 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
     # Sixteen float64 values of each operand would spill, and a float32 gradient pass would take 64 registers.
-    hungry = problem.dtype.itemsize >= (4 if problem.variant.gradient else 8)
+    hungry = problem.variant.rich or problem.dtype.itemsize >= (4 if problem.variant.gradient else 8)
     per_thread = 8 if hungry else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
     if count <= MOST_WARPS * WARP * per_thread:

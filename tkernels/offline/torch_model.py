@@ -23,7 +23,7 @@ _FILLS = {
     "new_zeros",
 }
 _GATHERS = {"gather", "index", "index_select"}
-_SCATTERS = {"index_put_", "scatter_", "scatter_add_"}
+_SCATTERS = {"index_add_", "index_put_", "scatter_", "scatter_add_"}
 
 
 def name_of(op: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tkernels.host.arguments import FLOATS, wide
+from tkernels.launcher.layout import footprint
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int, ...]
@@ -36,6 +37,20 @@ def rows_and_classes(arguments: Arguments) -> Shape:
     inner = math.prod(size for size, step in zip(input.shape, input.stride(), strict=True) if step < input.stride(dim))
     rows = input.numel() // max(input.shape[dim] * inner, 1)
     return (rows, input.shape[dim], inner) if inner > 1 else (rows, input.shape[dim])
+
+
+def reduced(losses: Tensor, reduction: str, normalizer: float | Tensor | None) -> Tensor:
+    """For the eager versions."""
+    if normalizer is not None:
+        return losses.sum() / normalizer
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+
+def streaming_bytes(arguments: Arguments, width: int = 1) -> int:
+    """Read every tensor, write the gradient, and, if unreduced, write the losses and read their gradient."""
+    input: Tensor = arguments["input"]
+    unreduced = 2 * input.numel() // width * max(input.itemsize, 4) if arguments.get("reduction") == "none" else 0
+    return footprint(input) + unreduced + sum(footprint(x) for x in arguments.values() if torch.is_tensor(x))
 
 
 def standing_for(public: Callable[..., Any]) -> Callable[[F], F]:
@@ -137,8 +152,8 @@ class Op:
         flops: The arithmetic of the value and the gradients, which places the op on a roofline.
         traits: What sets the op apart for the tests. "matmul": its kernels run between matrix products.
             "per image": its element is an image of a ragged batch. "per token": it has no reduction, and its
-            function here combines its values. "softmax": it has long sums of exponentials. "variant": it runs another
-            op's kernels with one constant changed.
+            function here combines its values. "softmax": it has long sums of exponentials. "cancels": a slope is a
+            difference, such as p - t. "variant": it runs another op's kernels with one constant changed.
         peers: Other implementations to time, each as a function that imports and returns it.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
@@ -163,7 +178,7 @@ class Op:
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
-    traits: tuple[Literal["matmul", "per image", "per token", "softmax", "variant"], ...] = ()
+    traits: tuple[Literal["matmul", "per image", "per token", "softmax", "cancels", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
     shape_of: Callable[[Arguments], Sequence[int]] | None = None

@@ -6,7 +6,8 @@ import triton.language as tl
 from tkernels.blocks.flat import has_part, part_lanes
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
 from tkernels.blocks.reduction import averaged, store_partial
-from tkernels.blocks.strided import load, times
+from tkernels.blocks.strided import addresses, load, times
+from tkernels.frames.elementwise.one_hot import COUNTERS, read_one_hot
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.tilings import STREAMING
 
@@ -16,6 +17,7 @@ class Reads(NamedTuple):
 
     input: Any
     target: Any
+    other: Any
     weight: Any
     upstream: Any
     numbers: Any
@@ -25,10 +27,22 @@ class Reads(NamedTuple):
 
 
 class Writes(NamedTuple):
+    """All are dense pointers but `grads`, which is an operand."""
+
     losses: Any
     partials: Any
+    partial_counts: Any
     slopes: Any
     grads: Any
+    end: None = None
+
+
+class Layout(NamedTuple):
+    """`least_classes` is a power of two at most the class count, or 0 unless the classes are the walk's last axis."""
+
+    width: int
+    skips_weightless: bool
+    least_classes: int
 
 
 @triton.jit
@@ -43,42 +57,84 @@ def unpack_slope(byte):
 
 
 @triton.jit
+def read_elements(operand, position, sizes, mask, WIDTH: tl.constexpr):
+    """A thread loads whole vectors, so it already holds an element's four numbers, and splitting them is free."""
+    values = widen(load(operand, position, sizes, mask))
+    if WIDTH == 1:
+        return values
+    else:
+        even, odd = values.reshape(values.shape[0] // 4, 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+        return first, second, third, fourth
+
+
+@triton.jit
+def interleaved(columns):
+    if len(columns) == 1:
+        return columns[0]
+    else:
+        return tl.join(tl.join(columns[0], columns[2]), tl.join(columns[1], columns[3])).reshape(
+            4 * columns[0].shape[0]
+        )
+
+
+@triton.jit
 def elementwise(
-    reads,
-    writes,
-    count,
-    sizes,
-    n0: tl.float64,
-    n1: tl.float64,
-    n2: tl.float64,
-    n3: tl.float64,
-    n4: tl.float64,
-    scale: tl.float64,
-    divisor: tl.float64,
-    TERMS: tl.constexpr,
-    FLAGS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """One pass that stores whichever of the `writes` it is given."""
-    total = wide_scalar(0, reads.input[0])
+    reads, writes, labels, walk,
+    n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
+    scale: tl.float64, divisor: tl.float64,
+    TERMS: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One pass that stores whichever of the `writes` it is given. An element takes up WIDTH positions."""
+    WIDTH: tl.constexpr = LAYOUT.width
+    LEAST_CLASSES: tl.constexpr = LAYOUT.least_classes
+    SKIPS: tl.constexpr = labels is not None or LAYOUT.skips_weightless
+    count, sizes, element_sizes = walk
+    total, counted = wide_scalar(0, reads.input[0]), tl.zeros((), tl.int32)
     numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, total.dtype)
+    if labels is not None:
+        if labels.counts is not None:
+            divisor = tl.sum(tl.load(labels.counts + tl.arange(0, COUNTERS))) * labels.classes
     for EDGE in tl.static_range(2):
         if has_part(count, BLOCK, EDGE):
             position, mask = part_lanes(count, BLOCK, EDGE)
-            input = widen(load(reads.input, position, sizes, mask))
-            loss, slope = TERMS(input, widen(load(reads.target, position, sizes, mask)), *numbers, FLAGS)
+            element, live = part_lanes(count, BLOCK, EDGE, WIDTH)
+            input, wanted = read_elements(reads.input, position, sizes, mask, WIDTH), live
+            if labels is None:
+                target = read_elements(reads.target, position, sizes, mask, WIDTH)
+            else:
+                start = count // 16 * 16 if EDGE else (tl.program_id(0) + 0 * count) * BLOCK
+                target, wanted = read_one_hot(reads.target, labels, start, position, walk, mask, LEAST_CLASSES)
+            if reads.other is None:
+                loss, slope = TERMS(input, target, *numbers, FLAGS)
+            else:
+                other = read_elements(reads.other, position, sizes, mask, WIDTH)
+                loss, slope = TERMS(input, target, *numbers, FLAGS, other)
+            if writes.partial_counts is not None:
+                counted += tl.sum(wanted.to(tl.int32))
             if writes.slopes is not None:
-                tl.store(writes.slopes + position, pack_slope(slope), mask)
+                tl.store(writes.slopes + position, pack_slope(tl.where(wanted, slope, 0.0) if SKIPS else slope), mask)
+
+            slopes = (slope,) if WIDTH == 1 else slope
             if reads.weight is not None:
-                weight = load(reads.weight, position, sizes, mask).to(input.dtype)
-                loss, slope = weight * loss, weight * slope
+                weight = load(reads.weight, element, element_sizes, live).to(loss.dtype)
+                loss, slopes = weight * loss, [weight * x for x in slopes]
+                if LAYOUT.skips_weightless:
+                    wanted &= weight != 0
             if writes.grads is not None:
-                factor = averaged(scale.to(input.dtype), divisor, reads.divisor)
-                tl.store(writes.grads + position, times(slope * factor, reads.upstream, position, sizes, mask), mask)
+                factor = averaged(scale.to(loss.dtype), divisor, reads.divisor)
+                slopes = [times(x * factor, reads.upstream, element, element_sizes, live) for x in slopes]
+                if SKIPS:
+                    slopes = [tl.where(wanted, x, 0.0) for x in slopes]
+                tl.store(addresses(writes.grads, position, sizes), interleaved(slopes), mask)
             if writes.losses is not None:
-                tl.store(writes.losses + position, loss, mask)
-            total += tl.sum(tl.where(mask, loss, 0.0))
-    if writes.partials is not None:
+                tl.store(writes.losses + element, tl.where(wanted, loss, 0.0) if SKIPS else loss, live)
+            total += tl.sum(tl.where(wanted, loss, 0.0))
+    if writes.partial_counts is not None:
+        tl.store(writes.partial_counts + tl.program_id(0), counted.to(total.dtype))
+        store_partial(writes.partials, total, counted.to(total.dtype), None)
+    elif writes.partials is not None:
         store_partial(writes.partials, total, divisor, reads.divisor)
 
 

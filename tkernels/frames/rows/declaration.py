@@ -28,6 +28,8 @@ class RowFormula:
         saved: How many numbers of a row its gradient needs.
         before: The module of a formula that must sweep each row first.
         reads_every_weight: Whether it needs the weights of all classes, and not only the label's.
+        gradient_reads_logits: False if the saved numbers are all that the gradient needs. Its tiles then hold zeros.
+        mean_counts_rows: Whether a mean divides by the rows that count, even with class weights.
         is_lean: Whether registers can hold a row of 64 kB for its gradient, so that the fused form reads it once.
         is_heavy: Whether, with these options and logits of this type, a thread has registers for only half as many.
         bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
@@ -42,6 +44,8 @@ class RowFormula:
     saved: int
     before: str | None = None
     reads_every_weight: Callable[[Any], bool] = never
+    gradient_reads_logits: bool = True
+    mean_counts_rows: bool = False
     is_lean: Callable[[Any], bool] = never
     is_heavy: Callable[[Any, torch.dtype], bool] = lambda options, dtype: False
     bounded_formula: str | None = None

@@ -47,8 +47,8 @@ def marked(logits: Tensor, wanted: Tensor, bad: Tensor) -> Tensor:
 class Expression(Passes):
     """A block of rows at a time, it also serves as the passes of a loss that has none of its own in torch."""
 
-    def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+    def __init__(self, reference: Reference, mean_counts_rows: bool) -> None:
+        self._reference, self._mean_counts_rows = reference, mean_counts_rows
 
     def __call__(self, batch: Batch) -> Tensor:
         input, target, weight, _, common, options, other = batch
@@ -64,7 +64,8 @@ class Expression(Passes):
         wanted, label = counts | bad, torch.where(counts, target.long(), 0)
         others = [torch.where(wanted[..., None], x, 0.0) for x in others]
         terms = self._reference(adjusted(marked(logits, wanted, bad), common), label, weight, options, *others)
-        counted = torch.where(counts, weights_of(label, weight), 0.0).sum(), counts.sum()
+        shares = counts if self._mean_counts_rows else torch.where(counts, weights_of(label, weight), 0.0)
+        counted = shares.sum(), counts.sum()
         return self._total([None if term is None else torch.where(wanted, term, 0.0) for term in terms], batch, counted)
 
     @staticmethod
@@ -87,11 +88,17 @@ class Expression(Passes):
         create_graph, wanted = torch.is_grad_enabled(), (batch.logits.requires_grad, for_target)
         with torch.enable_grad():
             # Aliases keep the roles apart if the probabilities come from the logits.
-            logits, target = (x if x is None else x.view_as(x) for x in batch[:2])
+            logits: Any = batch.logits.view_as(batch.logits)
+            target: Any = None if batch.target is None else batch.target.view_as(batch.target)
             loss = self(batch._replace(logits=logits, target=target))
         leaves = [tensor for tensor, want in zip((logits, target), wanted, strict=True) if want]
         grads = iter(torch.autograd.grad(loss, leaves, upstream, create_graph=create_graph))
         return [next(grads) if want else None for want in wanted]
+
+    def count(
+        self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
+    ) -> None:
+        super().count(labels, None if self._mean_counts_rows else weight, classes, ignore_index, counted)
 
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
         if counted is not None:

@@ -49,7 +49,7 @@ class RowLoss(RowFormula):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        name, options, self.expression = self.name, self.options, Expression(self.reference)
+        name, options, self.expression = self.name, self.options, Expression(self.reference, self.mean_counts_rows)
         forward = Operator(self._forward, name, options=options)
         self._loss = Differentiable(forward, self._save, self._gradients, self._differentiable_gradients)
         self._backward_operator = Operator(self._backward, f"{name}_backward", options=options)

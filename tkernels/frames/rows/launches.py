@@ -1,8 +1,8 @@
 """The passes over a batch, by the kernels."""
 
-import functools
+import dataclasses
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from tkernels.host.arguments import wide
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import with_formula
-from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, flatten, operand, scalar
+from tkernels.launcher.layout import VECTOR_BYTES, Matrix, as_matrix, contiguous, flatten, operand, scalar
 from tkernels.launcher.plan import Plan, Problem, Variant, ceil_div, gpu_for
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ class Launches(Passes):
         self._bounded = _load(loss.bounded_formula or loss.formula, None)
         functions = (*self._general[0][:-1], *self._bounded[0][:-1], *self._general[0].before[:-2])
         self.rows = with_formula(entry.whole_rows, tilings.WHOLE_ROWS, f"{loss.name}_rows", functions)
-        self.gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", functions)
+        gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", functions)
+        self.gradients = dataclasses.replace(gradients, sparse=_unread_logits)
         if loss.before is None:
             self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
             self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
@@ -62,6 +63,7 @@ class Launches(Passes):
         self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
     ) -> None:
         assert labels is not None
+        weight = None if self._loss.mean_counts_rows else weight
         walk, (walked,) = flatten(labels, labels)
         two_means = counted.ndim == 1
         plan = plan_on(COUNT, Problem((walk.total,), counted.dtype), labels.device)
@@ -77,7 +79,7 @@ class Launches(Passes):
             sizes=walk.sizes,
             classes=classes,
             ignore_index=ignore_index,
-            TWO_MEANS=two_means,
+            MEAN="both" if two_means else "weights",
         )
         if two_means:
             _finish_two_means(None, partials, None, counted)
@@ -132,13 +134,13 @@ class Launches(Passes):
         counted: Tensor | None,
         further: Further = (),
     ) -> None:
-        walk, (labels,) = flatten(_contiguous(batch.rows), batch.labels)
+        walk, (labels,) = flatten(contiguous(batch.rows), batch.labels)
         plan = plan_on(self.merges, Problem((walk.total, len(stats)), stats.dtype), stats.device)
         writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None, _pointers(further))
         arguments = self.describe(batch).arguments
         reads = arguments["reads"]._replace(logits=stats, other=None, labels=labels, weights=None, class_weights=None)
         arguments |= {"reads": reads, "matrix": (walk.total, walk.sizes, len(stats), batch.good_labels)}
-        constants = {"TWO_MEANS": _are_two(counted), "PARTS": plan.problem.bucket[1]}
+        constants = {"MEAN": self._mean(_are_two(counted)), "PARTS": plan.problem.bucket[1]}
         launch_kernel(self.merges, plan, stats.device, **arguments, writes=writes, **constants)
         _finish(batch, writes, loss, counted)
 
@@ -166,19 +168,22 @@ class Launches(Passes):
             layout = layout._replace(most_classes=plan.problem.bucket[1])
         else:
             writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, grads, _pointers(further))
-            layout = layout._replace(one_tile=batch.classes <= columns, two_means=_are_two(counted))
+            layout = layout._replace(one_tile=batch.classes <= columns, mean=self._mean(_are_two(counted)))
         launch_kernel(self.rows, plan, logits.device, **arguments, writes=writes, scale=scale, LAYOUT=layout, LAG=0)
         _finish(batch, writes, loss, counted)
 
     def bare_layout(self, batch: Batch) -> Layout:
         """For another kernel that reads single logits as these do."""
-        return Layout(self._form(batch), 1, "across", 0, False, self.saved_count)
+        return Layout(self._form(batch), 1, "across", 0, "weights", self.saved_count)
 
     def _is_split(self, batch: Batch, matrix: Matrix) -> bool:
         if batch.common.group is not None:
             return True
         gpu = gpu_for(batch.logits.device)
         return self._loss.before is None and tilings.should_split(matrix.shape, matrix.direction, gpu)
+
+    def _mean(self, has_two_divisors: bool) -> str:
+        return "both" if has_two_divisors else "rows" if self._loss.mean_counts_rows else "weights"
 
     def _is_lean(self, batch: Batch) -> bool:
         return self._loss.is_lean(batch.options) and batch.labels is not None
@@ -196,7 +201,7 @@ class Launches(Passes):
         logits, _, weight, divisor, common, options, second = batch
         second = batch.probabilities if second is None else second
         matrix, (labels, factors, slots, other, grads, *more) = as_matrix(
-            logits, (common.dim,), batch.labels, upstream, _contiguous(batch.rows), second, grad, *further
+            logits, (common.dim,), batch.labels, upstream, contiguous(batch.rows), second, grad, *further
         )
 
         def second_matrix(by_row: Any) -> Any:
@@ -239,7 +244,11 @@ class Launches(Passes):
         # Down a matrix, a vector would give each thread the state of several rows, and each row to several threads.
         vector = 1 if matrix.direction == "down" else matrix.vector
         variant = Variant("few" if few else matrix.direction, "heavy" if heavy else form * (form == "bounded"))
-        layout = Layout(form, vector, matrix.access, few, batch.has_two_divisors, self.saved_count, heavy)
+        mean, rereads = (
+            self._mean(batch.has_two_divisors),
+            self._loss.gradient_reads_logits or common.softcap is not None,
+        )
+        layout = Layout(form, vector, matrix.access, few, mean, self.saved_count, heavy, rereads)
         return Described(matrix, variant, layout, stats, grads and second_matrix(grads), arguments)
 
 
@@ -255,13 +264,12 @@ def _load_first(name: str) -> Formula:
     return Formula(module.empty, module.of_tile, module.merge, module.finish, ())
 
 
+def _unread_logits(arguments: Mapping[str, Any]) -> dict[str, int]:
+    return {} if arguments["LAYOUT"].rereads else {"reads.logits": 0}
+
+
 def _pointers(further: Further) -> tuple[tuple[Tensor, ...], ...]:
     return tuple([() if tensor is None else (tensor,) for tensor in further])
-
-
-@functools.lru_cache(maxsize=256)
-def _contiguous(shape: tuple[int, ...]) -> Tensor:
-    return torch.empty(shape, device="meta")
 
 
 def _are_two(counted: Tensor | None) -> bool:

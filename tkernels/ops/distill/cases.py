@@ -113,12 +113,11 @@ def _peer(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _trl() -> Callable[..., Any]:
     from trl.trainer.distillation_trainer import ChunkedDivergenceFunction as Function
 
-    # Its trainer first picks the tokens that count, which are all here.
-    return _peer(
-        lambda x, w, tx, tw, _, beta: Function.apply(x, w, None, tx, tw, None, beta, 1.0, 1.0, None, 1.0, None)[
-            0
-        ].mean()
-    )
+    def mean(x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, target: Tensor, beta: float) -> Any:
+        """Its trainer first picks the tokens that count, which are all here."""
+        return Function.apply(x, w, None, teacher_x, teacher_w, None, beta, 1.0, 1.0, None, 1.0, None)[0].mean()
+
+    return _peer(mean)
 
 
 def _liger() -> Callable[..., Any]:
@@ -219,7 +218,7 @@ DISTILL_LOSS = Op(
     options=_OPTIONS,
     flops=lambda arguments: 30 * arguments["input"].numel(),
     goals=[Goal(workload.name, "torch.compile", 1.0, LARGE) for workload in _VOCABULARIES],
-    traits=("softmax",),
+    traits=("softmax", "cancels"),
 )
 
 LINEAR_DISTILL_LOSS = Op(

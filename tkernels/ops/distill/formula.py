@@ -62,16 +62,19 @@ def shares(numbers):
 
 @triton.jit
 def mixture_ratios(d, numbers):
-    """log(m / p) and log(m / q), for m = beta * q + (1 - beta) * p. Taken from the larger one, neither can overflow."""
+    """log(m / p) and log(m / q), for m = beta * q + (1 - beta) * p. The one nearer 0 gives the other."""
     beta, complement = shares(numbers)
     own, other = tl.where(d > 0, complement, beta), tl.where(d > 0, beta, complement)
     gap = tl.minimum(tl.abs(d), 1e4)
     power = flushed_exp(-gap)
-    step = other * tl.where(gap < NEAR, exp_remainder(-gap) - gap, power - 1)
-    ratio = tl.maximum(tl.where(step < -0.5, tl.fma(other, power, own), 1 + step), 1e-37)
+    drop, of_larger = tl.where(gap < NEAR, exp_remainder(-gap) - gap, power - 1), tl.fma(other, power, own)
+    is_near_smaller = of_larger * of_larger < power
+    step = drop * tl.where(is_near_smaller, -own / power, other)
+    ratio = tl.maximum(tl.where(step < -0.5, of_larger, 1 + step), 1e-37)
     # As in log1p, what rounding the ratio has lost is its own logarithm.
-    over_larger = tl.log(ratio) + tl.where(step < -0.5, 0.0, step - (ratio - 1))
-    over_smaller = over_larger + gap
+    nearer = tl.log(ratio) + tl.where(tl.abs(step) > 0.5, 0.0, step - (ratio - 1))
+    over_larger = tl.where(is_near_smaller, nearer - gap, nearer)
+    over_smaller = tl.where(is_near_smaller, nearer, nearer + gap)
     return tl.where(d > 0, over_larger, over_smaller), tl.where(d > 0, over_smaller, over_larger)
 
 

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from tkernels._settings import checks_values
@@ -42,9 +43,10 @@ def hinge_loss(
         >>> tk.hinge_loss(torch.tensor([2.0, 0.5, 0.5]), torch.tensor([1, 1, 0]), reduction="none")
         tensor([0.0000, 0.5000, 1.5000])
     """
-    return HINGE(input, *_checked(target, margin, squared), weight, reduction, normalizer)
+    return HINGE(HINGE.batch(input, *_checked(target, margin, squared), weight, reduction, normalizer))
 
 
+@torch.no_grad()
 def fused_hinge_loss(
     input: Tensor,
     target: Tensor,
@@ -62,7 +64,8 @@ def fused_hinge_loss(
         >>> tk.fused.hinge_loss(torch.tensor([-2.0, 0.5]), torch.tensor([0, 0]))
         (tensor(0.7500), tensor([0.0000, 0.5000]))
     """
-    return HINGE.fused(input, *_checked(target, margin, squared), weight, reduction, normalizer, grad_output)
+    batch = HINGE.batch(input, *_checked(target, margin, squared), weight, reduction, normalizer)
+    return HINGE.fused(batch, grad_output)
 
 
 def _checked(target: Tensor, margin: float, squared: bool) -> tuple[Tensor, Options]:

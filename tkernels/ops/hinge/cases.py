@@ -3,10 +3,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.launcher.layout import footprint
 from tkernels.ops.hinge.api import fused_hinge_loss, hinge_loss
 from tkernels.ops.hinge.modules import HingeLoss
-from tkernels.ops.spec import LARGE, SMALL, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import (
+    LARGE,
+    SMALL,
+    Arguments,
+    Case,
+    Goal,
+    Op,
+    Sampler,
+    Shape,
+    Workload,
+    reduced,
+    streaming_bytes,
+)
 
 
 def eager(
@@ -23,12 +34,7 @@ def eager(
     sign = sign.clamp(min=-1) if target.dtype == torch.int64 else sign
     losses = torch.relu(margin - sign * input)
     losses = losses.square() if squared else losses
-    losses = losses if weight is None else losses * weight
-    if reduction == "none":
-        return losses
-    if normalizer is not None:
-        return losses.sum() / normalizer
-    return losses.mean() if reduction == "mean" else losses.sum()
+    return reduced(losses if weight is None else losses * weight, reduction, normalizer)
 
 
 def _ranking_loss(input: Tensor, target: Tensor, normalizer: float | None = None) -> Tensor:
@@ -56,15 +62,6 @@ def _squared_weighted(draw: Sampler, shape: Shape) -> Arguments:
     return _scores(draw, shape, torch.uint8, squared=True, weight=weight, normalizer=normalizer)
 
 
-def _floor_bytes(arguments: Arguments) -> int:
-    """Read every tensor, write the gradient, and, if unreduced, write the losses and read their gradient."""
-    input: Tensor = arguments["input"]
-    unreduced = 2 * input.numel() * max(input.itemsize, 4) if arguments.get("reduction") == "none" else 0
-    return (
-        footprint(input) + unreduced + sum(footprint(value) for value in arguments.values() if torch.is_tensor(value))
-    )
-
-
 HINGE_LOSS = Op(
     hinge_loss,
     eager,
@@ -81,7 +78,7 @@ HINGE_LOSS = Op(
         Workload("float labels", torch.float32, lambda elements: (elements,)),
         Workload("bool labels", torch.bfloat16, lambda elements: (elements,)),
     ],
-    floor_bytes=_floor_bytes,
+    floor_bytes=streaming_bytes,
     axes="the shape of the scores",
     ranks=range(65),
     labels=(("target", 2),),

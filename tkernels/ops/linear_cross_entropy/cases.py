@@ -59,7 +59,8 @@ def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
 def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
     def function(input: Tensor, linear_weight: Tensor, **others: Any) -> Tensor:
         others["memory_budget"] = _budget(input, linear_weight, parts)
-        return linear_cross_entropy(input, linear_weight, **others)
+        loss: Tensor = linear_cross_entropy(input, linear_weight, **others)
+        return loss
 
     return lambda: function
 

@@ -79,7 +79,7 @@ def sweep_twice(
         stats = with_tile(formula, stats, held, rows, FLAGS)
     slot = offsets(rows.row, matrix[0][1], matrix[2])
     saved = finish_rows(
-        formula, reads, writes, stats, label, rows.numbers, slot, rows.live, divisor, FLAGS, LAYOUT.two_means
+        formula, reads, writes, stats, label, rows.numbers, slot, rows.live, divisor, FLAGS, LAYOUT.mean
     )
 
     if writes.grads is not None:
@@ -151,7 +151,7 @@ def merge_parts(
     formula, reads, writes, matrix,
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
     divisor: tl.float64,
-    FLAGS: tl.constexpr, TWO_MEANS: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    FLAGS: tl.constexpr, MEAN: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The loss of rows from their partial stats, which it reads in the logits' place. PARTS is at least `parts`."""
     DTYPE: tl.constexpr = reads.logits.dtype.element_ty
@@ -162,4 +162,4 @@ def merge_parts(
     stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, numbers, FLAGS, PARTS)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
     label = Label(known.column, logit, weight, known.wanted, known.bad)
-    finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, TWO_MEANS)
+    finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, MEAN)

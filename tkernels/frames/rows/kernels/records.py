@@ -111,8 +111,10 @@ class Layout(NamedTuple):
         vector, access: As `blocks.matrix` takes them.
         few: The class count if a thread reads a row of its own, and else 0. A row's label and logarithm then cost one
             thread, not many.
-        two_means: Whether the unweighted term has a divisor and partial sums of its own, after the others.
+        mean: What a mean counts: the labels' "weights", the "rows", or "both". With both, the unweighted term has the
+            rows as its divisor, and partial sums of its own after the others.
         heavy: Whether a thread takes half as many logits of a long row.
+        rereads: Whether the gradient needs the logits.
         most_classes: For `trailing.py`, a power of two that bounds the class count.
     """
 
@@ -120,9 +122,10 @@ class Layout(NamedTuple):
     vector: int
     access: str
     few: int
-    two_means: bool
+    mean: str
     saved_count: int
     heavy: bool = False
+    rereads: bool = True
     one_tile: bool = False
     most_classes: int = 0
 

@@ -15,6 +15,7 @@ from tkernels.frames.rows.kernels.tiles import (
     locate,
     place_to_read,
     place_to_write,
+    read_again,
     read_tile,
 )
 
@@ -81,9 +82,8 @@ def stream_gradient(
     formula, reads, grads, matrix, rows, step, saved, factors,
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, FINDS_LABEL: tl.constexpr = True,
 ):  # fmt: skip
-    """Of a tile that is read for the last time."""
     source = place_to_read(matrix, rows, step, LAYOUT, COLUMNS)
-    tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
+    tile = read_again(reads, matrix, rows, source, LAYOUT)
     on_label = locate(source[1], rows.label.column, 1) if FINDS_LABEL else everywhere(False, tile)
     place = place_to_write(matrix, rows, step, LAYOUT, COLUMNS)
     store_gradient(formula, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)
@@ -91,9 +91,9 @@ def stream_gradient(
 
 @triton.jit
 def ends_gradient(formula, reads, grads, matrix, rows, saved, factors, FLAGS: tl.constexpr, LAYOUT: tl.constexpr):
-    """The same for the ragged ends of peeled rows."""
+    """For the ragged ends of peeled rows."""
     source = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
-    tile = read_tile(reads, matrix, rows, source, LAYOUT, "evict_first")
+    tile = read_again(reads, matrix, rows, source, LAYOUT)
     on_label, place = (
         locate(source[1], rows.label.column, 1),
         ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector),

@@ -105,6 +105,16 @@ def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.conste
 
 
 @triton.jit
+def read_again(reads, matrix, rows, place, LAYOUT: tl.constexpr):
+    """A tile for the gradient, which reads it for the last time, or not at all."""
+    if LAYOUT.rereads:
+        return read_tile(reads, matrix, rows, place, LAYOUT, "evict_first")
+    else:
+        one = tl.full((), 1, rows.numbers[0].dtype)
+        return Tile(tl.zeros(place[2].shape, one.dtype), 0 * one, one, place[1], place[2], one)
+
+
+@triton.jit
 def read_factor(upstream, matrix, rows, scale, divisor, divisor_pointer):
     factor = averaged(scale.to(rows.numbers[0].dtype) * rows.numbers[0], divisor, divisor_pointer)
     return tl.where(rows.label.wanted, times(factor, upstream, rows.row, matrix[0][1], rows.label.wanted), 0.0)
@@ -114,7 +124,7 @@ def read_factor(upstream, matrix, rows, scale, divisor, divisor_pointer):
 def read_factors(reads, matrix, rows, scale, divisor, LAYOUT: tl.constexpr):
     """The chain rule's, for the weighted term, the unweighted one, and each further value that may have a gradient."""
     factor = read_factor(reads.upstream, matrix, rows, scale, divisor, reads.divisor)
-    if LAYOUT.two_means:
+    if LAYOUT.mean == "both":
         factors = factor, read_factor(reads.upstream, matrix, rows, scale, divisor, reads.divisor + 1)
     else:
         factors = factor, factor

@@ -12,7 +12,7 @@ from tkernels.launcher.tilings import block_grid, block_space, config
 
 @triton.jit
 def finish_rows(
-    formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS: tl.constexpr, TWO_MEANS: tl.constexpr
+    formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS: tl.constexpr, MEAN: tl.constexpr
 ):
     """Store the losses or their sums, and give what the gradient needs. Ignored rows give 0, and bad ones NaN."""
     counts, otherwise = label.wanted & ~label.bad, tl.where(label.bad, float("nan"), 0.0)
@@ -24,13 +24,13 @@ def finish_rows(
     weighted, unweighted = tl.where(counts, terms[0], otherwise), tl.where(counts, terms[1], 0.0)
     if writes.losses is not None:
         tl.store(writes.losses + slot, weighted + unweighted, live)
-    elif TWO_MEANS:
-        store_counts(writes.partial_counts, label.weight, counts, True)
+    elif MEAN == "both":
+        store_counts(writes.partial_counts, label.weight, counts, MEAN)
         tl.store(writes.partials + tl.program_id(0), tl.sum(weighted))
         tl.store(writes.partials + tl.num_programs(0) + tl.program_id(0), tl.sum(unweighted))
     elif writes.partial_counts is not None:
         total = tl.sum(weighted + unweighted)
-        store_partial(writes.partials, total, store_counts(writes.partial_counts, label.weight, counts, False), None)
+        store_partial(writes.partials, total, store_counts(writes.partial_counts, label.weight, counts, MEAN), None)
     elif writes.partials is not None:
         store_partial(writes.partials, tl.sum(weighted + unweighted), divisor, reads.divisor)
     for index in tl.static_range(len(writes.further)):
@@ -43,23 +43,23 @@ def finish_rows(
 
 
 @triton.jit
-def store_counts(partial_counts, weight, counts, TWO_MEANS: tl.constexpr):
+def store_counts(partial_counts, weight, counts, MEAN: tl.constexpr):
     """An error in the divisor is one in every gradient, so its sum is rounded only once."""
-    counted = tl.sum(weight.to(tl.float64)).to(partial_counts.dtype.element_ty)
+    counted = tl.sum((counts if MEAN == "rows" else weight).to(tl.float64)).to(partial_counts.dtype.element_ty)
     tl.store(partial_counts + tl.program_id(0), counted)
-    if TWO_MEANS:
+    if MEAN == "both":
         tl.store(partial_counts + tl.num_programs(0) + tl.program_id(0), tl.sum(counts.to(counted.dtype)))
     return counted
 
 
 @triton.jit
 def count_labels(
-    labels, weights, partials, count, sizes, classes, ignore_index, TWO_MEANS: tl.constexpr, BLOCK: tl.constexpr
+    labels, weights, partials, count, sizes, classes, ignore_index, MEAN: tl.constexpr, BLOCK: tl.constexpr
 ):
     """The divisor of a mean, which a gradient that is written in the forward needs beforehand."""
     row = positions(tl.program_id(0), count, BLOCK)
     _, weight, counts, _ = read_labels(labels, weights, row, sizes, row < count, classes, ignore_index)
-    store_counts(partials, weight, counts, TWO_MEANS)
+    store_counts(partials, weight, counts, MEAN)
 
 
 @triton.jit

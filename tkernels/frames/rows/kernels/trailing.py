@@ -41,7 +41,7 @@ def trail(
             formula, writes.partial_stats, slot, rows.live, parts, count, rows.numbers, FLAGS, PARTS
         )
         label = Label(rows.label.column, logit, weight, rows.label.wanted, rows.label.bad)
-        saved = finish_rows(formula, reads, writes, stats, label, rows.numbers, slot, first, divisor, FLAGS, False)
+        saved = finish_rows(formula, reads, writes, stats, label, rows.numbers, slot, first, divisor, FLAGS, "rows")
         # By way of scalars, or the whole tile would be computed in the layout of the partial stats.
         saved = [tl.broadcast_to(tl.sum(value), (1,)) for value in saved]
         factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)

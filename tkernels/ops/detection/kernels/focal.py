@@ -48,7 +48,7 @@ def focal_losses(
                     logits, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS
                 )
                 logit = tl.load(logits[0] + offset, mask).to(totals.dtype)
-                loss, _ = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
+                loss, _ = focal_terms(logit, column == label[:, None], alpha, 1 - alpha, gamma, SQUARE)
                 totals += tl.sum(tl.where(mask, loss, 0.0), 1)
         total = tl.sum(tl.where(positive | negative, totals, 0.0))
     tl.store(partials + tl.program_id(0), total)
@@ -88,7 +88,7 @@ def focal_gradients(
                     grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS
                 )
                 logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask).to(factor.dtype)
-                _, slope = focal_terms(logit, column == label[:, None], alpha, gamma, SQUARE)
+                _, slope = focal_terms(logit, column == label[:, None], alpha, 1 - alpha, gamma, SQUARE)
                 tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, elsewhere), mask)
 
 

@@ -1,0 +1,62 @@
+"""A loss's reference, with the frame's labels, weights and reduction around it."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.frames.elementwise.batch import BACKGROUND, Batch
+from tkernels.frames.elementwise.declaration import ElementFormula
+from tkernels.host import blockwise
+from tkernels.host.arguments import wide
+from tkernels.host.reduction import reduce
+
+
+def reference_loss(loss: ElementFormula, batch: Batch) -> Tensor:
+    input, target, weight, other, divisor, reduction, ignore_index, options = batch
+    shape, wanted, classes = loss.elements(input), None, None
+    counted: Any = math.prod(shape)
+    if batch.has_labels:
+        target, classes = target.long()[..., None], torch.arange(input.shape[-1], device=input.device)
+        if ignore_index is not None:
+            wanted = target != ignore_index
+            counted = wanted.sum() * input.shape[-1]
+    is_wide = loss.width > 1
+    if weight is not None and is_wide:
+        weight = weight[..., None]
+    if weight is not None and loss.skips_weightless:
+        wanted = weight != 0 if wanted is None else wanted & (weight != 0)
+
+    result = blockwise.Result((*shape, *[1] * is_wide) if reduction == "none" else (), wide(input.dtype))
+    terms = functools.partial(_terms, loss, options, input.shape[-1:], result.dtype)
+    total = blockwise.differentiable(terms, [input, target, weight, other, wanted, classes], result, by_rows=is_wide)
+    return reduce(total.squeeze(-1) if is_wide and reduction == "none" else total, reduction, divisor, counted)
+
+
+def _terms(
+    loss: ElementFormula,
+    options: Any,
+    last_axis: tuple[int, ...],
+    dtype: torch.dtype,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    other: Tensor | None,
+    wanted: Tensor | None,
+    classes: Tensor | None,
+) -> Tensor:
+    input = input.to(dtype)
+    if classes is not None:
+        is_good = (target >= BACKGROUND) & (target < last_axis[0])
+        target = torch.where(is_good, (target == classes).to(dtype), math.nan)
+    if wanted is not None:
+        # What is left out may hold anything, and `where` alone stops a NaN on its way back.
+        input = torch.where(wanted, input, 0.0)
+    # Autograd cannot save a tensor that was made in inference mode, but it can save a copy.
+    others = [] if other is None else [other.to(dtype, copy=True)]
+    losses = loss.reference(input, target, options, *others).to(dtype)
+    losses = losses[..., None] if loss.width > 1 else losses
+    losses = losses if weight is None else losses * weight.to(dtype, copy=True)
+    return losses if wanted is None else torch.where(wanted, losses, 0.0)

@@ -1,0 +1,1 @@
+"""Losses for the overlap of boxes."""

@@ -1,0 +1,1 @@
+"""Hinge losses for several classes."""

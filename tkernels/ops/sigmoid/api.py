@@ -1,0 +1,183 @@
+import torch
+from torch import Tensor
+
+from tkernels._settings import checks_values
+from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.elementwise.batch import Batch
+from tkernels.host import arguments
+from tkernels.host.repeated import checked_once
+from tkernels.host.values import reject
+from tkernels.ops.sigmoid.reference import Options, is_probability, losses
+
+_FORMULA = "tkernels.ops.sigmoid.formula"
+BINARY = Elementwise("binary_cross_entropy", Options, losses, _FORMULA, is_heavy=True)
+FOCAL = Elementwise("sigmoid_focal_loss", Options, losses, _FORMULA, takes_labels=True, is_heavy=True)
+
+
+@checked_once
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+) -> Tensor:
+    """The loss of yes-or-no answers: -weight * (pos_weight * t * log(p) + (1 - t) * log(1 - p)).
+
+    p is sigmoid(input). A confident answer keeps its small loss and slope, and an infinite right one costs 0.
+
+    Args:
+        input: Logits of any shape.
+        target: The probabilities t, of the same shape, in any real type or bool. They get no gradient. A value outside
+            0 to 1 raises ValueError or, with checks off, makes that element's loss and gradient NaN.
+        weight: Factors that broadcast to `input`. They get no gradient.
+        pos_weight: The same, for the term of t alone. With shape [classes], it weighs each class's positives.
+        reduction: "none", "sum" or "mean". The mean divides by the element count, and is 0 if that is 0.
+        normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
+
+    Returns:
+        The loss in float32, or in float64 for float64 logits.
+
+    Example:
+        >>> tk.binary_cross_entropy_with_logits(torch.tensor([0.0, 2.0]), torch.tensor([True, False]), reduction="none")
+        tensor([0.6931, 2.1269])
+    """
+    return BINARY(_binary_batch(input, target, weight, pos_weight, reduction, normalizer))
+
+
+@torch.no_grad()
+def fused_binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    grad_output: float | Tensor = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`binary_cross_entropy_with_logits` and its gradient times `grad_output`, from one pass over the logits.
+
+    Example:
+        >>> tk.fused.binary_cross_entropy_with_logits(torch.zeros(2), torch.tensor([1.0, 0.25]))
+        (tensor(0.6931), tensor([-0.2500,  0.1250]))
+    """
+    return BINARY.fused(_binary_batch(input, target, weight, pos_weight, reduction, normalizer), grad_output)
+
+
+@checked_once
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+) -> Tensor:
+    """Binary cross entropy that fades for easy answers: it is multiplied by the chance of a miss, to the power `gamma`.
+
+    That chance is t * (1 - p) + (1 - t) * p, for p = sigmoid(input) and a target t.
+
+    Args:
+        input: Logits of any shape. With labels, the classes are on the last axis.
+        target: Probabilities t of `input`'s shape, as for `binary_cross_entropy_with_logits`. Or integer labels, shaped
+            as `input` without its last axis, which stand for a one-hot t. The label -1 is background: t is 0 for every
+            class. A bad label raises IndexError or, with checks off, makes that row's losses and gradient NaN.
+        alpha: From 0 to 1. The loss is multiplied by alpha * t + (1 - alpha) * (1 - t). None leaves that out.
+        gamma: At least 0.
+        weight: Factors that broadcast to `input`. They get no gradient.
+        ignore_index: A label whose rows have no loss, no gradient and no share in the mean, or None.
+            Such rows may hold anything, NaN too.
+        reduction: "none", which gives `input`'s shape, "sum" or "mean". The mean divides by the count of the logits
+            that are not ignored, and is 0 if that is 0.
+        normalizer: A number or 0-d tensor that replaces the mean's divisor, such as the number of positives.
+
+    Returns:
+        The loss in float32, or in float64 for float64 logits.
+
+    Example:
+        >>> tk.sigmoid_focal_loss(torch.zeros(2, 3), torch.tensor([1, -1]), reduction="none")
+        tensor([[0.1300, 0.0433, 0.1300],
+                [0.1300, 0.1300, 0.1300]])
+    """
+    return FOCAL(_focal_batch(input, target, alpha, gamma, weight, ignore_index, reduction, normalizer))
+
+
+@torch.no_grad()
+def fused_sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    weight: Tensor | None = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    grad_output: float | Tensor = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`sigmoid_focal_loss` and its gradient times `grad_output`, from one pass over the logits.
+
+    Example:
+        >>> tk.fused.sigmoid_focal_loss(torch.zeros(1, 2), torch.tensor([0]), reduction="sum")
+        (tensor(0.1733), tensor([[-0.0746,  0.2237]]))
+    """
+    batch = _focal_batch(input, target, alpha, gamma, weight, ignore_index, reduction, normalizer)
+    return FOCAL.fused(batch, grad_output)
+
+
+def parse_focus(alpha: float | None, gamma: float) -> tuple[float | None, float]:
+    alpha, gamma = None if alpha is None else arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
+    if alpha is not None and not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must be from 0 to 1, or None to weigh both answers alike; got {alpha}")
+    if gamma < 0:
+        raise ValueError(f"gamma must not be negative; got {gamma}")
+    return alpha, gamma
+
+
+def _binary_batch(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pos_weight: Tensor | None,
+    reduction: str,
+    normalizer: float | Tensor | None,
+) -> Batch:
+    batch = BINARY.batch(input, target, Options(), weight, reduction, normalizer, other=pos_weight)
+    if pos_weight is not None:
+        arguments.require_tensor("pos_weight", pos_weight, arguments.REALS, input)
+        arguments.require_broadcast("pos_weight", pos_weight, input.shape, "input's")
+        arguments.require_constant("pos_weight", pos_weight)
+    return _with_checked_target(batch, target)
+
+
+def _focal_batch(
+    input: Tensor,
+    target: Tensor,
+    alpha: float | None,
+    gamma: float,
+    weight: Tensor | None,
+    ignore_index: int | None,
+    reduction: str,
+    normalizer: float | Tensor | None,
+) -> Batch:
+    alpha, gamma = parse_focus(alpha, gamma)
+    arguments.require_tensor("input", input, arguments.FLOATS)
+    share = arguments.as_number(alpha, input)
+    hard = isinstance(target, Tensor) and not target.is_floating_point()
+    options = Options(*((1.0, 1.0) if share is None else (share, 1 - share)), gamma, bool(gamma == 2), hard)
+    batch = FOCAL.batch(input, target, options, weight, reduction, normalizer, ignore_index=ignore_index)
+    return batch if batch.has_labels else _with_checked_target(batch, target)
+
+
+def _with_checked_target(batch: Batch, target: Tensor) -> Batch:
+    arguments.require_constant("target", target)
+    if not checks_values(target):
+        return batch
+    checked = reject(target.detach(), ~is_probability(target), "ValueError", "target", "it must be from 0 to 1")
+    return batch._replace(target=arguments.signed(checked))
