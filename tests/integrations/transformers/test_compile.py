@@ -49,14 +49,23 @@ def test_dynamic_shapes_and_a_count_of_items():
         assert_same_step(stock, compiled, **batch(shape=(3, 5)), num_items_in_batch=torch.tensor(40))
 
 
-def test_options_and_a_later_bias():
-    _, patched = with_patched_copy(tiny("esm", **NO_LAYERS), label_smoothing=0.1, z_loss=0.01, skip_ignored=True)
-    eager = copy.deepcopy(patched)
-    expected, actual = (step(model, **batch()) for model in (eager, torch.compile(patched, backend="eager")))
+@pytest.mark.parametrize("name", ["esm", pytest.param("bart", marks=pytest.mark.exhaustive)])
+def test_options_and_a_later_bias(name):
+    _, patched = with_patched_copy(tiny(name, **NO_LAYERS), label_smoothing=0.1, z_loss=0.01, skip_ignored=True)
+    models = copy.deepcopy(patched), torch.compile(patched, backend="eager")
+    expected, actual = (step(model, **batch(), num_items_in_batch=torch.tensor(30)) for model in models)
     torch.testing.assert_close(actual[0].loss, expected[0].loss, rtol=1e-6, atol=0)
     assert_same_tensors(gradients(patched), expected[1])
 
 
+def test_the_compiler_takes_a_later_bias_that_is_a_buffer():
+    """The graph breaks only where the model builds its own CrossEntropyLoss."""
+    _, patched = pair("bart", **NO_LAYERS, decoder_layers=0)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="loss_fct"):
+        torch.compile(patched, fullgraph=True, backend="eager")(**batch())
+
+
+@pytest.mark.exhaustive
 def test_changes_after_compiling_are_noticed():
     stock, patched = pair("granite", **NO_LAYERS)
     # The step and its stand-in must also survive a break in the graph.

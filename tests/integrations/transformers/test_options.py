@@ -42,6 +42,10 @@ def test_label_smoothing_and_z_loss(label_smoothing, z_loss, count, backend):
     assert_same_step(stock, patched, **batch(backend.device), num_items_in_batch=count)
 
 
+def test_without_smoothing_a_model_that_leaves_out_the_count_of_items_still_does():
+    assert_same_step(*with_patched_copy(tiny("bart")), **batch(), num_items_in_batch=40)
+
+
 def test_skip_ignored_halves_the_heads_products_when_half_is_a_prompt():
     arguments = batch(shape=(2, 8))
     arguments["labels"] = arguments["input_ids"].masked_fill(torch.arange(8) < 4, -100)

@@ -47,6 +47,7 @@ def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
         assert (actual_gradients[name] - wanted).norm() <= 2 * (expected_gradients[name] - wanted).norm(), name
 
 
+@pytest.mark.exhaustive
 def test_the_example_follows_the_stock_losses_with_less_memory(downloaded):
     output = python("examples/finetune_gpt2.py", "--steps=2", "--batch=4", "--length=128")
     losses = [tuple(map(float, row)) for row in re.findall(r"^loss \d +(\S+) +(\S+)", output, re.MULTILINE)]

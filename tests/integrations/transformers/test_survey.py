@@ -52,6 +52,10 @@ def test_nine_in_ten_model_types_are_fused_and_none_differs(monkeypatch, tmp_pat
     rows = re.findall(r"^\| [\w-]+ \| (\d+) \| (\d+) \| (\d+) \(", page, re.MULTILINE)
     causal, *others = (torch.tensor([int(count) for count in row]) for row in rows)
     assert len(others) == 3
+    # The manual's table speaks for the version that it names.
+    manual = (ROOT / "docs/transformers-models.md").read_text(encoding="utf-8")
+    if f"with transformers {transformers.__version__} " in manual:
+        assert page.partition("\n## ")[2] == manual.partition("\n## ")[2]
     # Many image-text models cannot take text alone.
     for (known, run, fused), share_that_runs in ((causal, 0.8), (sum(others), 0.7)):
         assert run >= share_that_runs * known

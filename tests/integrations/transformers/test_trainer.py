@@ -30,7 +30,7 @@ def forget_the_precision(monkeypatch):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def train(model, folder, **options):
+def train(model, folder, rows=ROWS, **options):
     """The logged losses, the change of each weight, and whether each forward built logits."""
     arguments = transformers.TrainingArguments(
         folder,
@@ -50,7 +50,7 @@ def train(model, folder, **options):
     before = {name: value.detach().clone() for name, value in model.named_parameters()}
     built_logits = set()
     with model.register_forward_hook(lambda _, args, output: built_logits.add(output.logits is not None)):
-        trainer = transformers.Trainer(model, arguments, train_dataset=ROWS)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         trainer.train()
     losses = torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
     assert len(losses) == 2
@@ -89,10 +89,13 @@ def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:tkernels")
-def test_the_patchs_label_smoothing_is_trainers(tmp_path):
-    stock, patched = with_patched_copy(tiny(), label_smoothing=0.1)
-    _, *expected, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
-    _, losses, changes, built_logits = train(patched, tmp_path)
+@pytest.mark.parametrize("name", ["llama", "bart", "distilbert"])
+def test_the_patchs_label_smoothing_is_trainers(name, tmp_path):
+    """The last two take Trainer's count of items, and leave it out of their own loss."""
+    stock, patched = with_patched_copy(tiny(name), label_smoothing=0.1)
+    rows = [{**row, "decoder_input_ids": row["input_ids"]} for row in ROWS]
+    _, *expected, _ = train(stock, tmp_path, rows, label_smoothing_factor=0.1)
+    _, losses, changes, built_logits = train(patched, tmp_path, rows)
     assert built_logits == {False}
     torch.testing.assert_close(losses, expected[0])
     assert_same_tensors(changes, expected[1])

@@ -131,6 +131,10 @@ class StandIn:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
+        # This is how torch.compile sees `logits + bias`.
+        if function.__name__ == "add" and len(args) == 2 and not kwargs:
+            logits, bias = args if isinstance(args[0], StandIn) else args[::-1]
+            return logits.__add__(bias)
         if function is F.cross_entropy:
             return _cross_entropy(*args, **(kwargs or {}))
         _refuse(function.__name__)

@@ -54,7 +54,9 @@ class Step:
         )
         # With checks off a bad label only makes the loss NaN, and Trainer would log that as 0 and train on.
         torch._assert_async(_are_valid(target, len(weight), ignore_index), _BAD_LABELS)
-        computed = _Computed(loss, self.recipe, later_bias, target, ignore_index)
+        # Trainer's smoothing divides by this count even where the model's own loss does not, as in BART and T5.
+        denominator = self.arguments.get("num_items_in_batch") if self.options.label_smoothing else None
+        computed = _Computed(loss, self.recipe, later_bias, target, ignore_index, denominator)
         kind = KeyedStandIn if hasattr(linear_of(self.head).weight, "ds_id") else StandIn
         return kind(loss, computed, (*hidden.shape[:-1], weight.shape[0]), hidden.dtype, Scaling(), False)
 
@@ -63,13 +65,20 @@ class _Computed:
     """A mean loss and what went into it, against which all that the model then does is checked."""
 
     def __init__(
-        self, mean: Tensor, recipe: Recipe, later_bias: Tensor | None, target: Tensor, ignore_index: int
+        self,
+        mean: Tensor,
+        recipe: Recipe,
+        later_bias: Tensor | None,
+        target: Tensor,
+        ignore_index: int,
+        denominator: Tensor | int | None,
     ) -> None:
         self.mean = mean
         self.recipe = recipe
         self.later_bias = later_bias
         self.target = target
         self.ignore_index = ignore_index
+        self.denominator = denominator.to(mean.device) if isinstance(denominator, Tensor) else denominator
 
     def admit_bias(self, bias: Tensor) -> None:
         if bias is self.later_bias:
@@ -90,14 +99,19 @@ class _Computed:
         _require((request.target == self.target).all(), _CHANGED_LABELS)
         # If FSDP2 has rounded it as it would the logits, it stays in the graph for its backward hook alone.
         mean = loss if loss.dtype == self.mean.dtype else self.mean + 0 * loss
+        if request.reduction == "sum":
+            return mean * (self.target != self.ignore_index).sum()
+        if self.denominator is not None:
+            return mean * (self.target != self.ignore_index).sum() / self.denominator
         # A product even for a mean: models add to their loss in place, which a hook's output may not allow.
-        return mean * ((self.target != self.ignore_index).sum() if request.reduction == "sum" else 1)
+        return mean * 1
 
 
 def _whole_bias(own: Tensor | None, later: Tensor | None, weight: Tensor) -> Tensor | None:
     if later is None:
         return own
-    if type(later) not in (nn.Parameter, Tensor):
+    # Only torch.compile sees a buffer as a type of its own.
+    if type(later) not in (nn.Parameter, nn.Buffer, Tensor):
         raise NotFusableError(f"the bias that follows its head is a {type(later).__name__}")
     later = later.reshape(-1).to(weight.device, weight.dtype)
     return later if own is None else own + later
