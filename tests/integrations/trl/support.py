@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 import tkernels as tk
-from tests.integrations.transformers.support import VOCABULARY, tiny, transformers
+from tests.integrations.transformers.support import VOCABULARY, assert_same_tensors, tiny, transformers
 
 GENERATING = {"max_completion_length": 4, "temperature": 0.7}
 REWARDED = {**GENERATING, "num_generations": 2, "beta": 0.1}
@@ -44,13 +45,18 @@ def sum_of_tokens(completion_ids, **_):
     return [sum(tokens) / 100 for tokens in completion_ids]
 
 
+def saved_model(name, folder):
+    """A trainer loads its reference model from where the model came from."""
+    if not (folder / name).exists():
+        tiny(TRAINERS[name][0]).save_pretrained(folder / name)
+    return folder / name
+
+
 def build_trainer(name, folder, model=None, lora=False, **changes):
     trl = pytest.importorskip("trl")
-    model_name, columns, options = TRAINERS[name]
+    _, columns, options = TRAINERS[name]
     if model is None:
-        # A trainer loads its reference model from where the model came from.
-        tiny(model_name).save_pretrained(folder / "model")
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved_model(name, folder))
     others = {}
     if name in ("GRPO", "RLOO"):
         others["reward_funcs"] = sum_of_tokens
@@ -78,17 +84,33 @@ def build_trainer(name, folder, model=None, lora=False, **changes):
     return kind(model, args=config, train_dataset=dataset(columns), processing_class=tokenizer(), **others)
 
 
+def trained_weights(model):
+    values = [value.detach() for value in model.parameters() if value.requires_grad]
+    return torch.cat([(value.full_tensor() if isinstance(value, DTensor) else value).flatten() for value in values])
+
+
 def train(trainer):
-    """What each step logged, apart from times, and the change of each trained weight."""
-    trained = {name: value for name, value in trainer.model.named_parameters() if value.requires_grad}
-    before = {name: value.detach().clone() for name, value in trained.items()}
+    """What each step logged, apart from times, and the change of the trained weights."""
+    before = trained_weights(trainer.model)
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert len(logs) == 2
     untimed = [
         {key: value for key, value in log.items() if "time" not in key and "per_second" not in key} for log in logs
     ]
-    return untimed, {name: value.detach() - before[name] for name, value in trained.items()}
+    return untimed, trained_weights(trainer.model) - before
+
+
+def assert_same_training(actual, expected):
+    for log, expected_log in zip(actual[0], expected[0], strict=True):
+        assert log["grad_norm"] > 0
+        # The floor is for differences of log-probabilities near 20, such as DPO's rewards.
+        assert log == pytest.approx(expected_log, rel=1e-5, abs=2e-6, nan_ok=True)
+    assert_same_tensors({"changes": actual[1]}, {"changes": expected[1]})
+
+
+def op_of(name):
+    return "linear_distill_loss" if name == "Distillation" else "linear_token_stats"
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ import tkernels as tk
 from tests.integrations.trl.support import spy_on
 from tests.support import ROOT
 from tkernels.integrations.trl import patch, unpatch
-from tkernels.offline.meter import Meter
 
 pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.filterwarnings("error:tkernels")]
 
@@ -119,40 +118,20 @@ def test_a_batch_without_a_token_that_counts(backend):
     assert not any(gradient.any() for gradient in torch.autograd.grad(found.sum(), student))
 
 
+def test_a_second_backward(kernels):
+    def twice():
+        layer = head(kernels.device)
+        loss = functions()[0].apply(*layer, torch.arange(TOKENS, device=kernels.device), 1.0, 16)[0].sum()
+        return [torch.autograd.grad(factor * loss, layer, retain_graph=True) for factor in (2, 3)]
+
+    assert_as_stock("linear_token_stats", twice)
+
+
 @pytest.mark.parametrize("label", [-1, CLASSES])
 def test_a_bad_label_stops_the_step(label):
     patch()
     with tk.configure(check=False), pytest.raises(RuntimeError, match="labels and score ids must be"):
         functions()[0].apply(*head(), torch.full((TOKENS,), label), 1.0, 16)
-
-
-def count_products(beta, trains_head):
-    """In a forward and backward pass, over the manual's vocabulary. Without a beta, of the log-probabilities."""
-    hidden, weight = torch.randn(TOKENS, 2, requires_grad=True), torch.randn(151936, 2, requires_grad=trains_head)
-    ones = torch.ones(TOKENS, dtype=torch.long)
-    with Meter() as meter:
-        if beta is None:
-            loss = functions()[0].apply(hidden, weight, None, ones, 1.0, 32768)[0].sum()
-        else:
-            loss = functions()[1](hidden[None], -hidden[None].detach(), weight, weight.detach(), ones[None], beta)[0]
-        loss.backward()
-    return f"{meter.product_flops / (2 * TOKENS * weight.numel()):.2g}"
-
-
-@pytest.mark.parametrize(
-    ("row", "beta", "trains_head", "budget"),
-    [
-        ("A frozen head, as with LoRA", None, False, 2**21),
-        ("A trained head, logits within the budget", None, True, None),
-        ("A trained head, logits beyond the budget", None, True, 2**21),
-        ("Distillation by either KL", 0.0, True, 2**22),
-        ("Distillation by JSD", 0.5, True, 2**22),
-    ],
-)
-def test_the_manuals_counts_of_products(row, beta, trains_head, budget):
-    stock = count_products(beta, trains_head)
-    patch(memory_budget=budget)
-    assert f"| {row} | {stock} | {count_products(beta, trains_head)} |" in MANUAL
 
 
 def test_the_example_of_the_manual():

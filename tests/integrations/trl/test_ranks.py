@@ -1,94 +1,96 @@
-"""TRL's two heads on models that FSDP2 shards over two real ranks, stock against patched."""
+"""Real trainers whose models FSDP2 shards over two real ranks, stock against patched."""
 
-import importlib
+import os
+from unittest import mock
 
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import Shard, distribute_tensor
 
-from tests.integrations.transformers.support import assert_same_tensors, batch, gradients, tiny
-from tests.integrations.trl.support import spy_on
+from tests.integrations.trl.support import assert_same_training, build_trainer, op_of, saved_model, spy_on, train
 from tests.ranks import WORLD_SIZE, on_two_ranks
 from tkernels.integrations.trl import patch, unpatch
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.xdist_group("trl ranks")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
-CASES = [(op, alone) for op in ("linear_token_stats", "linear_distill_loss") for alone in (False, True)]
-
-
-def sharded(model, mesh, head_alone):
-    for unit in (*model.model.layers, *([model.lm_head] if head_alone else []), model):
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    return model
+FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2, "reshard_after_forward": True, "cpu_ram_efficient_loading": False}}
 
 
-def with_log_probs(model, teacher):
-    importlib.import_module("trl.trainer.utils").add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+def let_accelerate_shard_on_cpus():
+    """It offers FSDP only to ranks that it takes for accelerators. This lasts as long as the rank's process."""
+    from accelerate import DistributedType, PartialState
 
-    def loss(arguments):
-        output = model(**arguments, fused_lm_head=True)
-        return output.loss - 0.1 * output.entropy.mean()
+    start, barrier = PartialState.__init__, torch.distributed.barrier
 
-    return loss
+    def start_as_gpus(state, *args, **kwargs):
+        start(state, *args, **kwargs)
+        if state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type = DistributedType.MULTI_GPU
 
-
-def with_divergence(model, teacher):
-    """As in DistillationTrainer, the loss is taken inside the student's forward, and the teacher's head is sharded."""
-    trainer = importlib.import_module("trl.trainer.distillation_trainer")
-
-    def forward(input_ids, labels):
-        hidden = model.model(input_ids).last_hidden_state
-        heads = model.lm_head, teacher.lm_head
-        return trainer._chunked_divergence_loss(
-            *(hidden, hidden.detach().flip(-1), heads[0].weight, heads[1].weight, labels != -100, 0.3),
-            student_lm_head_bias=heads[0].bias,
-            teacher_lm_head_bias=heads[1].bias,
-        )[0]
-
-    model.forward = forward
-    return lambda arguments: model(**arguments)
+    mock.patch.object(PartialState, "__init__", start_as_gpus).start()
+    mock.patch.object(torch.distributed, "barrier", lambda *args, device_ids=None, **kw: barrier(*args, **kw)).start()
 
 
-def train(rank, device, mesh, op, head_alone):
-    model, teacher = (sharded(tiny("phi").to(device), mesh, head_alone) for _ in range(2))
-    teacher.requires_grad_(False)
-    loss_of = (with_log_probs if op == "linear_token_stats" else with_divergence)(model, teacher)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    steps = []
-    with spy_on(op) as spy:
-        for index in range(2):
-            loss = loss_of(batch(device, seed=WORLD_SIZE * index + rank))
-            loss.backward()
-            steps.append((loss.detach(), {name: value.full_tensor() for name, value in gradients(model).items()}))
-            optimizer.step()
-            optimizer.zero_grad()
-    return steps, spy.call_count
+def train_sharded(name, folder, device):
+    trainer = build_trainer(name, folder, use_cpu=device.type == "cpu", **FSDP2)
+    with spy_on(op_of(name)) as op:
+        training = train(trainer)
+    assert isinstance(trainer.model, FSDPModule)
+    return training, op.call_count
 
 
-def run_everything(rank, device):
+def distil_through_sharded_heads(rank, device):
+    """A head that is an FSDP2 unit of its own is never called, and so never gathered."""
+    from trl.trainer import distillation_trainer
+
     mesh = init_device_mesh(device.type, (WORLD_SIZE,))
-    results = {}
-    for case in CASES:
-        stock = train(rank, device, mesh, *case)
-        patch()
-        results[case] = stock, train(rank, device, mesh, *case)
-        unpatch()
+    torch.manual_seed(0)
+    weight, teacher_weight, bias, teacher_bias = (
+        distribute_tensor(torch.randn(shape), mesh, [Shard(0)]) for shape in ((37, 8), (37, 8), (37,), (37,))
+    )
+    weight.requires_grad_()
+    bias.requires_grad_()
+    torch.manual_seed(rank)
+    hidden, teacher_hidden = torch.randn(2, 2, 3, 8, device=device)
+    with spy_on("linear_distill_loss") as op:
+        loss, *_ = distillation_trainer._chunked_divergence_loss(
+            *(hidden.requires_grad_(), teacher_hidden, weight, teacher_weight, torch.ones(2, 3, device=device), 0.3),
+            student_lm_head_bias=bias,
+            teacher_lm_head_bias=teacher_bias,
+        )
+    loss.backward()
+    return (loss.detach(), hidden.grad, weight.grad.to_local(), bias.grad.to_local()), op.call_count
+
+
+def run_everything(rank, device, folder, names):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": WORLD_SIZE, "LOCAL_WORLD_SIZE": WORLD_SIZE}
+    # With CI set, a trainer does not report its use to the Hub.
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", CI="true")
+    if device.type == "cpu":
+        let_accelerate_shard_on_cpus()
+    results = []
+    for prepare in (unpatch, patch):
+        prepare()
+        trained = {name: train_sharded(name, folder, device) for name in names}
+        results.append({**trained, "heads": distil_through_sharded_heads(rank, device)})
     return results
 
 
-@pytest.fixture(scope="module")
-def ranks():
+@pytest.mark.parametrize(
+    "names",
+    [("SFT", "Distillation"), pytest.param(("DPO", "KTO", "GRPO", "RLOO"), marks=pytest.mark.exhaustive)],
+    ids=" ".join,
+)
+def test_each_rank_trains_as_it_does_unpatched(names, tmp_path):
     pytest.importorskip("trl")
-    return on_two_ranks(run_everything)
-
-
-@pytest.mark.parametrize(("op", "head_alone"), CASES)
-def test_each_rank_has_the_stock_loss_and_gradients(ranks, op, head_alone):
-    for results in ranks:
-        (expected_steps, stock_calls), (steps, calls) = results[op, head_alone]
-        assert (stock_calls, calls) == (0, 2)
-        for (loss, found), (expected_loss, expected) in zip(steps, expected_steps, strict=True):
-            torch.testing.assert_close(loss, expected_loss, rtol=1e-5, atol=0)
-            assert "lm_head.weight" in found
-            assert_same_tensors(found, expected)
+    for name in names:
+        saved_model(name, tmp_path)
+    for stock, patched in on_two_ranks(run_everything, tmp_path, names):
+        for name in names:
+            (expected, stock_calls), (actual, calls) = stock[name], patched[name]
+            assert (stock_calls, calls >= 4) == (0, True), name
+            assert_same_training(actual, expected)
+        assert (stock["heads"][1], patched["heads"][1]) == (0, 1)
+        torch.testing.assert_close(patched["heads"][0], stock["heads"][0])

@@ -3,10 +3,10 @@
 import warnings
 
 import pytest
-import torch
 
-from tests.integrations.transformers.support import assert_same_tensors, tiny
-from tests.integrations.trl.support import TRAINERS, build_trainer, spy_on, train
+from tests.integrations.transformers.support import tiny
+from tests.integrations.trl.support import TRAINERS, assert_same_training, build_trainer, op_of, spy_on, train
+from tests.support import tier
 from tkernels.integrations import transformers as transformers_integration
 from tkernels.integrations.trl import patch
 from tkernels.offline.meter import Meter
@@ -14,27 +14,17 @@ from tkernels.offline.meter import Meter
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:tkernels")]
 
 
-def op_of(name):
-    return "linear_distill_loss" if name == "Distillation" else "linear_token_stats"
-
-
 def assert_trains_as_stock(name, folder, patch_first=True, **options):
-    expected_logs, expected_changes = train(build_trainer(name, folder, **options))
+    expected = train(build_trainer(name, folder, **options))
     if patch_first:
         patch()
     trainer = build_trainer(name, folder, **options)
     if not patch_first:
         patch()
     with spy_on(op_of(name)) as op:
-        logs, changes = train(trainer)
+        actual = train(trainer)
     assert op.call_count >= 4
-    for log, expected in zip(logs, expected_logs, strict=True):
-        assert log["grad_norm"] > 0
-        # The floor is for differences of log-probabilities near 20, such as DPO's rewards.
-        assert log == pytest.approx(expected, rel=1e-5, abs=2e-6, nan_ok=True)
-    assert_same_tensors(
-        *({"all": torch.cat([each.flatten() for each in side.values()])} for side in (changes, expected_changes))
-    )
+    assert_same_training(actual, expected)
 
 
 @pytest.mark.parametrize("name", TRAINERS)
@@ -42,9 +32,28 @@ def test_loss_gradient_norm_and_metrics_are_the_stock_trainers(name, tmp_path):
     assert_trains_as_stock(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO", "Distillation"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=tier(ci=name in ("SFT", "GRPO", "Distillation"))) for name in TRAINERS]
+)
 def test_lora_with_the_patch_put_on_after_the_trainer_is_built(name, tmp_path):
     assert_trains_as_stock(name, tmp_path, patch_first=False, lora=True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SFT", {"loss_type": "dft"}),
+        ("SFT", {"torch_compile": True, "torch_compile_backend": "aot_eager"}),
+        ("GRPO", {"entropy_coef": 0.1}),
+        ("GRPO", {"top_entropy_quantile": 0.5}),
+        ("Distillation", {"beta": 0.0}),
+        ("Distillation", {"beta": 0.5}),
+    ],
+    ids=str,
+)
+def test_options_that_change_what_the_head_is_asked_for(name, options, tmp_path):
+    assert_trains_as_stock(name, tmp_path, **options)
 
 
 @pytest.mark.versions
@@ -57,7 +66,7 @@ def test_the_kernels_train_so_too(name, tmp_path, interpreted):
 
 def test_mixed_precision_is_as_accurate_as_the_stock_trainers(tmp_path):
     def changes(**options):
-        return torch.cat([each.flatten() for each in train(build_trainer("SFT", tmp_path, **options))[1].values()])
+        return train(build_trainer("SFT", tmp_path, **options))[1]
 
     exact, expected = changes(), changes(bf16=True)
     patch()
@@ -69,7 +78,17 @@ def test_mixed_precision_is_as_accurate_as_the_stock_trainers(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "patch_first", "lora"),
-    [("SFT", True, False), ("SFT", False, False), ("SFT", True, True), ("Distillation", True, False)],
+    [
+        ("SFT", True, False),
+        ("SFT", False, False),
+        ("SFT", True, True),
+        ("Distillation", True, False),
+        *(
+            pytest.param(name, patch_first, True, marks=pytest.mark.exhaustive)
+            for name in ("DPO", "KTO", "GRPO", "RLOO", "Distillation")
+            for patch_first in (True, False)
+        ),
+    ],
 )
 def test_the_transformers_patch_points_to_this_one(name, patch_first, lora, tmp_path):
     expected, _ = train(build_trainer(name, tmp_path, tiny(), lora))
