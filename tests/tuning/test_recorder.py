@@ -23,7 +23,29 @@ def detector():
     return sum(tk.nn.SSDLoss()(*predictions, truth, empty(8732, 4, dtype=torch.float32)))
 
 
+def policy():
+    hidden, tokens = empty(4, 2048, 1024, trained=True), empty(4, 2048, dtype=torch.long)
+    found = tk.linear_token_stats(hidden, empty(151936, 1024, trained=True), tokens, stats=["entropy"])
+    return (found.log_prob + found.entropy).sum()
+
+
+def student():
+    teacher = tk.LinearTeacher(empty(2, 2048, 2048), empty(151936, 2048))
+    return tk.linear_distill_loss(empty(2, 2048, 1024, trained=True), empty(151936, 1024), teacher, divergence="jsd")
+
+
+def log_probs():
+    return tk.token_stats(empty(4, 99, 32000, trained=True), empty(4, 99, dtype=torch.long)).log_prob.sum()
+
+
 STEPS = {
+    "policy": policy,
+    "student": student,
+    "log-probabilities": log_probs,
+    "logits of a teacher": lambda: tk.distill_loss(empty(4, 99, 32000, trained=True), empty(4, 99, 32000)),
+    "anchors": lambda: tk.sigmoid_focal_loss(empty(2, 9000, 80, trained=True), empty(2, 9000, dtype=torch.long)),
+    "boxes": lambda: tk.nn.BoxIoULoss(kind="ciou")(empty(2, 9000, 4, trained=True), empty(2, 9000, 4)),
+    "rivals": lambda: tk.multi_margin_loss(empty(900, 50, trained=True), empty(900, dtype=torch.long), rule="max"),
     "gemma": gemma_with_lora,
     "sequences": lambda: tk.cross_entropy(empty(4, 99, 32000, trained=True), empty(4, 99, dtype=torch.long), dim=-1),
     "images": lambda: tk.nn.NLLLoss()(empty(4, 21, 64, 64, trained=True), empty(4, 64, 64, dtype=torch.long)),

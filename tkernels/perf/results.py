@@ -111,9 +111,9 @@ class Result:
         return self.floor_bytes[run.passes] / run.device_us.median / 1e3 if run.device_us else None
 
     def products(self, run: Run) -> float | None:
-        """For an op whose `flops` are those of three matrix products."""
+        """In units of one product of the hidden states with the head, whose three sizes are the shape."""
         counted = run.counts.product_flops if run.counts else 0
-        return 3 * counted / self.flops if counted and self.flops else None
+        return counted / (2 * math.prod(self.shape)) if counted else None
 
     def gain(self, run: Run, over: str = EAGER) -> float | None:
         """A peer that has no gradient is compared by its forward alone, which can only flatter it."""

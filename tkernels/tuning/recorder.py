@@ -126,7 +126,7 @@ def _keys_of_call(function: Callable[..., Any], arguments: Arguments) -> set[Key
         tasks.untuned(H100),
         execute.recording(this_thread_only=True) as launches,
     ):
-        if values := [value for value in tree_leaves(function(**arguments)) if value.requires_grad]:
+        if values := [x for x in tree_leaves(function(**arguments)) if x is not None and x.requires_grad]:
             torch.autograd.backward(values, [torch.empty_like(value) for value in values])
     return {table_key(launch.kernel, launch.plan.problem) for launch in launches}
 

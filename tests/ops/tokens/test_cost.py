@@ -107,7 +107,7 @@ def test_products_and_peak_of_two_heads(interpreted, tokens, is_frozen, reductio
     assert (found, peak - teacher <= 10 * 1024 * V + gradients) == (products, True)
 
 
-def test_a_slice_and_a_chunk_take_six_launches(interpreted):
+def test_the_launches_of_a_slice_and_of_a_chunk(interpreted):
     def launches(call, tokens, **options):
         head(interpreted, call, tokens, False, **options)
         return interpreted.meter.launches
@@ -115,7 +115,8 @@ def test_a_slice_and_a_chunk_take_six_launches(interpreted):
     def stats(leaves, **others):
         return through(tk.linear_token_stats, FIELDS[:2], leaves, **others, stats=["entropy"])
 
-    assert launches(distill, 8192) - launches(distill, 4096) == 6 * 4
+    # Four products, the kernel, and two that clear the hidden states of ignored tokens.
+    assert launches(distill, 8192) - launches(distill, 4096) == 7 * 4
     assert launches(stats, 16384, memory_budget=SLICE // 2) - launches(stats, 16384) == 6 * 16
 
 

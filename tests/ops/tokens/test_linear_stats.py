@@ -121,7 +121,9 @@ def test_a_loss_gives_stats_beside_it(backend, forced, schedule, skips):
         return loss
 
     actual = step(with_stats, leaves, **options)
-    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options), rtol=0, atol=0)
+    # The reference has no merge of the statistics, so with them it takes chunks of tokens in place of slices.
+    exactly = {} if (backend.name, schedule) == ("reference", "sliced") else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options), **exactly)
     torch.testing.assert_close(seen, [*plain_linear_stats(**leaves, **options)])
     assert not any(x.requires_grad for x in seen)
 

@@ -22,10 +22,9 @@ EVERY_OPTION = {"logit_scale": -0.7, "softcap": 3.0, "temperature": 0.8}
     ids=str,
 )
 def test_every_field_and_its_gradient(backend, shape, each, dtype, options):
-    input, target = (
-        2 * normal(*shape, dtype=dtype, device=backend.device),
-        labels(shape[:-1] + each, shape[-1], backend.device),
-    )
+    # A mean logit of nearly 0 would have no relative error to speak of.
+    input = 2 * normal(*shape, dtype=dtype, device=backend.device) + 1
+    target = labels(shape[:-1] + each, shape[-1], backend.device)
     target[0], target.view(-1)[-2] = -100, -100
     options = {"target": target, "stats": FIELDS, **options}
     actual = backend.run(stats_step, tk.token_stats, {"input": input.clone()}, **options)

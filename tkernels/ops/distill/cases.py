@@ -16,6 +16,7 @@ from tkernels.ops.distill.modules import DistillLoss
 from tkernels.ops.distill.teachers import LinearTeacher
 from tkernels.ops.linear_cross_entropy import cases as linear
 from tkernels.ops.spec import LARGE, Arguments, Case, Goal, Op, Sampler, Shape, Workload, standing_for
+from tkernels.ops.token_stats.cases import refuse_to_count_trl
 
 QWEN, QWEN_JSD = "Qwen 3, 1024 from 2048", "Qwen 3, 1024 from 2048, JSD"
 
@@ -115,6 +116,7 @@ def _trl() -> Callable[..., Any]:
 
     def mean(x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, target: Tensor, beta: float) -> Any:
         """Its trainer first picks the tokens that count, which are all here."""
+        refuse_to_count_trl(x)
         return Function.apply(x, w, None, teacher_x, teacher_w, None, beta, 1.0, 1.0, None, 1.0, None)[0].mean()
 
     return _peer(mean)

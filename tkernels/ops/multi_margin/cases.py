@@ -50,7 +50,7 @@ def _weighted(draw: Sampler, shape: Shape, **options: Any) -> Arguments:
 
 
 def _workload(case: str) -> Workload:
-    return Workload(case, torch.float32, lambda elements: (max(elements // 1000, 1), 1000), real=(65536, 1000))
+    return Workload(case, torch.float32, lambda elements: (max(elements // 1000, 1), 1000))
 
 
 MULTI_MARGIN_LOSS = Op(

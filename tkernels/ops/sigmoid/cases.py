@@ -144,6 +144,7 @@ SIGMOID_FOCAL_LOSS = Op(
     floor_bytes=streaming_bytes,
     axes="the shape of the logits",
     ranks=range(1, 65),
+    shape_of=lambda arguments: arguments["input"].shape,
     labels=(("target", -(10**9)),),
     options={"alpha": [None, 0.0, 0.5], "gamma": [0.0, 0.5, 2.0, 3.0]},
     flops=lambda arguments: 40 * arguments["input"].numel(),

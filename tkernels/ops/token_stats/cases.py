@@ -74,19 +74,27 @@ def _linear_eager(
 
 
 def _trl() -> Callable[..., Any]:
-    from trl.trainer.utils import selective_log_softmax, selective_log_softmax_and_entropy
+    """Its Triton kernel, which its trainers take on a GPU."""
+    from trl.kernels import selective_log_softmax_and_entropy
 
     def function(input: Tensor, target: Tensor, stats: Sequence[str] = ()) -> Tensor:
-        found = selective_log_softmax_and_entropy(input, target) if stats else [selective_log_softmax(input, target)]
-        return _combined(TokenStats(*found))
+        log_prob, entropy = selective_log_softmax_and_entropy(input, target)
+        return _combined(TokenStats(log_prob, entropy if stats else None))
 
     return function
+
+
+def refuse_to_count_trl(input: Tensor) -> None:
+    """Off a GPU its heads take a path with wide temporaries, and the interpreter cannot run their kernels."""
+    if input.is_meta:
+        raise NotImplementedError("only on a GPU; docs/trl.md counts its products and memory")
 
 
 def _linear_trl() -> Callable[..., Any]:
     from trl.trainer.utils import _ChunkedLogProbFunction as Function
 
     def function(input: Tensor, linear_weight: Tensor, target: Tensor) -> Any:
+        refuse_to_count_trl(input)
         return Function.apply(input, linear_weight, None, target, 1.0, CLASSES_IN_A_CHUNK, None, 1.0, ())[0]
 
     return function
