@@ -6,9 +6,11 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=loadgroup
-OLDEST = VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.*"
+OLDEST = VENV=.venv-oldest PINS="torch==2.11.0 triton==3.6.0 transformers==5.17.* trl==1.17.*"
 # torch pins its Triton, so the newest release goes in front of that one.
 NEWEST_TRITON = build/newest-triton
+# Without bytecode, each process that a test starts would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo real-batch lint test test-slow test-compiled test-exhaustive test-versions test-oldest \
 	test-newest-triton rehearse rehearse-oldest install install-checked install-oldest install-newest-triton
