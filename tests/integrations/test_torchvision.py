@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection._utils import BoxCoder, Matcher
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.ssd import SSD
 from torchvision.tv_tensors import BoundingBoxes
 
@@ -31,10 +33,23 @@ def ssd(kind=SSD, **options):
     return kind(layers, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (40, 40), 4, **options)
 
 
-def retinanet(**options):
+def retinanet(box_loss="l1", **options):
     torch.manual_seed(0)
     anchors = AnchorGenerator(((16,),), ((0.5, 1.0, 2.0),))
-    return detection.RetinaNet(backbone(), 4, min_size=40, max_size=64, anchor_generator=anchors, **options)
+    model = detection.RetinaNet(backbone(), 4, min_size=40, max_size=64, anchor_generator=anchors, **options)
+    model.head.regression_head._loss_type = box_loss
+    return model
+
+
+def fcos(**options):
+    """Its groups need 32 channels."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(3, 32, 8, stride=8), nn.Tanh())
+    layers.out_channels = 32
+    anchors, head = AnchorGenerator(((8,),), ((1.0,),)), FCOSHead(32, 1, 4, num_convs=1)
+    # Most distances start above 0, where they have a gradient.
+    nn.init.constant_(head.regression_head.bbox_reg.bias, 0.3)
+    return detection.FCOS(layers, 4, min_size=40, max_size=64, anchor_generator=anchors, head=head, **options)
 
 
 def stock(builder, **options):
@@ -42,7 +57,7 @@ def stock(builder, **options):
     return builder(weights=None, weights_backbone=None, num_classes=4, **options)
 
 
-each_model = pytest.mark.parametrize("make", [ssd, retinanet])
+each_model = pytest.mark.parametrize("make", [ssd, retinanet, fcos])
 
 
 def batch(device="cpu"):
@@ -57,7 +72,8 @@ def batch(device="cpu"):
 def training_step(model, device="cpu"):
     losses = model.to(device)(*batch(device))
     leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return losses, torch.autograd.grad(losses["classification"] + 2 * losses["bbox_regression"], leaves)
+    total = losses["classification"] + 2 * losses["bbox_regression"] + 3 * losses.get("bbox_ctrness", 0)
+    return losses, torch.autograd.grad(total, leaves)
 
 
 def assert_trains_alike(actual, expected):
@@ -75,6 +91,11 @@ def kernels_of(model):
     return [launch.kernel.name for launch in launches]
 
 
+def telltale(model):
+    """A kernel that a patched model launches once in a training forward."""
+    return "box_iou_loss" if isinstance(model, detection.FCOS) else "total_losses"
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -82,33 +103,41 @@ def kernels_of(model):
         pytest.param(retinanet, marks=pytest.mark.versions),
         pytest.param(lambda: ssd(iou_thresh=0.4, positive_fraction=0.3), id="ssd options"),
         pytest.param(lambda: retinanet(proposal_matcher=Matcher(0.4, 0.2)), id="retinanet options"),
+        *(pytest.param(partial(retinanet, kind), id=kind) for kind in ("smooth_l1", "giou", "diou", "ciou")),
+        pytest.param(fcos, marks=pytest.mark.versions),
+        pytest.param(lambda: fcos(center_sampling_radius=0.7), id="fcos options"),
     ],
 )
 def test_losses_and_parameter_gradients_equal_the_stock_models(backend, make):
     model = patch(make())
-    assert "total_losses" in kernels_of(model)
+    assert telltale(model) in kernels_of(model)
     assert_trains_alike(training_step(model, backend.device), training_step(make(), backend.device))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("builder", "options"),
-    [(detection.ssdlite320_mobilenet_v3_large, {}), (detection.retinanet_resnet50_fpn, {"min_size": 64})],
-    ids=["ssdlite", "retinanet"],
+    [
+        (detection.ssdlite320_mobilenet_v3_large, {}),
+        (detection.retinanet_resnet50_fpn, {"min_size": 64}),
+        (detection.retinanet_resnet50_fpn_v2, {"min_size": 64}),
+        (detection.fcos_resnet50_fpn, {"min_size": 64}),
+    ],
+    ids=["ssdlite", "retinanet", "retinanet v2", "fcos"],
 )
 def test_torchvisions_own_models(kernels, builder, options):
     model = stock(builder, **options)
     expected, launched = training_step(model, kernels.device), []
     with executing_with(lambda launch: launched.append(launch.kernel.name) or execute(launch)) as execute:
         assert_trains_alike(training_step(patch(model), kernels.device), expected)
-    assert "total_losses" in launched
+    assert telltale(model) in launched
 
 
 @each_model
 def test_a_patch_is_for_one_instance_and_unpatch_leaves_no_trace(make):
     model, other = make(), make()
     assert patch(patch(model)) is model
-    assert (kernels_of(model).count("total_losses"), kernels_of(other)) == (1, [])
+    assert (kernels_of(model).count(telltale(model)), kernels_of(other)) == (1, [])
     assert unpatch(unpatch(model)) is model
     assert kernels_of(model) == []
     assert vars(model).keys() == vars(other).keys()
@@ -120,7 +149,7 @@ def test_a_patch_is_for_one_instance_and_unpatch_leaves_no_trace(make):
 def test_a_copy_has_a_patch_of_its_own(make, duplicate):
     model = patch(make())
     twin = duplicate(model)
-    model.proposal_matcher = None
+    model.proposal_matcher = model.center_sampling_radius = None
     assert_trains_alike(training_step(twin), training_step(make()))
     assert kernels_of(twin)
     assert kernels_of(unpatch(twin)) == []
@@ -154,7 +183,8 @@ def test_a_step_never_waits_for_the_device(kernels, make):
     with Meter() as meter:
         model(*arguments)
     assert meter.kernel_launches > 0
-    assert meter.syncs == transform.syncs
+    # The meter takes every boolean index for a sync. FCOS's own matching fills through one, for the image with boxes.
+    assert meter.syncs == transform.syncs + (make is fcos)
 
 
 FAULTS = {
@@ -178,7 +208,11 @@ def test_a_bad_box_or_label_stops_a_step_with_checks_off(make, fault):
 
 
 @pytest.mark.parametrize(
-    "make", [pytest.param(ssd, marks=pytest.mark.slow), pytest.param(retinanet, marks=pytest.mark.exhaustive)]
+    "make",
+    [
+        pytest.param(ssd, marks=pytest.mark.slow),
+        *(pytest.param(make, marks=pytest.mark.exhaustive) for make in (partial(retinanet, "giou"), retinanet, fcos)),
+    ],
 )
 def test_it_stops_a_compiled_step_too(make):
     torch.compiler.reset()
@@ -189,6 +223,40 @@ def test_it_stops_a_compiled_step_too(make):
         targets[0]["labels"][1] = 4
         with pytest.raises(RuntimeError, match="the labels of targets must"):
             compiled(images, targets)
+
+
+@each_model
+def test_a_uint64_label_does_not_wrap_into_a_good_one(make):
+    model, (images, targets) = patch(make()), batch()
+    expected = make()(images, targets)
+    for target in targets:
+        target["labels"] = target["labels"].to(torch.uint64)
+    torch.testing.assert_close(model(images, targets), expected)
+    for label in (2**64 - 1, 2**63 + 1, 2**32 + 1):
+        targets[0]["labels"] = torch.tensor([1, label, 2], dtype=torch.uint64)
+        with tk.configure(check=False), pytest.raises(RuntimeError, match=r"^the labels of targets must"):
+            model(images, targets)
+
+
+@pytest.mark.parametrize("make", [partial(retinanet, "giou"), fcos], ids=["giou", "fcos"])
+def test_a_batch_without_boxes(backend, make):
+    images, targets = batch(backend.device)
+    actual, expected = (model.to(backend.device)(images[1:], targets[1:]) for model in (patch(make()), make()))
+    torch.testing.assert_close(actual, expected, rtol=2e-5, atol=0)
+
+
+def test_fcos_reads_no_box_or_centreness_of_the_background(backend):
+    anchors = backend.tensor([[0.0, 0, 8, 8], [8, 8, 16, 16], [40, 40, 48, 48]])
+    targets, results = batch(backend.device)[1][:1], []
+    for model in (patch(fcos()), fcos()):
+        sizes = {"cls_logits": 4, "bbox_regression": 4, "bbox_ctrness": 1}
+        outputs = {name: anchors.new_full((1, 3, size), 0.4) for name, size in sizes.items()}
+        outputs["bbox_regression"][0, 0] = outputs["bbox_ctrness"][0, 0] = math.nan
+        leaves = [output.requires_grad_() for output in outputs.values()]
+        losses = model.compute_loss(targets, outputs, anchors=[anchors], num_anchors_per_level=[3])
+        results.append((losses, torch.autograd.grad(sum(losses.values()), leaves)))
+    assert results[1][0]["bbox_ctrness"] > 0
+    assert_trains_alike(*results)
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 1), ()], ids=str)
@@ -251,15 +319,23 @@ def test_autocast(make):
 
 
 def test_other_models_are_refused_by_name():
-    model = detection.FCOS(backbone(), 4, anchor_generator=AnchorGenerator(((8,),), ((1.0,),)), head=nn.Identity())
-    with pytest.raises(TypeError, match="SSD, SSDLite or RetinaNet; got FCOS"):
+    model = detection.FasterRCNN(backbone(), 4)
+    with pytest.raises(TypeError, match="SSD, SSDLite, RetinaNet or FCOS; got FasterRCNN"):
         patch(model)
 
 
 @pytest.mark.parametrize(
     ("make", "path", "value", "message"),
     [
-        (retinanet, "head.regression_head._loss_type", "giou", "_loss_type must be 'l1'; got 'giou'"),
+        (retinanet, "head.regression_head._loss_type", "iou", "^the box loss of [a-z._]* must be one of .*; got 'iou'"),
+        (
+            partial(retinanet, "giou"),
+            "head.regression_head.box_coder",
+            BoxCoder((1,) * 4, 2.0),
+            "clip must .*; got 2.0",
+        ),
+        (fcos, "head.compute_loss", print, "model.head.compute_loss must be FCOSHead's own"),
+        (fcos, "compute_loss", print, "model.compute_loss must be FCOS's own"),
         (retinanet, "head.classification_head.compute_loss", print, "classification_head.compute_loss must be"),
         (retinanet, "proposal_matcher", type("Atss", (Matcher,), {})(0.5, 0.4), "proposal_matcher .*; got Atss"),
         (ssd, "box_coder", type("Corners", (BoxCoder,), {})((1,) * 4), "box_coder .*; got Corners"),

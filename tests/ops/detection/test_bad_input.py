@@ -85,6 +85,8 @@ def test_a_wrong_anchor_count_names_both_counts(loss, module):
         (tk.nn.RetinaNetLoss, {"alpha": -1}, "alpha must be from 0 to 1; got -1"),
         (tk.nn.RetinaNetLoss, {"gamma": math.nan}, "gamma must be finite"),
         (tk.nn.RetinaNetLoss, {"box_weights": (1, 1, 1, math.inf)}, "box_weights must be finite"),
+        (tk.nn.RetinaNetLoss, {"box_loss": "GIoU"}, "box_loss must be one of 'l1', 'smooth_l1', .*; got 'GIoU'"),
+        (tk.nn.RetinaNetLoss, {"box_loss": "iou", "box_weights": (1, 1, 0, 1)}, "box_weights must not be 0 for"),
         (tk.nn.RetinaNetLoss, {"reduction": "average"}, "reduction must be"),
         (tk.nn.SSDLoss, {"reduction": "average"}, "reduction must be"),
     ],

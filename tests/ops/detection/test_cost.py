@@ -35,8 +35,13 @@ def truth_with(images, boxes):
 @pytest.mark.parametrize(("images", "boxes"), [(1, 100), (32, 7)])
 @pytest.mark.parametrize(
     ("criterion", "launches"),
-    [(tk.nn.SSDLoss(), 8), (tk.nn.SSDLoss(rule="per_prediction"), 9), (tk.nn.RetinaNetLoss(), 7)],
-    ids=["ssd", "paddle", "retinanet"],
+    [
+        (tk.nn.SSDLoss(), 8),
+        (tk.nn.SSDLoss(rule="per_prediction"), 9),
+        (tk.nn.RetinaNetLoss(), 7),
+        (tk.nn.RetinaNetLoss(box_loss="giou"), 7),
+    ],
+    ids=["ssd", "paddle", "retinanet", "giou"],
 )
 def test_launches_and_peak_memory_at_80_classes(criterion, launches, images, boxes, dtype):
     leaves = [torch.empty(images, 2000, size, dtype=dtype, requires_grad=True) for size in (80, 4)]

@@ -133,10 +133,11 @@ def retinanet_loss(
     *,
     alpha: float = 0.25,
     gamma: float = 2.0,
+    box_loss: str = "l1",
     box_weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
     reduction: str = "mean",
 ) -> DetectionLoss:
-    """RetinaNet's loss: the sigmoid focal loss over all anchors that are not ignored, and L1 over the positives.
+    """RetinaNet's loss: the sigmoid focal loss over the anchors that are not ignored, and a box loss over positives.
 
     With p the probability that a logit gives to its right answer, it costs -alpha * (1 - p)^gamma * log(p) at
     a positive anchor's label, and the same with 1 - alpha everywhere else.
@@ -147,7 +148,10 @@ def retinanet_loss(
         class_logits: [N, M, C]. There is no background class, so label 0 is a real one.
         alpha: From 0 to 1.
         gamma: At least 0.
-        box_weights: For x, y, width and height.
+        box_loss: "l1" or "smooth_l1", which is quadratic below 1, compares the deltas with their targets. "iou",
+            "giou", "diou" or "ciou" decodes the deltas, and compares that box with the true one as `box_iou_loss` does.
+            A decoded width or height is capped at 1000 / 16 times the anchor's, and beyond that has no gradient.
+        box_weights: For x, y, width and height. Decoding divides by them.
         reduction: "none" gives each image's sums, [N]. "sum" adds them. "mean" divides each by its own image's
             positives, or by 1 if it has none, and averages over the images.
 
@@ -161,7 +165,7 @@ def retinanet_loss(
         >>> tk.retinanet_loss(torch.zeros(1, 2, 1), torch.zeros(1, 2, 4), matches, truth, anchors)
         DetectionLoss(classification=tensor(0.1733), regression=tensor(0.3231))
     """
-    options = parsing.retinanet_options(alpha, gamma, box_weights, reduction)
+    options = parsing.retinanet_options(alpha, gamma, box_loss, box_weights, reduction)
     batch = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
     if uses_kernels(class_logits):
         return DetectionLoss(*retinanet.LOSS.outputs(*batch, options)[:2])

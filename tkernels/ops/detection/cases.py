@@ -181,6 +181,8 @@ RETINANET_LOSS = _loss_op(
             (1, 75, 5), _matched(alpha=0.375, gamma=1.5, box_weights=(8.0, 4.0, 2.0, 1.0), reduction="none")
         ),
         "from boxes": Case((2, 37, 65), _unmatched),
+        # ssd_loss reaches smooth L1, and box_iou_loss the other overlaps.
+        "giou": Case((1, 75, 5), _matched(box_loss="giou", box_weights=(8.0, 4.0, 2.0, 1.0))),
     },
     options={"alpha": [0.5, 0.75], "gamma": [0.0, 1.5], "box_weights": [(1.0, 2.0, 3.0, 4.0)]},
     flops=lambda arguments: 30 * arguments["class_logits"].numel(),

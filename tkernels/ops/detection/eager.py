@@ -3,6 +3,7 @@
 It is the baseline of the benchmark and the oracle of the contract tests, so it shares no code with the ops.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -82,6 +83,7 @@ def retinanet_loss(
     matches: Tensor | None = None,
     alpha: float = 0.25,
     gamma: float = 2.0,
+    box_loss: str = "l1",
     box_weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
     reduction: str = "mean",
 ) -> Tensor:
@@ -92,7 +94,11 @@ def retinanet_loss(
     signed = class_logits * (2 * one_hot - 1)
     balance = alpha * one_hot + (1 - alpha) * (1 - one_hot)
     losses = -balance * (-signed).sigmoid() ** gamma * functional.logsigmoid(signed)
-    distances = (box_deltas - _encode(boxes[row], anchors, box_weights)).abs()
+    if box_loss in ("l1", "smooth_l1"):
+        errors = (box_deltas - _encode(boxes[row], anchors, box_weights)).abs()
+        distances = errors if box_loss == "l1" else torch.where(errors < 1, errors.square() / 2, errors - 0.5)
+    else:
+        distances = _overlap_loss(_decode(box_deltas, anchors, box_weights), boxes[row], box_loss)[..., None]
     sums = (losses.sum(2) * (matches != -2) + distances.sum(2) * positive).sum(1)
     if reduction == "mean":
         return (sums / positive.sum(1).clamp(min=1)).mean()
@@ -110,6 +116,27 @@ def _encode(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
     shifts = (boxes[..., :2] + boxes[..., 2:] - anchors[..., :2] - anchors[..., 2:]) / 2
     parts = torch.cat([shifts / _sizes(anchors), (_sizes(boxes) / _sizes(anchors)).log()], -1)
     return torch.stack([weight * part for weight, part in zip(weights, parts.unbind(-1), strict=True)], -1)
+
+
+def _decode(deltas: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
+    parts = torch.stack([part / weight for weight, part in zip(weights, deltas.unbind(-1), strict=True)], -1)
+    centres = (anchors[..., :2] + anchors[..., 2:]) / 2 + parts[..., :2] * _sizes(anchors)
+    sizes = parts[..., 2:].clamp(max=math.log(62.5)).exp() * _sizes(anchors)
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], -1)
+
+
+def _overlap_loss(boxes: Tensor, wanted: Tensor, kind: str) -> Tensor:
+    lows, highs = (boxes[..., :2], wanted[..., :2]), (boxes[..., 2:], wanted[..., 2:])
+    overlap = (torch.minimum(*highs) - torch.maximum(*lows)).clamp(min=0).prod(-1)
+    union = _sizes(boxes).prod(-1) + _sizes(wanted).prod(-1) - overlap
+    hull, miss = torch.maximum(*highs) - torch.minimum(*lows), 1 - overlap / (union + 1e-7)
+    if kind in ("iou", "giou"):
+        return miss if kind == "iou" else miss + (hull.prod(-1) - union) / (hull.prod(-1) + 1e-7)
+    apart = ((lows[0] + highs[0] - lows[1] - highs[1]) / 2).square().sum(-1) / (hull.square().sum(-1) + 1e-7)
+    if kind == "diou":
+        return miss + apart
+    v = (2 / math.pi * (torch.atan2(*_sizes(boxes).unbind(-1)) - torch.atan2(*_sizes(wanted).unbind(-1)))).square()
+    return miss + apart + (v / (miss + v + 1e-7)).detach() * v
 
 
 def _sizes(boxes: Tensor) -> Tensor:

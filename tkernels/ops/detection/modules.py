@@ -69,6 +69,9 @@ class SSDLoss(_MatchingLoss):
 class RetinaNetLoss(_MatchingLoss):
     """`tkernels.match_boxes` and then `tkernels.retinanet_loss`, with the options of both."""
 
+    # Older pickles lack the attribute.
+    box_loss = "l1"
+
     def __init__(
         self,
         *,
@@ -77,13 +80,15 @@ class RetinaNetLoss(_MatchingLoss):
         background_threshold: float | None = 0.4,
         alpha: float = 0.25,
         gamma: float = 2.0,
+        box_loss: str = "l1",
         box_weights: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
         reduction: str = "mean",
     ) -> None:
         super().__init__(rule, threshold, background_threshold)
-        options = parsing.retinanet_options(alpha, gamma, box_weights, reduction)
+        options = parsing.retinanet_options(alpha, gamma, box_loss, box_weights, reduction)
         self.alpha = alpha
         self.gamma = gamma
+        self.box_loss = box_loss
         self.box_weights = tuple(box_weights)
         self.reduction = options.reduction
 
@@ -96,6 +101,7 @@ class RetinaNetLoss(_MatchingLoss):
             anchors,
             alpha=self.alpha,
             gamma=self.gamma,
+            box_loss=self.box_loss,
             box_weights=self.box_weights,
             reduction=self.reduction,
         )

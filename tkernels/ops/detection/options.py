@@ -1,6 +1,9 @@
+import math
 from typing import NamedTuple
 
 from torch import Tensor
+
+from tkernels.ops.box_iou.reference import KINDS
 
 BACKGROUND = -1
 IGNORED = -2
@@ -13,6 +16,11 @@ PADDLE_RULES = ("bipartite", "per_prediction")
 # Paddle adds the first to every union, and pairs nothing whose IoU is under the second.
 PADDLE_EPSILON = 1e-10
 PADDLE_LEAST_IOU = 1e-6
+
+BOX_LOSSES = ("l1", "smooth_l1", *KINDS)
+# torchvision's cap on the logarithm of a decoded size over its anchor's, and what it adds to an overlap's divisors.
+MOST_GROWTH = math.log(1000 / 16)
+OVERLAP_EPSILON = 1e-7
 
 
 class Batch(NamedTuple):
@@ -38,6 +46,7 @@ class SSDOptions(NamedTuple):
     ceil_mode: bool
     min_negatives: int
     background: int
+    box_loss: str
     x_weight: float
     y_weight: float
     width_weight: float
@@ -48,6 +57,7 @@ class SSDOptions(NamedTuple):
 class RetinaNetOptions(NamedTuple):
     alpha: float
     gamma: float
+    box_loss: str
     x_weight: float
     y_weight: float
     width_weight: float

@@ -10,7 +10,8 @@ from tkernels.host import arguments
 from tkernels.host.offsets import parse_offsets
 from tkernels.host.reduction import parse_reduction
 from tkernels.host.values import reject
-from tkernels.ops.detection.options import IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
+from tkernels.ops.box_iou.reference import KINDS
+from tkernels.ops.detection.options import BOX_LOSSES, IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
 from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels, require_corners
 
@@ -43,15 +44,23 @@ def ssd_options(
     least, background = arguments.integer("min_negatives", min_negatives), arguments.integer("background", background)
     _require_not_negative(negative_ratio=ratio, min_negatives=least, background=background)
     ceil_mode = arguments.flag("ceil_mode", ceil_mode)
-    return SSDOptions(ratio, ceil_mode, least, background, *_box_weights(box_weights), parse_reduction(reduction))
+    weights = _box_weights(box_weights)
+    return SSDOptions(ratio, ceil_mode, least, background, "smooth_l1", *weights, parse_reduction(reduction))
 
 
-def retinanet_options(alpha: float, gamma: float, box_weights: Sequence[float], reduction: str) -> RetinaNetOptions:
+def retinanet_options(
+    alpha: float, gamma: float, box_loss: str, box_weights: Sequence[float], reduction: str
+) -> RetinaNetOptions:
     alpha, gamma = arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must be from 0 to 1; got {alpha}")
     _require_not_negative(gamma=gamma)
-    return RetinaNetOptions(alpha, gamma, *_box_weights(box_weights), parse_reduction(reduction))
+    if box_loss not in BOX_LOSSES:
+        raise ValueError(f"box_loss must be one of {', '.join(map(repr, BOX_LOSSES))}; got {box_loss!r}")
+    weights = _box_weights(box_weights)
+    if box_loss in KINDS and any(weight == 0 for weight in weights):
+        raise ValueError(f"box_weights must not be 0 for box_loss={box_loss!r}, which divides by them; got {weights}")
+    return RetinaNetOptions(alpha, gamma, box_loss, *weights, parse_reduction(reduction))
 
 
 def match_inputs(truth: GroundTruth, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,15 +1,24 @@
-"""The box term of both losses: L1, or SMOOTH L1, between each positive's deltas and its encoded box."""
+"""The box term of both losses.
+
+TERMS is `encoded_terms`, a distance between each positive's deltas and its encoded box, or `decoded_terms`, an overlap
+of its decoded deltas with its box. KIND names the distance or the overlap.
+"""
 
 import triton
 import triton.language as tl
 
 from tkernels.blocks.boxes import load_boxes
-from tkernels.blocks.numerics import quotient
+from tkernels.blocks.numerics import divide, quotient
 from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
+from tkernels.ops.box_iou.formula import overlap_terms
+from tkernels.ops.detection import options
 from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_matches
 from tkernels.ops.detection.kernels.tilings import REGRESSION
+
+MOST_GROWTH = tl.constexpr(options.MOST_GROWTH)
+OVERLAP_EPSILON = tl.constexpr(options.OVERLAP_EPSILON)
 
 
 @triton.jit
@@ -61,6 +70,53 @@ def distance_terms(error, SMOOTH: tl.constexpr):
 
 
 @triton.jit
+def encoded_terms(
+    deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
+):
+    """[anchors, 4] tiles of distances, which are 0 off the positives, and of their slopes."""
+    error = delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE)
+    return distance_terms(error, KIND == "smooth_l1")
+
+
+@triton.jit
+def decode(own_deltas, step, positive, anchor_box, weights, AXIS: tl.constexpr):
+    """The two edges along one axis, measured from the anchor's first, and the second edge's slopes in both deltas."""
+    size = anchor_box[AXIS + 2] - anchor_box[AXIS]
+    move = divide(tl.load(own_deltas, positive, other=0.0).to(size.dtype), weights[AXIS])
+    growth = divide(tl.load(own_deltas + step + step, positive, other=0.0).to(size.dtype), weights[AXIS + 2])
+    cap = tl.full((), MOST_GROWTH, size.dtype)
+    # tl.minimum would drop a NaN.
+    centre, half = 0.5 + move, 0.5 * tl.exp(tl.where(growth > cap, cap, growth))
+    per_growth = tl.where(growth > cap, 0.0, divide(half * size, weights[AXIS + 2]))
+    return (centre - half) * size, (centre + half) * size, divide(size, weights[AXIS]), per_growth
+
+
+@triton.jit
+def decoded_terms(
+    deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
+):
+    """Each anchor's overlap loss, which is 0 off the positives, and an [anchors, 4] tile of slopes.
+
+    Measured from the anchor's corner, a small box far from the origin keeps its digits.
+    """
+    loss, slope = tl.zeros(anchor.shape, DTYPE), tl.zeros((anchor.shape[0], 4), DTYPE)
+    if tl.max(positive.to(tl.int32)) > 0:
+        own, _bad = load_boxes(anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE)
+        box, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], positive, DTYPE)
+        own_deltas = deltas[0] + image * deltas[1] + anchor * deltas[2]
+        x1, x2, per_x, per_width = decode(own_deltas, deltas[3], positive, own, weights, 0)
+        y1, y2, per_y, per_height = decode(own_deltas + deltas[3], deltas[3], positive, own, weights, 1)
+        wanted = (box[0] - own[0], box[1] - own[1], box[2] - own[0], box[3] - own[1])
+        miss, edges = overlap_terms((x1, y1, x2, y2), wanted, tl.full((), OVERLAP_EPSILON, DTYPE), KIND)
+        loss = tl.where(positive, miss, 0.0)
+        k = coordinates()
+        moves = tl.where(k == 0, ((edges[2] + edges[0]) * per_x)[:, None], ((edges[3] + edges[1]) * per_y)[:, None])
+        width, height = (edges[2] - edges[0]) * per_width, (edges[3] - edges[1]) * per_height
+        slope = tl.where(k < 2, moves, tl.where(k == 2, width[:, None], height[:, None]))
+    return loss, slope
+
+
+@triton.jit
 def count_bad_rows(boxes, labels, offsets, rows, image, classes, DTYPE: tl.constexpr, BOXES: tl.constexpr):
     first, owned, _ = image_span(offsets, image, rows)
     found = tl.zeros((BOXES,), tl.int32)
@@ -89,7 +145,8 @@ def box_losses(
     y_weight: tl.float64,
     width_weight: tl.float64,
     height_weight: tl.float64,
-    SMOOTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    KIND: tl.constexpr,
     ANCHORS: tl.constexpr,
 ):
     """Each tile's loss and its count of positives. A count of NaN tells the later kernels of bad input.
@@ -100,8 +157,7 @@ def box_losses(
     image, anchor, live = own_anchors(count, ANCHORS)
     row, positive, _, bad = read_matches(matches, offsets, rows, image, anchor, live)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    error = delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE)
-    loss, _slope = distance_terms(error, SMOOTH)
+    loss, _slope = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE, KIND)
     tl.store(partials + tl.program_id(0), tl.sum(loss))
 
     _corners, bad_anchor = load_boxes(
@@ -130,16 +186,22 @@ def box_gradients(
     y_weight: tl.float64,
     width_weight: tl.float64,
     height_weight: tl.float64,
-    SMOOTH: tl.constexpr,
+    TERMS: tl.constexpr,
+    KIND: tl.constexpr,
+    PACKED: tl.constexpr,
     ANCHORS: tl.constexpr,
 ):
+    """PACKED says that `grads` is contiguous. Its strides would not tell Triton that an anchor's four are aligned."""
     image, anchor, live = own_anchors(count, ANCHORS)
     row, positive, _, _bad = read_matches(matches, offsets, rows, image, anchor, live)
     factor, elsewhere = gradient_factors(upstream, divisors, image)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    error = delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype)
-    _loss, slope = distance_terms(error, SMOOTH)
-    tl.store(anchor_values(grads, image, anchor), tl.where(positive[:, None], factor * slope, elsewhere), live[:, None])
+    _loss, slope = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype, KIND)
+    if PACKED:
+        pointers = grads[0] + 4 * (image * count + anchor)[:, None] + coordinates()
+    else:
+        pointers = anchor_values(grads, image, anchor)
+    tl.store(pointers, tl.where(positive[:, None], factor * slope, elsewhere), live[:, None])
 
 
 def _only_positives(launch):

@@ -24,7 +24,7 @@ def retinanet_loss(
     totals = stages.empty_totals(batch, options.reduction)
     yield [*totals]
 
-    box_partials, positives = stages.sum_box_losses(batch, totals, options, smooth=False)
+    box_partials, positives = stages.sum_box_losses(batch, totals, options)
     plan, common = stages.sweep_classes(FOCAL_LOSSES, logits, matches, labels, offsets)
     partials = stages.partials_for(plan, totals)
     launch_kernel(
@@ -74,4 +74,4 @@ def _focus(logits: Tensor, options: RetinaNetOptions) -> dict[str, object]:
     return {"alpha": options.alpha, "gamma": options.gamma, "SQUARE": square, "FLAT": square and is_flat}
 
 
-LOSS = stages.differentiable(retinanet_loss, focal_loss_backward, smooth=False)
+LOSS = stages.differentiable(retinanet_loss, focal_loss_backward)

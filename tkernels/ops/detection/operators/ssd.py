@@ -31,7 +31,7 @@ def ssd_loss(
     yield [*results, maxima, rests, mined]
 
     (images, count), device = matches.shape, logits.device
-    box_partials, positives = stages.sum_box_losses(batch, results, options, smooth=True)
+    box_partials, positives = stages.sum_box_losses(batch, results, options)
     plan, common = stages.sweep_classes(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
     partials, hardness = stages.partials_for(plan, results), torch.empty_like(maxima)
     launch_kernel(
@@ -98,4 +98,4 @@ def mined_entropy_backward(
     )
 
 
-LOSS = stages.differentiable(ssd_loss, mined_entropy_backward, smooth=True)
+LOSS = stages.differentiable(ssd_loss, mined_entropy_backward)

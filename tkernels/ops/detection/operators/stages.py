@@ -14,7 +14,8 @@ from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.layout import Operand, as_matrix, operand
 from tkernels.launcher.plan import Plan, Problem, Variant
-from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES
+from tkernels.ops.box_iou.reference import KINDS
+from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES, decoded_terms, encoded_terms
 from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
 from tkernels.ops.detection.options import Batch, LossOptions, box_weights
 
@@ -28,7 +29,7 @@ class Totals(NamedTuple):
 
 
 class BoxOptions(NamedTuple):
-    smooth: bool
+    box_loss: str
     x_weight: float
     y_weight: float
     width_weight: float
@@ -75,7 +76,11 @@ def per_image(upstream: Tensor) -> Operand:
     return upstream, upstream.stride(0) if upstream.ndim else 0
 
 
-def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions, *, smooth: bool) -> tuple[Tensor, Tensor]:
+def _box_formula(box_loss: str) -> dict[str, object]:
+    return {"TERMS": decoded_terms if box_loss in KINDS else encoded_terms, "KIND": box_loss}
+
+
+def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions) -> tuple[Tensor, Tensor]:
     """Partial sums of the box loss, and of the positives."""
     images, count, classes = batch.logits.shape
     device = batch.logits.device
@@ -96,7 +101,7 @@ def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions, *, smooth
         rows=batch.boxes.shape[0],
         count=count,
         classes=classes,
-        SMOOTH=smooth,
+        **_box_formula(options.box_loss),
         **box_weights(options),
     )
     return partials, positives
@@ -161,7 +166,8 @@ def box_loss_backward(
         grads=operand(grad),
         rows=boxes.shape[0],
         count=count,
-        SMOOTH=weights.pop("smooth"),
+        PACKED=grad.is_contiguous(),
+        **_box_formula(weights.pop("box_loss")),
         **weights,
     )
 
@@ -172,7 +178,7 @@ def _save(outputs: Sequence[Tensor], *arguments: Any) -> Saved:
     return (*batch, *outputs[2:]), (options, batch[0].requires_grad, batch[1].requires_grad)
 
 
-def differentiable(loss: Operator, class_backward: Operator, *, smooth: bool) -> Differentiable:
+def differentiable(loss: Operator, class_backward: Operator) -> Differentiable:
     """`class_backward` takes the logits, matches, labels and offsets, what was saved, and its upstream gradient."""
 
     def gradients(upstreams: Sequence[Tensor | None], saved: Sequence[Any], state: Any) -> list[Tensor | None]:
@@ -182,7 +188,7 @@ def differentiable(loss: Operator, class_backward: Operator, *, smooth: bool) ->
         if for_logits and of_classes is not None:
             (grads[0],) = class_backward(logits, matches, labels, offsets, divisors, *per_anchor, of_classes, options)
         if for_deltas and of_boxes is not None:
-            box_options = BoxOptions(smooth, **box_weights(options))
+            box_options = BoxOptions(options.box_loss, **box_weights(options))
             (grads[1],) = box_loss_backward(deltas, matches, boxes, offsets, anchors, divisors, of_boxes, box_options)
         return grads
 

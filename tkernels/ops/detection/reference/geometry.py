@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from tkernels.ops.detection.options import MOST_GROWTH
+
 
 def area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
@@ -33,3 +35,12 @@ def encode(boxes: Tensor, anchors: Tensor, weights: Iterable[float]) -> Tensor:
     x, y, width, height = weights
     moves = [weight * shift[..., axis] / anchor_size[..., axis] for axis, weight in enumerate((x, y))]
     return torch.stack([*moves, width * growth[..., 0], height * growth[..., 1]], -1)
+
+
+def decode(deltas: Tensor, anchor_size: Tensor, weights: Iterable[float]) -> Tensor:
+    """The boxes that the deltas stand for, measured from each anchor's (x1, y1)."""
+    moves = torch.stack([deltas[..., axis] / weight for axis, weight in enumerate(weights)], -1)
+    centre, growth = 0.5 + moves[..., :2], moves[..., 2:]
+    # The slope of clamp would be 0 at a NaN.
+    half = 0.5 * torch.where(growth > MOST_GROWTH, MOST_GROWTH, growth).exp()
+    return torch.cat([(centre - half) * anchor_size, (centre + half) * anchor_size], -1)

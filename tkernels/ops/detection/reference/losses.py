@@ -12,16 +12,18 @@ from tkernels.host import blockwise
 from tkernels.host.arguments import wide
 from tkernels.host.blockwise import Result
 from tkernels.host.offsets import spans
+from tkernels.ops.box_iou import reference as overlap
 from tkernels.ops.detection.options import (
     BACKGROUND,
     IGNORED,
+    OVERLAP_EPSILON,
     Batch,
     LossOptions,
     RetinaNetOptions,
     SSDOptions,
     box_weights,
 )
-from tkernels.ops.detection.reference.geometry import encode, is_box
+from tkernels.ops.detection.reference.geometry import decode, encode, is_box
 
 
 class Targets(NamedTuple):
@@ -48,7 +50,7 @@ def ssd_loss(batch: Batch, options: SSDOptions) -> tuple[Tensor, ...]:
     tensors, flags = [losses.detach(), batch.matches, quota], Result(losses.shape, torch.bool)
     (chosen,) = blockwise.evaluate(_mine, tensors, [flags], by_rows=True)
     classification = torch.where(chosen, losses, 0.0).sum(1)
-    regression = _box_terms(batch, targets, _smooth_l1, options)
+    regression = _box_terms(batch, targets, options)
     divisor = targets.positives.sum().clamp(min=1)
     return tuple(_reduce(sums * targets.health, divisor, options.reduction) for sums in (classification, regression))
 
@@ -67,7 +69,7 @@ def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...
 
     targets = _targets(batch)
     classification = _class_terms(batch, targets, focal_losses, 1)[:, 0]
-    regression = _box_terms(batch, targets, _l1, options)
+    regression = _box_terms(batch, targets, options)
     divisors = targets.positives.clamp(min=1) * batch.logits.shape[0]
     return tuple(_reduce(sums * targets.health, divisors, options.reduction) for sums in (classification, regression))
 
@@ -96,6 +98,15 @@ def _smooth_l1(errors: Tensor) -> Tensor:
 def _l1(errors: Tensor) -> Tensor:
     # The slope of abs would be 0 at a NaN, and hide it from a loss scaler.
     return errors * torch.where(errors.isnan(), errors, errors.sign()).detach()
+
+
+def _overlap_losses(deltas: Tensor, boxes: Tensor, anchors: Tensor, positive: Tensor, options: LossOptions) -> Tensor:
+    """Measured from the anchor's corner, a small box far from the origin keeps its digits."""
+    corner, far_corner = torch.where(positive, anchors, 0.0).chunk(2, -1)
+    decoded = decode(torch.where(positive, deltas, 0.0), far_corner - corner, box_weights(options).values())
+    wanted = boxes - torch.cat([corner, corner], -1)
+    losses = overlap.losses(decoded, wanted, overlap.Options(options.box_loss, OVERLAP_EPSILON))
+    return torch.where(positive, losses[..., None], 0.0)
 
 
 def _targets(batch: Batch) -> Targets:
@@ -139,13 +150,16 @@ def _class_terms(
     return blockwise.differentiable(terms, [batch.logits, *_matching(batch, targets)], result, by_rows=True)[..., 0]
 
 
-def _box_terms(batch: Batch, targets: Targets, loss: Callable[[Tensor], Tensor], options: LossOptions) -> Tensor:
-    """[N]: the sum of `loss(errors)` over each image's positives."""
+def _box_terms(batch: Batch, targets: Targets, options: LossOptions) -> Tensor:
+    """[N]: the sum of the box loss over each image's positives."""
 
     def terms(deltas: Tensor, anchors: Tensor, matches: Tensor, first_row: Tensor, health: Tensor) -> Tensor:
         row, positive = _matched_rows(matches, first_row, health)
-        wanted = encode(targets.boxes[row[..., 0]], anchors.to(health.dtype), box_weights(options).values())
-        return loss(torch.where(positive, deltas.to(health.dtype) * health - wanted, 0.0))
+        deltas, boxes, anchors = deltas.to(health.dtype) * health, targets.boxes[row[..., 0]], anchors.to(health.dtype)
+        if options.box_loss in overlap.KINDS:
+            return _overlap_losses(deltas, boxes, anchors, positive, options)
+        errors = torch.where(positive, deltas - encode(boxes, anchors, box_weights(options).values()), 0.0)
+        return _l1(errors) if options.box_loss == "l1" else _smooth_l1(errors)
 
     tensors = [batch.deltas, batch.anchors, *_matching(batch, targets)]
     result = Result((batch.deltas.shape[0], 1, 1), targets.health.dtype)
