@@ -4,10 +4,14 @@ import inspect
 import math
 from typing import NamedTuple
 
+import torch
+
 from tests.contract.test_layouts import LAYOUTS
-from tests.support import is_detection, is_original, map_tensors, most_elements
+from tests.support import has_matmul, is_detection, is_original, map_tensors, most_elements
+from tkernels.frames.rows.kernels.tilings import LONGEST_UNSPLIT
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Op, Options, Sampler
+from tkernels.perf.launches import launches_of
 
 # Enough for several programs and loop steps.
 ELEMENTS = 2**15
@@ -47,6 +51,24 @@ def benchmark_shapes():
             shape = op.few_rows(shape) if op.elements(shape) > MOST_ELEMENTS else shape
             if op.elements(shape) <= MOST_ELEMENTS and not workload.frozen:
                 calls.append((Call(op, workload.case, shape, options=workload.options), workload.dtype))
+    return calls
+
+
+def split_rows(others):
+    """Two rows that are long enough to be split, of each case that then needs a kernel which the `others` do not."""
+
+    def kernels(call):
+        arguments = call.op.make(call.case, Sampler(torch.float32, "meta"), call.shape, call.options)
+        return {launch.kernel.name for _, launch in launches_of(call.op, arguments)}
+
+    def has_rows(call):
+        return len(call.shape) == 2 and not has_matmul(call.op) and "classes" in call.op.axes
+
+    reached, calls = set().union(*map(kernels, filter(has_rows, others))), []
+    for call in [call._replace(shape=(2, LONGEST_UNSPLIT + 5)) for call in own_shapes() if has_rows(call)]:
+        if not kernels(call) <= reached:
+            reached |= kernels(call)
+            calls.append(call)
     return calls
 
 

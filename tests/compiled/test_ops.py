@@ -38,6 +38,7 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
 CALLS = [
     *in_turn(calls.own_shapes(), versions=True),
     *[each for call, dtype in calls.benchmark_shapes() for each in in_turn([call], versions=True, dtypes=[dtype])],
+    *in_turn(calls.split_rows([call for call, _ in calls.benchmark_shapes()]), versions=True, dtypes=NARROW),
     *in_turn(calls.stretched_shapes(), ci_takes_every=3, dtypes=NARROW),
     *in_turn(calls.other_layouts(), ci_takes_every=11),
 ]

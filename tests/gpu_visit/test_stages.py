@@ -17,7 +17,7 @@ def test_every_timed_target_has_a_job_before_any_has_a_second():
     goals = [(op, goal) for op in OPS.values() for goal in op.goals]
 
     def serves(job, op, goal):
-        return job.op is op and job.workload.name == goal.case and op.elements(job.shape) in goal.elements
+        return job.op.name == op.name and job.workload.name == goal.case and op.elements(job.shape) in goal.elements
 
     firsts = {next(index for index, job in enumerate(jobs) if serves(job, *each)) for each in goals}
     assert firsts == set(range(len(firsts)))

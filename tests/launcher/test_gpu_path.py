@@ -55,7 +55,11 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
     kernel = fresh(launches[0].kernel)
     with active_driver(driver):
         for margin, launch in enumerate(2 * launches):
-            arguments = {**launch.arguments, "n0": float(margin), "count": 4096 - 16 * margin}
+            arguments = {
+                **launch.arguments,
+                "n0": float(margin),
+                "walk": (4096 - 16 * margin, *launch.arguments["walk"][1:]),
+            }
             run_on_device(Launch(kernel, launches[0].plan, torch.device("cuda", 0), arguments))
     binaries = [binary for binary, *_ in driver.launched]
     assert binaries[4:] == binaries[:4]

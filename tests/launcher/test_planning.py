@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import HINGE, each_op, has_matmul
+from tests.support import DTYPES, HINGE, each_op, has_matmul
 from tkernels.launcher.choose import plan, plan_on
 from tkernels.launcher.execute import launch_kernel, recording
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem, Variant
@@ -29,9 +29,9 @@ def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
     case = op.cases[data.draw(st.sampled_from(list(op.cases)))]
     size = st.integers(0, 34 // len(case.shape)).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
     shape = data.draw(st.tuples(*[size] * len(case.shape)))
-    for _, launch in launches_of(op, case.make(Sampler(torch.float32, "meta"), shape)):
-        assert len(launch.kernel.tiling.space) > 1
-        assert launch.plan.config in launch.kernel.tiling.space
+    for _, launch in launches_of(op, case.make(Sampler(data.draw(st.sampled_from(DTYPES)), "meta"), shape)):
+        space = launch.kernel.tiling.space_for(launch.plan.problem)
+        assert (len(space) > 1, launch.plan.config in space) == (True, True)
         assert all(0 < size <= limit for size, limit in zip(launch.plan.grid, GRID_LIMITS, strict=False))
 
 

@@ -3,7 +3,7 @@ import math
 import mpmath
 import pytest
 import torch
-from torchvision import ops
+from torchvision import ops, tv_tensors
 
 import tkernels as tk
 from tests.support import each_dtype
@@ -102,6 +102,20 @@ def test_float16_boxes_whose_areas_overflow_float16(backend, kind):
     wanted, slopes = exact(box, target, kind)
     assert loss.item() == pytest.approx(wanted, rel=4e-7)
     torch.testing.assert_close(grad, backend.tensor(slopes, torch.float16), rtol=2**-10, atol=0)
+
+
+def test_giou_of_a_box_that_dwarfs_its_target(backend):
+    box, target = (-1000.0, -1000.0, 1000.0, 1000.0), (0.0, 0.0, 2.0, 2.0)
+    _, grad = step(backend, backend.tensor(box), backend.tensor(target))
+    torch.testing.assert_close(grad, backend.tensor(exact(box, target, "giou")[1]), rtol=5e-7, atol=0)
+
+
+def test_boxes_that_declare_a_format(backend):
+    plain = grid_boxes(7, 3).to(backend.device)
+    corners, sized = (tv_tensors.BoundingBoxes(plain, format=x, canvas_size=(9, 9)) for x in ("XYXY", "XYWH"))
+    torch.testing.assert_close(step(backend, plain + 1, corners), step(backend, plain + 1, plain), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="target must have the format XYXY; got XYWH"):
+        tk.box_iou_loss(plain, sized)
 
 
 def test_the_kernel_keeps_the_digits_of_a_near_miss(kernels):

@@ -24,14 +24,14 @@ def detector():
 
 
 def policy():
-    hidden, tokens = empty(4, 2048, 1024, trained=True), empty(4, 2048, dtype=torch.long)
+    hidden, tokens = empty(2, 99, 1024, trained=True), empty(2, 99, dtype=torch.long)
     found = tk.linear_token_stats(hidden, empty(151936, 1024, trained=True), tokens, stats=["entropy"])
     return (found.log_prob + found.entropy).sum()
 
 
 def student():
-    teacher = tk.LinearTeacher(empty(2, 2048, 2048), empty(151936, 2048))
-    return tk.linear_distill_loss(empty(2, 2048, 1024, trained=True), empty(151936, 1024), teacher, divergence="jsd")
+    teacher = tk.LinearTeacher(empty(2, 99, 2048), empty(151936, 2048))
+    return tk.linear_distill_loss(empty(2, 99, 1024, trained=True), empty(151936, 1024), teacher, divergence="jsd")
 
 
 def log_probs():

@@ -66,6 +66,16 @@ def require_constant(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} gets no gradient, but it requires one; pass {name}.detach()")
 
 
+def require_corners(name: str, boxes: Tensor) -> None:
+    """torchvision's BoundingBoxes declare their format, and any operation on them drops it."""
+    declared = None if type(boxes) is Tensor else getattr(boxes, "format", None)
+    if declared is not None and (given := getattr(declared, "name", declared)) != "XYXY":
+        raise ValueError(
+            f"{name} must have the format XYXY; got {given}."
+            " Convert them with torchvision.transforms.v2.ConvertBoundingBoxFormat('XYXY')"
+        )
+
+
 def signed(integers: Tensor) -> Tensor:
     """uint64 as int64. A value from 2^63 would wrap to -1 or to ignore_index, so becomes the largest, which is bad."""
     if integers.dtype != torch.uint64:

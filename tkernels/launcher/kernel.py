@@ -18,16 +18,21 @@ class Tiling:
     """A search space, the choice to make in it when nothing is tuned, and the grid that a choice needs.
 
     Every configuration in `space` must be correct for every problem. `unproven` gives further ones for a problem, whose
-    programs wait for each other. Only a sweep tries those, since it alone survives a hang.
+    programs wait for each other. Only a sweep tries those, since it alone survives a hang. `own_space` replaces
+    the space for a problem that needs smaller tiles.
     """
 
     space: Sequence[triton.Config]
     heuristic: Callable[[Problem, Gpu], triton.Config]
     grid: Callable[[Problem, triton.Config, Gpu], Grid]
     unproven: Callable[[Problem], Sequence[triton.Config]] = lambda problem: ()
+    own_space: Callable[[Problem], Sequence[triton.Config]] = lambda problem: ()
+
+    def space_for(self, problem: Problem) -> Sequence[triton.Config]:
+        return self.own_space(problem) or self.space
 
     def candidates(self, problem: Problem) -> list[triton.Config]:
-        return [*self.space, *self.unproven(problem)]
+        return [*self.space_for(problem), *self.unproven(problem)]
 
 
 @dataclass(frozen=True, eq=False)

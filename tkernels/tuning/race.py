@@ -32,7 +32,7 @@ def line_up(launch: Launch, gpu: Gpu, *, survives_a_hang: bool) -> Outcome:
     def distance(config: Config) -> float:
         return sum(abs(math.log2((config.get(name) or 0.5) / (value or 0.5))) for name, value in heuristic.items())
 
-    others = [config.all_kwargs() for config in tiling.space if config.all_kwargs() != heuristic]
+    others = [config.all_kwargs() for config in tiling.space_for(problem) if config.all_kwargs() != heuristic]
     candidates = [Candidate(config) for config in (heuristic, *unproven, *sorted(others, key=distance))]
     return Outcome(*table_key(launch.kernel, problem), candidates)
 

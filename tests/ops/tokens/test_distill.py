@@ -6,6 +6,9 @@ import torch
 import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_rivals, doubled, error, labels, normal, step
 from tests.ops.tokens.oracle import DIVERGENCES, FIELDS, exact_divergence, plain_stats
+from tests.support import assert_step_accurate
+from tkernels.launcher.choose import choosing
+from tkernels.ops.catalog import OPS
 from tkernels.ops.distill.cases import eager
 
 each_divergence = pytest.mark.parametrize("divergence", DIVERGENCES)
@@ -195,3 +198,19 @@ def test_heads_with_other_class_counts_are_refused():
         tk.linear_distill_loss(
             torch.zeros(2, 5), torch.zeros(3, 5), tk.LinearTeacher(torch.zeros(2, 1), torch.zeros(4, 1))
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("turn", range(4))
+@pytest.mark.parametrize("classes", [67, 9001])
+def test_each_configuration_for_a_heavy_formula_is_right(kernels, classes, turn):
+    op, seen = OPS["distill_loss"], []
+
+    def choose(kernel, problem, gpu):
+        space = kernel.tiling.own_space(problem)
+        seen.extend(space)
+        return space[turn] if space else None
+
+    with choosing(choose):
+        assert_step_accurate(kernels, op, kernels.arguments(op.cases["jsd, every option"], shape=(3, classes)))
+    assert len(seen) == 2 * 4

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.elementwise.batch import Batch
 from tkernels.host import arguments
 from tkernels.host.repeated import checked_once
 from tkernels.ops.box_iou.reference import KINDS, Options, losses
@@ -47,9 +48,7 @@ def box_iou_loss(
         >>> tk.box_iou_loss(torch.tensor([[0.0, 0.0, 2.0, 2.0]]), torch.tensor([[1.0, 1.0, 3.0, 3.0]]))
         tensor(1.0794)
     """
-    batch = BOX_IOU.batch(input, target, parse_options(kind, eps), weight, reduction, normalizer)
-    arguments.require_constant("target", target)
-    return BOX_IOU(batch)
+    return BOX_IOU(_batch(input, target, parse_options(kind, eps), weight, reduction, normalizer))
 
 
 @torch.no_grad()
@@ -70,8 +69,7 @@ def fused_box_iou_loss(
         >>> tk.fused.box_iou_loss(torch.tensor([0.0, 0.0, 2.0, 2.0]), torch.tensor([1.0, 1.0, 3.0, 3.0]), kind="iou")
         (tensor(0.8571), tensor([-0.0408, -0.0408, -0.1224, -0.1224]))
     """
-    batch = BOX_IOU.batch(input, target, parse_options(kind, eps), weight, reduction, normalizer)
-    return BOX_IOU.fused(batch, grad_output)
+    return BOX_IOU.fused(_batch(input, target, parse_options(kind, eps), weight, reduction, normalizer), grad_output)
 
 
 def parse_options(kind: str, eps: float) -> Options:
@@ -81,3 +79,18 @@ def parse_options(kind: str, eps: float) -> Options:
     if eps < 0:
         raise ValueError(f"eps must not be negative; got {eps}")
     return Options(kind, eps)
+
+
+def _batch(
+    input: Tensor,
+    target: Tensor,
+    options: Options,
+    weight: Tensor | None,
+    reduction: str,
+    normalizer: float | Tensor | None,
+) -> Batch:
+    batch = BOX_IOU.batch(input, target, options, weight, reduction, normalizer)
+    arguments.require_corners("input", input)
+    arguments.require_corners("target", target)
+    arguments.require_constant("target", target)
+    return batch

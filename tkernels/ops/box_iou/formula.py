@@ -47,7 +47,8 @@ def aspect_terms(size, target_size, miss, eps):
 def overlap_terms(box, target, eps, KIND: tl.constexpr):
     """The loss, and its slope in each of the box's coordinates."""
     size, target_size = size_of(box), size_of(target)
-    (width, hull_width), (height, hull_height) = overlap_and_hull(box, target, 0), overlap_and_hull(box, target, 1)
+    width, hull_width = overlap_and_hull(box, target, 0)
+    height, hull_height = overlap_and_hull(box, target, 1)
     meet = (width > 0) & (height > 0)
     overlap, hull = (tl.where(meet, width, 0.0), tl.where(meet, height, 0.0)), (hull_width, hull_height)
     shared, unshared = overlap[0] * overlap[1], area_beyond(size, overlap) + area_beyond(target_size, overlap)

@@ -31,7 +31,10 @@ def losses(box: Tensor, target: Tensor, options: Options) -> Tensor:
     if kind == "iou":
         return miss
     if kind == "giou":
-        empty = (_area(hull) - shared) - unshared
+        # Built from what the target adds round the box, this has no slopes that cancel when it adds nothing.
+        zero = box.new_zeros(())
+        added = (target_high - high).maximum(zero) + (low - target_low).maximum(zero)
+        empty = (added[..., 0] * hull[..., 1] + size[..., 0] * added[..., 1]) - (target_area - shared)
         return miss + empty / (_area(hull) + eps)
     shift = ((low - target_low) + (high - target_high)) / 2
     loss = miss + shift.square().sum(-1) / (hull.square().sum(-1) + eps)

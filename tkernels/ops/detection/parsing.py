@@ -13,7 +13,7 @@ from tkernels.host.values import reject
 from tkernels.ops.box_iou.reference import KINDS
 from tkernels.ops.detection.options import BOX_LOSSES, IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
-from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels, require_corners
+from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
 
 
 def match_options(rule: str, threshold: float, background_threshold: float | None) -> MatchOptions:
@@ -134,7 +134,7 @@ def _truth(truth: GroundTruth, images: int | None, same_device_as: Tensor, whose
 
 
 def _anchors(anchors: Tensor, images: int) -> Tensor:
-    require_corners("anchors", anchors)
+    arguments.require_corners("anchors", anchors)
     if anchors.ndim not in (2, 3) or anchors.shape[-1] != 4 or (anchors.ndim == 3 and anchors.shape[0] != images):
         raise ValueError(
             f"anchors must have shape [anchors, 4], or [{images}, anchors, 4] for {images} images; "

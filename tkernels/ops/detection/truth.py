@@ -47,18 +47,8 @@ def require_boxes_and_labels(
 ) -> None:
     arguments.require_tensor(boxes_name, boxes, arguments.FLOATS, same_device_as, whose)
     arguments.require_tensor(labels_name, labels, arguments.INTEGERS, same_device_as, whose)
-    require_corners(boxes_name, boxes)
+    arguments.require_corners(boxes_name, boxes)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise ValueError(f"{boxes_name} must have shape [boxes, 4]; got {list(boxes.shape)}")
     if not arguments.same_shape(labels.shape, boxes.shape[:1]):
         raise ValueError(f"{labels_name} must have shape [{boxes.shape[0]}], one per box; got {list(labels.shape)}")
-
-
-def require_corners(name: str, boxes: Tensor) -> None:
-    """torchvision's BoundingBoxes declare their format, and any operation on them drops it."""
-    declared = None if type(boxes) is Tensor else getattr(boxes, "format", None)
-    if declared is not None and (given := getattr(declared, "name", declared)) != "XYXY":
-        raise ValueError(
-            f"{name} must have the format XYXY; got {given}."
-            " Convert them with torchvision.transforms.v2.ConvertBoundingBoxFormat('XYXY')"
-        )

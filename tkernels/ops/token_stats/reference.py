@@ -45,8 +45,9 @@ def _of_rows(z: Tensor, labels: Tensor | None, options: Options) -> list[Tensor 
         top, top_log_p = safe.gather(-1, argmax[..., None])[..., 0], log_p.gather(-1, argmax[..., None])[..., 0]
         found["logsumexp"] = (top - top.detach() if options.row_max else top) - top_log_p
     if options.log_sum_squares:
-        top_log_p = log_p.detach().amax(-1)
-        found["log_sum_squares"] = 2 * top_log_p - log_softmax(2 * safe.detach()).amax(-1)
+        gaps = safe.detach() - safe.detach().amax(-1, keepdim=True)
+        others = (2 * gaps).exp().scatter(-1, argmax[..., None], 0).sum(-1)
+        found["log_sum_squares"] = 2 * log_p.detach().amax(-1) + others.log1p()
     if options.argmax:
         found["argmax"] = torch.where(row_max.isfinite(), argmax, -1)
     if options.mean_logit:

@@ -20,7 +20,15 @@ def _tiles(*shapes: tuple[int, int, int]) -> list[triton.Config]:
 
 
 _SHORT = _tiles(
-    (256, 4, 4), (256, 4, 8), (128, 4, 4), (128, 8, 4), (128, 16, 4), (128, 32, 4), (64, 16, 4), (32, 32, 4)
+    (256, 4, 4),
+    (256, 4, 8),
+    (128, 4, 4),
+    (128, 8, 4),
+    (128, 16, 4),
+    (128, 32, 4),
+    (64, 16, 4),
+    (64, 16, 2),
+    (32, 32, 4),
 )
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
 _LONG = _tiles((1, 2048, 8), (1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
@@ -48,6 +56,16 @@ def _heavy_tile(problem: Problem) -> triton.Config:
         return config(8 if is_double else 4, ROWS=ROWS_DOWN, COLUMNS=width if problem.variant.direction == "few" else 4)
     tile = 512 if is_double else 1024 if width < 2048 else 2048
     return config(8, ROWS=max(tile // width, 1), COLUMNS=min(width, tile))
+
+
+def _heavy_space(problem: Problem) -> list[triton.Config]:
+    """The heuristic's tile, and that with more warps, with twice the lanes, or with both."""
+    if problem.variant.formula != "heavy":
+        return []
+    tile = _heavy_tile(problem)
+    rows, columns = tile.kwargs["ROWS"], tile.kwargs["COLUMNS"]
+    shapes = (rows, columns), ((1, 2 * columns) if rows == 1 else (2 * rows, columns))
+    return _tiles(*[(*shape, warps) for shape in shapes for warps in (tile.num_warps, 2 * tile.num_warps)])
 
 
 def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
@@ -119,7 +137,7 @@ def _merge_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 # Each problem is (rows, classes). A gradient is rich if it has the exact cap, probabilities or strides of its own, or
 # if its options are not lean.
-WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid, _trailing_tiles)
-GRADIENTS = Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid)
-PARTS = Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid)
+WHOLE_ROWS = Tiling(_SHORT + _MEDIUM + _LONG + _HELD, _held_tile, _row_grid, _trailing_tiles, _heavy_space)
+GRADIENTS = Tiling(_SHORT + _MEDIUM + _LONG, _backward_tile, MATRIX.grid, own_space=_heavy_space)
+PARTS = Tiling(_SHORT + _MEDIUM + _LONG, _streamed_tile, MATRIX.grid, own_space=_heavy_space)
 MERGE = Tiling(block_space(1024), lambda problem, gpu: config(8, BLOCK=1024), _merge_grid)
