@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.integrations.transformers.support import step, transformers, with_patched_copy
+from tests.support import require_model
 from tests.test_package import python
 
 pytestmark = pytest.mark.slow
@@ -15,16 +16,7 @@ MODEL = "distilbert/distilgpt2"
 
 @pytest.fixture(scope="module")
 def downloaded():
-    import huggingface_hub
-
-    try:
-        for name in ("config.json", "model.safetensors", "tokenizer.json"):
-            huggingface_hub.hf_hub_download(MODEL, name)
-    except huggingface_hub.errors.LocalEntryNotFoundError as error:
-        # A server that answers with an error is not the same as no network.
-        if isinstance(error.__cause__, huggingface_hub.errors.HfHubHTTPError):
-            raise
-        pytest.skip(f"offline, and {MODEL} is not in the cache")
+    require_model(MODEL)
 
 
 def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
