@@ -66,16 +66,17 @@ def test_float_atomics_are_found_and_integer_ones_are_not(dtype):
 
 
 def targets_and_types():
-    """In CI a case compiles for sm_90 in two types, and for one other target. Cases take turns at both."""
+    """In CI a case compiles for sm_90 in one type. An op's first also meets a second type, and one other target."""
     others = [target for target in TARGETS if target != "sm_90"]
     for turn, (op, case, title, first) in enumerate(all_cases()):
         for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
             distance = (index - turn) % len(DTYPES)
             if target == "sm_90":
-                in_ci = distance == 0 or (distance == 1 and is_original(op))
+                in_ci = distance == 0 or (distance == 1 and first and is_original(op))
                 marks = tier(quick=distance == 0 and first and is_original(op), ci=in_ci, versions=True)
             else:
-                marks = tier(quick=False, ci=distance == 2 and target == others[turn % len(others)] and is_original(op))
+                is_its_turn = distance == 2 and target == others[turn % len(others)]
+                marks = tier(quick=False, ci=is_its_turn and first and is_original(op))
             yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
@@ -206,12 +207,17 @@ def first_users():
 
 
 def configurations():
-    """CI runs them all, and compiles every fourth from the end of a space. A sweep drops any that fails to."""
+    """CI runs them all, and compiles every fourth from the end of a space. A sweep drops any that fails to.
+
+    Of a frame's later formulas it takes only every eighth.
+    """
+    first_kernels = {}
     for kernel, (op, case) in first_users().items():
+        step = 1 if first_kernels.setdefault(kernel.function.fn, kernel) is kernel else 8
         for index, config in enumerate(reversed(kernel.tiling.space)):
             for compiles in {index % 4 == 0, True}:
                 title = f"{op.name}: {kernel.name}-{index}-{'compiled' if compiles else 'run'}"
-                marks = tier(quick=False, ci=compiles == (index % 4 == 0))
+                marks = tier(quick=False, ci=compiles == (index % 4 == 0) and index % step == 0)
                 yield pytest.param(kernel, op, case, config, compiles, id=title, marks=marks)
 
 

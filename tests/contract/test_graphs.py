@@ -52,7 +52,7 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert bool(launches) == (backend.name != "reference")
 
 
-@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample)
+@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample, later_cases=False)
 def test_fullgraph_with_rows_that_a_mask_picks(backend, op, case):
     """The mask is written again for each tensor, as in loss(x[y != 0], y[y != 0]), so each has a length of its own."""
     arguments = backend.arguments(case, shape=small(case))
@@ -125,7 +125,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
 
 
 @pytest.mark.parametrize("kind", [int, float])
-@each_op(has_normalizer, quick=is_sample)
+@each_op(has_normalizer, quick=is_sample, ci=leads_family)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     counter = CompileCounterWithBackend("aot_eager")

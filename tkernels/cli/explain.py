@@ -20,7 +20,7 @@ def explain(
     target: Annotated[
         str | None, typer.Option(metavar="ARCH", help="Also compile for this GPU, such as sm_90.")
     ] = None,
-    memory_budget: Annotated[str | None, typer.Option(help="For linear_cross_entropy, such as 1GB.")] = None,
+    memory_budget: Annotated[str | None, typer.Option(help="For an op on a head, such as 1GB.")] = None,
     frozen: Annotated[list[str] | None, typer.Option(metavar="ARGUMENT", help="One that gets no gradient.")] = None,
 ) -> None:
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""

@@ -38,6 +38,8 @@ def row_blocks(rows: Tensor) -> list[slice]:
 
 def places(rows: Tensor) -> Iterator[Block]:
     """Blocks that cover every axis but the last. An image that fills a block by itself is split in its turn."""
+    if 0 in rows.shape[:-1]:
+        return
     blocks = row_blocks(rows) if rows.ndim > 1 else []
     if rows.ndim > 2 and blocks and blocks[0].stop == 1:
         yield from ((block, *inner) for block in blocks for inner in places(rows[block.start]))

@@ -27,18 +27,13 @@ def value_and_gradient(
     def seed(value: Tensor) -> Tensor:
         return torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
 
-    if torch.compiler.is_compiling() or _in_registered_op():
+    if torch.compiler.is_compiling():
         value, pull_back = torch.func.vjp(reference, input.detach())[:2]
         return value, pull_back(seed(value))[0]
-    # torch.func refuses to run under checkpointing's hooks, and in torch 2.11 gives zeros in inference mode.
+    # torch.func fails under checkpointing's hooks and in a graph's first run, and in torch 2.11 gives zeros in
+    # inference mode. Leaving inference mode also switches autograd back on inside a registered op.
     plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.inference_mode(False), torch.enable_grad(), plain_saving:
         leaf = (input.clone() if input.is_inference() else input).detach().requires_grad_()
         value = reference(leaf)
         return value.detach(), torch.autograd.grad(value, leaf, seed(value))[0]
-
-
-def _in_registered_op() -> bool:
-    """There autograd is switched off, and cannot be switched on again."""
-    excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
-    return excluded and not torch.is_inference_mode_enabled()

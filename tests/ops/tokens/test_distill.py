@@ -214,3 +214,19 @@ def test_each_configuration_for_a_heavy_formula_is_right(kernels, classes, turn)
     with choosing(choose):
         assert_step_accurate(kernels, op, kernels.arguments(op.cases["jsd, every option"], shape=(3, classes)))
     assert len(seen) == 2 * 4
+
+
+@pytest.mark.parametrize("divergence", ["kl", "reverse_kl", "jsd", "tvd"])
+def test_a_class_masked_with_the_lowest_float_adds_nothing_even_if_the_temperature_overflows_it(backend, divergence):
+    lowest, options = torch.finfo(torch.float32).min, {"divergence": divergence, "temperature": 0.5}
+    student, teacher = backend.tensor([[0, lowest, 1]]), backend.tensor([[1, lowest, 0]])
+    loss, grad = backend.value_and_grad(tk.distill_loss, student, teacher, **options)
+    wanted, slopes = exact_divergence(divergence, 2 * student[0, ::2], 2 * teacher[0, ::2])
+    assert loss.item() == pytest.approx(wanted, rel=1e-6)
+    assert grad[0].tolist() == pytest.approx([2 * slopes[0].item(), 0, 2 * slopes[1].item()], rel=1e-6)
+
+
+def test_no_tokens_and_no_classes(backend):
+    input, target = backend.tensor([], torch.float32).view(0, 0), backend.tensor([], torch.int64)
+    assert tk.token_stats(input, target, stats=["entropy"]).entropy.shape == (0,)
+    assert tk.distill_loss(input, input) == tk.multi_margin_loss(input, target, rule="max") == 0

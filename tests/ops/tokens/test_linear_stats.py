@@ -145,3 +145,15 @@ def test_stats_of_several_labels_and_beside_a_loss_compile_to_one_graph(backend)
 def test_a_logits_dtype_that_no_product_writes_is_refused():
     with pytest.raises(ValueError, match=r"logits_dtype must be None, torch.float32 or .*; got torch.float16"):
         tk.linear_token_stats(**layer("cpu"), stats=["entropy"], logits_dtype=torch.float16)
+
+
+@pytest.mark.slow
+def test_the_first_compiled_call_with_a_frozen_head_in_chunks(backend):
+    leaves, target = layer(backend.device), some_ignored(backend.device)
+    input = leaves.pop("input").requires_grad_()
+
+    def loss(input):
+        return tk.linear_token_stats(input, **leaves, target=target, memory_budget=2**10).log_prob.sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*[torch.autograd.grad(function(input), input) for function in (compiled, loss)])

@@ -110,3 +110,26 @@ def test_it_compiles_to_one_graph(backend):
 def test_refusals(indices, log_probs, options, message):
     with pytest.raises((ValueError, IndexError), match=message):
         tk.distill_loss(torch.zeros(1, 5), tk.TopKTeacher(torch.tensor(indices), torch.tensor(log_probs)), **options)
+
+
+def test_an_infinite_divergence_of_no_weight_leaves_the_hard_labels_gradient(backend):
+    teacher = tk.TopKTeacher(backend.tensor([[0, 1]]), backend.tensor([[0, -math.inf]]))
+    options = {"target": backend.tensor([2]), "divergence": "reverse_kl", "hard_weight": 1.0}
+    loss, grad = backend.value_and_grad(tk.distill_loss, backend.tensor([[0.0] * 3]), teacher, **options)
+    assert [loss.item(), *grad[0].tolist()] == pytest.approx([math.log(3), 1 / 3, 1 / 3, -2 / 3], rel=1e-6)
+
+
+def test_one_class_that_is_also_the_padding(backend):
+    teacher = tk.TopKTeacher(backend.tensor([[0]]), backend.tensor([[0.0]]))
+    assert tk.distill_loss(backend.tensor([[3.0]]), teacher, ignore_index=0) == 0
+
+
+@pytest.mark.slow
+def test_the_fused_form_runs_inside_compiled_code(backend):
+    teacher = tk.TopKTeacher(backend.tensor([[0, 2]]), backend.tensor([[-1.0, -2.0]]))
+    input = backend.tensor([[0.5, 1.0, 2.0]])
+
+    def step(input):
+        return tk.fused.distill_loss(2 * input, teacher, stats=["entropy"])
+
+    torch.testing.assert_close(torch.compile(step, backend="aot_eager")(input), step(input))

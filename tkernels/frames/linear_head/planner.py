@@ -157,9 +157,11 @@ def _choose_among_all(
         return best if best.schedule == EARLY and _is_lower(sizes, wanted, best, kept) else kept
     sliced = _sliced(sizes, budget, best) if best.schedule == RECOMPUTED and can_slice else None
     best = sliced if sliced and _is_lower(sizes, wanted, sliced, best) else best
+    if budget is not None:
+        return best
     # The default gives way by half if that saves a product, and by any amount if that saves memory.
     saves_product = reduction == "none" and arguments.surely(2 * tokens <= 3 * kept.most_rows)
-    return kept if budget is None and (saves_product or _is_lower(sizes, wanted, kept, best)) else best
+    return kept if saves_product or _is_lower(sizes, wanted, kept, best) else best
 
 
 def chunks(tokens: int, most_rows: int) -> list[slice]:

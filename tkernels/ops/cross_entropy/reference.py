@@ -15,7 +15,11 @@ def terms(z: Tensor, target: Tensor, weight: Tensor, options: Options) -> tuple[
         losses = -weigh(on_target * weights_of(target, weight), log_p.gather(-1, target[..., None])[..., 0])
         if spread is not None:
             losses = losses - weigh(spread * weight, log_p).sum(-1)
-    return losses, None if z_loss is None else z_loss * z.logsumexp(-1).square()
+    if z_loss is None:
+        return losses, None
+    # torch.compile cannot trace logsumexp for a row count that depends on the data.
+    row_max = z.detach().amax(-1, keepdim=True)
+    return losses, z_loss * (row_max[..., 0] + (z - row_max).exp().sum(-1).log()).square()
 
 
 def target_slopes(z: Tensor, weight: Tensor | None, options: Options) -> Tensor:

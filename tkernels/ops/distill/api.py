@@ -92,7 +92,8 @@ def fused_distill_loss(
 ) -> tuple[Any, Tensor]:
     """What `distill_loss` returns, and its gradient for `input` times `grad_output`.
 
-    With `inplace` and a tensor as teacher, the gradient overwrites `input`.
+    With `inplace` and a tensor as teacher, the gradient overwrites `input`. With a `TopKTeacher` this is no quicker
+    than `distill_loss`, and breaks a compiled graph.
 
     Example:
         >>> tk.fused.distill_loss(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
@@ -101,15 +102,8 @@ def fused_distill_loss(
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, input.shape[-1])
-    values: list[Tensor] = []
     if isinstance(teacher, TopKTeacher):
-
-        def through_autograd(logits: Tensor) -> Tensor:
-            loss, *values[:] = _of_logits_at_top_k(logits, teacher, target, settings, options, names, inplace)
-            return loss
-
-        shape = input.shape[:-1] if parse_settings(settings, input, 0)[1].reduction == "none" else ()
-        loss, grad = value_and_gradient(through_autograd, input, *split_grad_output(grad_output, input, shape))
+        loss, grad, *values = _fused_at_top_k(input, teacher, target, settings, options, names, inplace, grad_output)
     else:
         batch = _batch(input, teacher, target, settings, options)
         values = _stats(batch, names)
@@ -229,3 +223,26 @@ def _of_logits_at_top_k(
         return operators.stats_of(input, indices, common, options_for(wanted), inplace)
 
     return top_k.loss(stats_at, teacher, target, input, classes, parsed, options, names)
+
+
+# Unlike torch.compiler.disable, this does not import the compiler.
+@torch._disable_dynamo
+def _fused_at_top_k(
+    input: Tensor,
+    teacher: TopKTeacher,
+    target: Tensor | None,
+    settings: Settings,
+    options: Options,
+    names: Sequence[str],
+    inplace: bool,
+    grad_output: float | Tensor,
+) -> list[Tensor]:
+    """This form has no kernel of its own, so goes through autograd, which a graph cannot hold."""
+    values: list[Tensor] = []
+
+    def through_autograd(logits: Tensor) -> Tensor:
+        loss, *values[:] = _of_logits_at_top_k(logits, teacher, target, settings, options, names, inplace)
+        return loss
+
+    shape = input.shape[:-1] if parse_settings(settings, input, 0)[1].reduction == "none" else ()
+    return [*value_and_gradient(through_autograd, input, *split_grad_output(grad_output, input, shape)), *values]

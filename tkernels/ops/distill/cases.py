@@ -227,7 +227,11 @@ LINEAR_DISTILL_LOSS = Op(
     _linear_distill_loss,
     _linear_eager,
     cases={"kl": Case((19, 24, 101), _heads), "chunked, every option": Case((19, 24, 101), _chunked_with_every_option)},
-    workloads=[_qwen(QWEN, "kl"), _qwen(QWEN_JSD, "jsd")],
+    workloads=[
+        linear.GPT2._replace(case="kl", title="GPT-2, 768 from 1536"),
+        _qwen(QWEN, "kl"),
+        _qwen(QWEN_JSD, "jsd"),
+    ],
     floor_bytes=lambda arguments: _floor_bytes(arguments, ["input", "linear_weight"]),
     axes="tokens, hidden size and classes",
     ranks=range(3, 4),

@@ -28,10 +28,11 @@ def terms(z: Tensor, target: Tensor | None, weight: Tensor, options: Options, te
 def _divergences(z: Tensor, t: Tensor, options: Options) -> Tensor:
     maxima = z.detach().amax(-1, keepdim=True), t.amax(-1, keepdim=True)
     log_p, log_q = (log_softmax((x - top) * options.inverse_temperature) for x, top in zip((z, t), maxima, strict=True))
-    p, q, no_p, no_q = log_p.exp(), log_q.exp(), z == -math.inf, t == -math.inf
+    p, q, no_p, no_q = log_p.exp(), log_q.exp(), log_p == -math.inf, log_q == -math.inf
     # The value of d comes from the difference of the logits, and its gradient from the log-probabilities.
     log_ratio = log_p.detach().amax(-1, keepdim=True) - log_q.amax(-1, keepdim=True)
     exact = ((z.detach() - t) - (maxima[0] - maxima[1])) * options.inverse_temperature + log_ratio
+    exact = exact.clamp(torch.finfo(z.dtype).min, torch.finfo(z.dtype).max)
     d = torch.where(no_p, -FAR, torch.where(no_q, FAR, exact + (log_p - log_p.detach())))
     if options.divergence == "kl":
         return _kl_terms(q, p, d) + _forbidden(q, log_p, no_p & ~no_q)

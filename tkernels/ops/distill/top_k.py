@@ -43,7 +43,8 @@ def loss(
     if wanted is not None and ignore_index is not None:
         indices, known = torch.where(wanted[..., None], indices, ignore_index), known & wanted[..., None]
     # A token's own label comes last. Without one, any class keeps a token of only padding from being ignored.
-    own = torch.full_like(indices[..., :1], int(ignore_index == 0)) if target is None else target.long()[..., None]
+    any_class = int(ignore_index == 0 and classes > 1)
+    own = torch.full_like(indices[..., :1], any_class) if target is None else target.long()[..., None]
     others = [name for name in names if name != "log_prob"]
     unreduced = Common._make((*common[:2], "none", *common[3:]))
     log_probs, *values = stats_at(torch.cat([indices, own], -1), unreduced, ["log_prob", *others])
@@ -51,14 +52,17 @@ def loss(
     log_p, log_q = (
         _with_other(x, known) for x in (log_probs[..., :-1], teacher.log_probs.detach().to(log_probs.dtype))
     )
+    share, hard = options.hard_weight, -log_probs[..., -1]
+    if share is not None:
+        share = hard.new_ones(()) * share
+        # A divergence with no share may have infinite slopes, which a factor of 0 would not stop.
+        log_p = torch.where(share == 1, log_p.detach(), log_p)
     plain = Common(log_p.ndim - 1, None, "none", 1.0, None, common.kernels)
     losses = DISTILL(Batch(log_p, None, None, 1.0, plain, Options(1.0, options.odds, None, options.divergence), log_q))
     # Even at no weight, a bad label has to show.
-    share, hard = options.hard_weight, -log_probs[..., -1]
     if share is None:
         losses = losses + torch.where(hard.isnan(), hard, 0.0)
     else:
-        share = hard.new_ones(()) * share
         losses = torch.where(share == 1, 0.0, (1 - share) * losses) + share * hard
     total = reduce(losses, common.reduction, divisor, losses.numel() if wanted is None else wanted.sum())
     return [total, *[value.detach() for value in ([-hard] if "log_prob" in names else []) + values]]

@@ -92,6 +92,9 @@ def head(model: str, hidden: int, classes: int) -> Workload:
     return Workload("mean", torch.bfloat16, shape, most_counted=0, title=model, real=(16384, hidden, classes))
 
 
+GPT2 = head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1)
+
+
 def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
     sizes = Layer(arguments["input"], arguments["linear_weight"], None).sizes
     budget = planner.parse_budget(arguments.get("memory_budget"), sizes.classes, sizes.dtype.itemsize)
@@ -119,7 +122,7 @@ LINEAR_CROSS_ENTROPY = Op(
         "chunked, unreduced": Case((19, 24, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "none"}),
     },
     workloads=[
-        head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1),
+        GPT2,
         head(LLAMA, HIDDEN, CLASSES),
         head(f"{LLAMA}, frozen head", HIDDEN, CLASSES)._replace(frozen=("linear_weight",)),
         head("Qwen 3 0.6B", 1024, 151936),

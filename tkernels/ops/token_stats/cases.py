@@ -190,6 +190,7 @@ LINEAR_TOKEN_STATS = Op(
         ),
     },
     workloads=[
+        linear.GPT2._replace(case="log-probabilities"),
         linear.head(linear.LLAMA, linear.HIDDEN, linear.CLASSES)._replace(case="log-probabilities"),
         linear.head(FROZEN, linear.HIDDEN, linear.CLASSES)._replace(
             case="log-probabilities", frozen=("linear_weight",)
