@@ -17,7 +17,7 @@ def hinge(score, head_start, FLAGS: tl.constexpr):
     """A rival's slope and loss. One of -inf costs 0, even against a label of -inf."""
     gap = tl.where(score == float("-inf"), 0.0, at_least(head_start + score, 0.0))
     if FLAGS.squared:
-        return 2 * gap, gap * gap
+        return 2 * gap, tl.fma(gap, gap, tl.zeros_like(gap))
     else:
         return (gap > 0).to(gap.dtype), gap
 
@@ -35,8 +35,7 @@ def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
-    slopes, losses = hinge(rivals(tile, label), (numbers[0] - label.logit)[:, None], FLAGS)
-    return slopes, tl.fma(losses, 1.0, 0.0) if FLAGS.squared else losses
+    return hinge(rivals(tile, label), (numbers[0] - label.logit)[:, None], FLAGS)
 
 
 @triton.jit
