@@ -42,6 +42,7 @@ class Layout(NamedTuple):
 
     width: int
     skips_weightless: bool
+    has_labels: bool
     least_classes: int
 
 
@@ -89,11 +90,11 @@ def elementwise(
     """One pass that stores whichever of the `writes` it is given. An element takes up WIDTH positions."""
     WIDTH: tl.constexpr = LAYOUT.width
     LEAST_CLASSES: tl.constexpr = LAYOUT.least_classes
-    SKIPS: tl.constexpr = labels is not None or LAYOUT.skips_weightless
+    SKIPS: tl.constexpr = LAYOUT.has_labels or LAYOUT.skips_weightless
     count, sizes, element_sizes = walk
     total, counted = wide_scalar(0, reads.input[0]), tl.zeros((), tl.int32)
     numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, total.dtype)
-    if labels is not None:
+    if LAYOUT.has_labels:
         if labels.counts is not None:
             divisor = tl.sum(tl.load(labels.counts + tl.arange(0, COUNTERS))) * labels.classes
     for EDGE in tl.static_range(2):
@@ -101,7 +102,7 @@ def elementwise(
             position, mask = part_lanes(count, BLOCK, EDGE)
             element, live = part_lanes(count, BLOCK, EDGE, WIDTH)
             input, wanted = read_elements(reads.input, position, sizes, mask, WIDTH), live
-            if labels is None:
+            if not LAYOUT.has_labels:
                 target = read_elements(reads.target, position, sizes, mask, WIDTH)
             else:
                 start = count // 16 * 16 if EDGE else (tl.program_id(0) + 0 * count) * BLOCK

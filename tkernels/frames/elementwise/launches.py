@@ -83,7 +83,7 @@ class Launches:
             divisor=number,
             TERMS=self._terms,
             FLAGS=self._loss.fields.flags(options),
-            LAYOUT=kernels.Layout(self._loss.width, self._loss.skips_weightless, least_classes),
+            LAYOUT=kernels.Layout(self._loss.width, self._loss.skips_weightless, labels is not None, least_classes),
         )
         finish(partials, total, divisor, partial_counts, counted)
 

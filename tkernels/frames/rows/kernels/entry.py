@@ -59,6 +59,7 @@ def sweep_twice(
     """
     HOLDS: tl.constexpr = LAYOUT.one_tile or writes.grads is not None
     PEELED: tl.constexpr = LAYOUT.access == "peeled"
+    MEAN: tl.constexpr = LAYOUT.mean
     rows, columns = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS), matrix[1]
     label = rows.label
     if len(formula.before):
@@ -78,9 +79,7 @@ def sweep_twice(
     if HOLDS:
         stats = with_tile(formula, stats, held, rows, FLAGS)
     slot = offsets(rows.row, matrix[0][1], matrix[2])
-    saved = finish_rows(
-        formula, reads, writes, stats, label, rows.numbers, slot, rows.live, divisor, FLAGS, LAYOUT.mean
-    )
+    saved = finish_rows(formula, reads, writes, stats, label, rows.numbers, slot, rows.live, divisor, FLAGS, MEAN)
 
     if writes.grads is not None:
         # In place, one warp could overwrite the label's logit before another has gathered it.
