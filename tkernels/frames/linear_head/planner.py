@@ -196,7 +196,7 @@ def peak_bytes(sizes: Sizes, plan: Plan, wanted: Wanted) -> int:
     copy, accumulator, is_half = own * rows * hidden * of_head, wide * (wide > own), int(dtype == torch.float16)
     if plan.schedule == EARLY:
         sums = (wide if is_half else own) * input + wide * head
-        return sums + torch.sym_max(logits + copy, grads)  # type: ignore[return-value]
+        return sums + _larger(logits + copy, grads)
     if plan.schedule == KEPT:
         return logits + grads + copy + accumulator * (input + head) * is_half
     if plan.schedule == SLICED:
@@ -217,10 +217,15 @@ def describe(sizes: Sizes, plan: Plan, wanted: Wanted) -> str:
 
 
 def _even_step(size: int, most: int) -> int:
-    count = torch.sym_max((size + most - 1) // most, 1)
-    return torch.sym_max((size + count - 1) // count, 1)  # type: ignore[return-value]
+    count = _larger((size + most - 1) // most, 1)
+    return _larger((size + count - 1) // count, 1)
 
 
 def _most_classes(sizes: Sizes, plan: Plan) -> int:
-    within = plan.slice_bytes // (torch.sym_max(sizes.tokens, 1) * logit_bytes(sizes.dtype, plan.wide))
-    return torch.sym_max(within, FEWEST_SLICED_CLASSES)  # type: ignore[return-value]
+    within = plan.slice_bytes // (_larger(sizes.tokens, 1) * logit_bytes(sizes.dtype, plan.wide))
+    return _larger(within, FEWEST_SLICED_CLASSES)
+
+
+def _larger(size: int, other: int) -> int:
+    """Without a guard on symbolic sizes. Dynamo does that for `max`, and in torch 2.11 refuses sym_max of two ints."""
+    return max(size, other) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, other)  # type: ignore[return-value]

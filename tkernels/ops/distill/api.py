@@ -226,7 +226,7 @@ def _of_logits_at_top_k(
 
 
 # Unlike torch.compiler.disable, this does not import the compiler.
-@torch._disable_dynamo
+@torch._disable_dynamo  # type: ignore[attr-defined]
 def _fused_at_top_k(
     input: Tensor,
     teacher: TopKTeacher,
