@@ -49,6 +49,13 @@ def most_few(dtype: torch.dtype, heavy: bool) -> int:
     return (8 if dtype == torch.float64 else 32) // (4 if heavy else 1)
 
 
+def _is_heavy(problem: Problem) -> bool:
+    """In float64, so is any formula when a thread holds parts of several rows for their gradient."""
+    direction, formula, gradient, *_ = problem.variant
+    holds_several = gradient and direction == "across" and 32 < problem.bucket[1] <= 512
+    return formula == "heavy" or (holds_several and problem.dtype == torch.float64)
+
+
 def _heavy_tile(problem: Problem) -> triton.Config:
     """Eight logits to a thread, four where it holds the state of several rows, and two in float64."""
     width, is_double = clamp(problem.bucket[1], 4, 2048), problem.dtype == torch.float64
@@ -60,7 +67,7 @@ def _heavy_tile(problem: Problem) -> triton.Config:
 
 def _heavy_space(problem: Problem) -> list[triton.Config]:
     """The heuristic's tile, and that with more warps, with twice the lanes, or with both."""
-    if problem.variant.formula != "heavy":
+    if not _is_heavy(problem):
         return []
     tile = _heavy_tile(problem)
     rows, columns = tile.kwargs["ROWS"], tile.kwargs["COLUMNS"]
@@ -72,7 +79,7 @@ def _streamed_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen logits to a thread, or eight where each thread also holds the state of several rows."""
     _, columns = problem.bucket
     width = clamp(columns, 4, 4096)
-    if problem.variant.formula == "heavy":
+    if _is_heavy(problem):
         return _heavy_tile(problem)
     if problem.variant.direction == "down" and problem.dtype == torch.float64:
         return config(4, ROWS=ROWS_DOWN, COLUMNS=4)
@@ -111,7 +118,7 @@ def _trailing_tiles(problem: Problem) -> list[triton.Config]:
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The smaller tiles avoid spills."""
     (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
-    if formula == "heavy":
+    if _is_heavy(problem):
         return _heavy_tile(problem)
     if _is_lean_gradient(problem) and not formula and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
