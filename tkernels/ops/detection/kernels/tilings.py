@@ -102,8 +102,16 @@ MINING = Tiling(
 )
 
 # The second size is the partial sums of an image.
+
+
+def _totals_tile(problem: Problem, gpu: Gpu) -> triton.Config:
+    """Eight kilobytes, as more would spill."""
+    parts = 64 if problem.shape[1] <= 128 else 256
+    return config(8, IMAGES=8192 // problem.dtype.itemsize // parts, PARTS=parts)
+
+
 TOTALS = Tiling(
-    [config(8, IMAGES=2048 // parts, PARTS=parts) for parts in (64, 256)],
-    lambda problem, gpu: config(8, IMAGES=32, PARTS=64) if problem.shape[1] <= 128 else config(8, IMAGES=8, PARTS=256),
+    [config(8, IMAGES=lanes // parts, PARTS=parts) for lanes in (1024, 2048) for parts in (64, 256)],
+    _totals_tile,
     lambda problem, config, gpu: (1,),
 )
