@@ -86,7 +86,8 @@ def main(folder: Path) -> None:
     rows = []
     for name, case, dtype, shape, *options in PROBLEMS:
         launches = launches_of(OPS[name], OPS[name].make(case, Sampler(dtype, "meta"), shape, tuple(options)))
-        title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}" + " capped" * bool(options)
+        title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}"
+        title += "".join(f", {option} {value[0] if isinstance(value, tuple) else value}" for option, value in options)
         # A lone program only adds up partial sums.
         rows += [[title, passes, *describe(x)] for passes, x in launches if math.prod(x.plan.grid) > 1]
     release = ".".join(triton.__version__.split(".")[:2])
