@@ -27,8 +27,9 @@ class Labels(NamedTuple):
 
 @triton.jit
 def lane_of_label(label, labels, lane_of_class_0, LANES: tl.constexpr):
+    """Background points just before its row, where none of the row's lanes is."""
     lane = label.to(lane_of_class_0.dtype) + lane_of_class_0
-    lane = tl.where((label >= 0) & (lane >= 0) & (lane < LANES), lane.to(tl.int32), ELSEWHERE)
+    lane = tl.where((lane >= 0) & (lane < LANES), lane.to(tl.int32), ELSEWHERE)
     lane = tl.where((label >= -1) & (label < labels.classes), lane, BAD)
     if labels.ignore_index is not None:
         lane = tl.where(label == labels.ignore_index, IGNORED, lane)
