@@ -242,7 +242,7 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
         dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
-        if "softmax" in op.traits and dtype == torch.float64:
+        if ("softmax" in op.traits or "box_loss" in arguments) and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
             allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
         if index == 0 and has_short_cap(op, arguments):

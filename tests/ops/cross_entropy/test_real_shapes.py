@@ -126,6 +126,13 @@ def test_the_short_soft_cap(kernels, shape, dtype):
     assert (bool(loss.isnan()), bool(grad[0].isnan().all()), bool(grad[1].any())) == (True, True, False)
 
 
+def test_the_short_soft_cap_with_the_first_class_as_label(kernels):
+    input, options = 9 * normal(1, 9001, dtype=BFLOAT16, device=kernels.device), {"target": kernels.tensor([0])}
+    _, wanted = exact({"input": input}, softcap=30.0, **options)
+    for _, grad in both_ways(kernels, input, softcap=30.0, **options):
+        assert_close([grad], [wanted], ulps=1)
+
+
 @pytest.mark.parametrize(
     ("cap", "dtype", "formula"), [(60.0, BFLOAT16, "bounded"), (61.0, BFLOAT16, ""), (9.0, torch.float32, "")]
 )
