@@ -110,6 +110,19 @@ def test_one_sweep_keeps_a_confident_token_marks_a_bad_one_and_ignores_an_ignore
     assert (bool(loss.isnan()), grad.isnan().all(1).tolist()) == (True, [True, False])
 
 
+@pytest.mark.parametrize(("label_logit", "softcap"), [(-30.0, None), (12.0, 15.0)])
+def test_one_sweep_rescales_earlier_tiles_and_gives_the_label_the_caps_slope(kernels, label_logit, softcap):
+    """Above a label of -30, class 9 still fits the first shift, and the last class does not."""
+    weight = kernels.tensor(torch.full((32776, 1), -40.0), BFLOAT16)
+    weight[[5, 9, -1], 0] = kernels.tensor([label_logit, 10.0, 14.0], BFLOAT16)
+    leaves = {"input": kernels.tensor([[1.0]], BFLOAT16), "linear_weight": weight}
+    options = {"target": kernels.tensor([5]), "softcap": softcap}
+    *_, grad = kernels.run(step, tk.linear_cross_entropy, leaves, **options)
+    assert "one_sweep" in [event.name for event in kernels.meter.events]
+    *_, wanted = exact(leaves, **options)
+    torch.testing.assert_close(grad[[5, 9, -1]].double().cpu(), wanted[[5, 9, -1]].cpu(), rtol=2**-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(5, 7), (3, 101), (3, 4, 9), (3, 9001), (2, 66001)], ids=str)
 def test_the_short_soft_cap(kernels, shape, dtype):
