@@ -116,12 +116,12 @@ def _traffic(report: Report) -> Figure:
     largest = [results[-1] for results in _measured(report).values()]
     shown = [result for result in largest if any(run.implementation != OURS for run in result.whole_runs)] or largest
     rows = -(-len(shown) // 3)
-    figure = Figure(figsize=(13, 0.5 + 1.7 * rows), layout="constrained")
+    figure = Figure(figsize=(13, 0.5 + 1.85 * rows), layout="constrained")
     for index, result in enumerate(shown, start=1):
         axes = figure.add_subplot(rows, min(len(shown), 3), index, xticks=[])
         _named_bars(axes, result, _contenders(result), _bytes_per_element)
         axes.axvline(max(result.floor_bytes.values()) / result.elements, **_REFERENCE_LINE | {"zorder": 2})
-        axes.set_title(f"{result.op}: {result.case}\n{result.dtype} {list(result.shape)}", fontsize=9, loc="left")
+        axes.set_title(f"{result.op}\n{result.case}\n{result.dtype} {list(result.shape)}", fontsize=9, loc="left")
         axes.spines.bottom.set_visible(False)
     figure.suptitle(f"{report.title}: bytes moved per element, forward plus backward. The dashed line is the floor")
     return figure
