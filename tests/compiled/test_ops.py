@@ -113,6 +113,11 @@ def with_fractions(arguments):
     return arguments | {name: arguments[name] * 1.37 + 0.1 for name in ("anchors", "boxes")}
 
 
+def as_drawn(arguments):
+    """One positive, so that no other's error evens out that of its decoded size."""
+    return arguments
+
+
 @pytest.mark.parametrize("mode", WORST_CASES)
 @pytest.mark.parametrize(
     ("name", "case", "shape", "change"),
@@ -120,6 +125,7 @@ def with_fractions(arguments):
         ("cross_entropy", "rows", (3, 50257), with_labels_at_the_ends),
         ("cross_entropy", "rows", (4, 300), with_a_saturated_cap),
         ("match_boxes", "low quality", (3, 2500), with_fractions),
+        ("retinanet_loss", "giou", (1, 3, 501), as_drawn),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )

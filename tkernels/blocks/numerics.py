@@ -72,6 +72,32 @@ def flushed_exp(x):
 
 
 @triton.jit
+def exp_remainder(d):
+    """e^d - 1 - d, for |d| up to 1/2."""
+    DEPTH: tl.constexpr = 15 if d.dtype == tl.float64 else 8
+    series = tl.full((), 1, d.dtype)
+    coefficient = tl.full((), 1, tl.float64)
+    for order in tl.static_range(DEPTH, 2, -1):
+        coefficient *= order
+        series = tl.fma(series, d, coefficient.to(d.dtype))
+    return (series * (0.5 / coefficient).to(d.dtype)) * (d * d)
+
+
+@triton.jit
+def precise_exp(x):
+    """exp(x) to about 1 ulp, for x up to 88. A GPU's float32 tl.exp is good to 2 ulp, and worse as |x| grows."""
+    if x.dtype == tl.float64:
+        power = tl.exp(x)
+    else:
+        twos = tl.floor(tl.fma(x, LOG2_E, 0.5))
+        # log(2) in two parts, the first so short that its product is exact.
+        rest = tl.fma(twos, 2.12194440e-4, tl.fma(twos, -0.693359375, x))
+        scale = ((twos.to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True)
+        power = tl.where(twos < -126, 0.0, tl.fma(rest + exp_remainder(rest), scale, scale))
+    return power
+
+
+@triton.jit
 def log1p(x):
     """log(1 + x) for x of 0 or more. What rounding the sum has lost is small enough to be its own logarithm."""
     total = 1 + x

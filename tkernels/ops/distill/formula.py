@@ -10,7 +10,7 @@ The stats are three sums: the divergence, and two that its slopes need.
 import triton
 import triton.language as tl
 
-from tkernels.blocks.numerics import flushed_exp, quotient
+from tkernels.blocks.numerics import exp_remainder, flushed_exp, quotient
 from tkernels.blocks.softmax import excess, exp_below, neg_log_prob
 from tkernels.frames.rows.kernels.records import where_label
 from tkernels.ops.distill.normalisers import teacher_logits, tempered_exp
@@ -18,18 +18,6 @@ from tkernels.ops.distill.normalisers import teacher_logits, tempered_exp
 STATS = 3
 # Up to here a log-ratio takes the series.
 NEAR = tl.constexpr(0.5)
-
-
-@triton.jit
-def exp_remainder(d):
-    """e^d - 1 - d, for |d| up to NEAR."""
-    DEPTH: tl.constexpr = 15 if d.dtype == tl.float64 else 8
-    series = tl.full((), 1, d.dtype)
-    coefficient = tl.full((), 1, tl.float64)
-    for order in tl.static_range(DEPTH, 2, -1):
-        coefficient *= order
-        series = tl.fma(series, d, coefficient.to(d.dtype))
-    return (series * (0.5 / coefficient).to(d.dtype)) * (d * d)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.boxes import load_boxes
-from tkernels.blocks.numerics import divide, quotient
+from tkernels.blocks.numerics import divide, precise_exp, quotient
 from tkernels.blocks.ragged import image_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
@@ -86,7 +86,7 @@ def decode(own_deltas, step, positive, anchor_box, weights, AXIS: tl.constexpr):
     growth = divide(tl.load(own_deltas + step + step, positive, other=0.0).to(size.dtype), weights[AXIS + 2])
     cap = tl.full((), MOST_GROWTH, size.dtype)
     # tl.minimum would drop a NaN.
-    centre, half = 0.5 + move, 0.5 * tl.exp(tl.where(growth > cap, cap, growth))
+    centre, half = 0.5 + move, 0.5 * precise_exp(tl.where(growth > cap, cap, growth))
     per_growth = tl.where(growth > cap, 0.0, divide(half * size, weights[AXIS + 2]))
     return (centre - half) * size, (centre + half) * size, divide(size, weights[AXIS]), per_growth
 
