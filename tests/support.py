@@ -208,6 +208,19 @@ def torch_error(op, arguments, upstream, dtype, index, wanted):
     return (result.double() - wanted).norm().nan_to_num(0, 0)
 
 
+def float64_error(op, arguments, upstream, index):
+    """The error of torch's float64 result, which no wider type shows. It is float32's, 29 bits further down.
+
+    That of a few numbers varies severalfold by luck, so this is the root mean square over nearby arguments.
+    """
+    errors = []
+    for step in range(4):
+        nearby = arguments | {name: arguments[name] * (1 + step / 1000) for name in op.differentiable}
+        wanted = cpu_step(op, oracle(op), nearby, upstream, torch.float64)[index]
+        errors.append(float(torch_error(op, nearby, upstream, torch.float32, index, wanted)))
+    return 2**-29 * math.hypot(*errors) / len(errors) ** 0.5
+
+
 def floor_ulps(op, dtype, approximate):
     """The gamma ops are exp(y) times a sum, and one rounding of y costs them |y| ulp of their arithmetic's type.
 
@@ -243,8 +256,8 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
         allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
         if ("softmax" in op.traits or "box_loss" in arguments) and dtype == torch.float64:
-            # Here the oracle's own rounding is as large as ours. It is float32's, 29 bits further down.
-            allowed = max((2 + 1) * 2**-29 * torch_error(op, arguments, upstream, torch.float32, index, wanted), floor)
+            # Here the oracle's own rounding is as large as ours.
+            allowed = max((2 + 1) * float64_error(op, arguments, upstream, index), floor)
         if index == 0 and has_short_cap(op, arguments):
             # The short cap's bound, for losses of about 1. Torch's loss in the logits' type is 100 times further off.
             allowed = max(allowed, arguments["softcap"] * 2**-20 * size)
