@@ -1,4 +1,4 @@
-"""Break each kernel on purpose, in a copy of the checkout, and confirm that a test of CI notices. It takes ten minutes.
+"""Break each kernel on purpose, in a copy of the checkout, and confirm that a test of CI notices.
 
 Give words to run only the breakages whose file has one of them in its path.
 """
