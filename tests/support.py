@@ -208,17 +208,19 @@ def torch_error(op, arguments, upstream, dtype, index, wanted):
     return (result.double() - wanted).norm().nan_to_num(0, 0)
 
 
-def float64_error(op, arguments, upstream, index):
-    """The error of torch's float64 result, which no wider type shows. It is float32's, 29 bits further down.
-
-    That of a few numbers varies severalfold by luck, so this is the root mean square over nearby arguments.
-    """
+def typical_float32_error(op, arguments, upstream, index):
+    """Torch's error in a few numbers varies severalfold by luck. This is its root mean square over nearby arguments."""
     errors = []
     for step in range(4):
         nearby = arguments | {name: arguments[name] * (1 + step / 1000) for name in op.differentiable}
         wanted = cpu_step(op, oracle(op), nearby, upstream, torch.float64)[index]
         errors.append(float(torch_error(op, nearby, upstream, torch.float32, index, wanted)))
-    return 2**-29 * math.hypot(*errors) / len(errors) ** 0.5
+    return math.hypot(*errors) / len(errors) ** 0.5
+
+
+def float64_error(op, arguments, upstream, index):
+    """The error of torch's float64 result, which no wider type shows. It is float32's, 29 bits further down."""
+    return 2**-29 * typical_float32_error(op, arguments, upstream, index)
 
 
 def floor_ulps(op, dtype, approximate):
@@ -254,7 +256,11 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         floor = floor_ulps(op, got.dtype, approximate) * info.eps * size
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
         dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
-        allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
+        if has_matmul(op) and dtype == torch.float32:
+            # A product's long sums round as the machine's BLAS orders them, with luck of their own on each side.
+            allowed = max(2 * typical_float32_error(op, arguments, upstream, index), floor)
+        else:
+            allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
         if ("softmax" in op.traits or "box_loss" in arguments) and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours.
             allowed = max((2 + 1) * float64_error(op, arguments, upstream, index), floor)
