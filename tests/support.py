@@ -98,12 +98,12 @@ def each_op(where=every, *, quick=every, ci=is_original, versions=no):
     return pytest.mark.parametrize("op", ops)
 
 
-def each_case(where=every, *, quick=every, ci=is_original, later_cases=True):
+def each_case(where=every, *, quick=every, ci=is_original, versions=no, later_cases=True):
     """`make test` has each op's first case. CI has its `later_cases` too."""
-    cases = [
-        pytest.param(op, case, id=title, marks=tier(quick=first and quick(op), ci=ci(op) and (first or later_cases)))
-        for op, case, title, first in all_cases(where)
-    ]
+    cases = []
+    for op, case, title, first in all_cases(where):
+        marks = tier(quick=first and quick(op), ci=ci(op) and (first or later_cases), versions=versions(op))
+        cases.append(pytest.param(op, case, id=title, marks=marks))
     return pytest.mark.parametrize(("op", "case"), cases)
 
 

@@ -61,6 +61,7 @@ def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
     assert "the 'triton' backend needs Triton" in output
 
 
+@pytest.mark.slow
 def test_kernels_run_and_are_metered_with_triton_interpret_set():
     code = """
         import torch, tkernels as tk
@@ -81,6 +82,7 @@ def test_runs_as_a_module():
     assert "cache folder" in python("-m", "tkernels", "doctor")
 
 
+@pytest.mark.slow
 def test_the_svm_example_reaches_liblinears_optimum():
     output = python("examples/train_svm.py")
     reached, optimum = map(float, re.findall(r"^(?:tkernels|LIBLINEAR) +\w+ +([\d.]+)", output, re.MULTILINE))

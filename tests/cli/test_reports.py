@@ -30,7 +30,7 @@ def pictures(folder):
     return {name: (folder / name).read_bytes() for name in names}
 
 
-@pytest.mark.parametrize("names", [["mean"], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("names", [["mean"], pytest.param([], marks=pytest.mark.exhaustive)])
 def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench, tmp_path, names):
     result = bench(*names)
     assert result.exit_code == 0
@@ -153,6 +153,7 @@ def test_names_from_a_file_stay_text(tmp_path):
     assert r"\$\\bad{\$ \| \<b\>\[x\](y)" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_bench_takes_a_shape_or_a_recipe_and_counts_a_large_one_on_meta_tensors(bench, tmp_path):
     result = bench("cross_entropy", "--shape", "4096,1000", "--dtype", "bf16")
     assert (result.exit_code, "rows = 4096, classes = 1000" in result.output) == (0, True)

@@ -54,22 +54,29 @@ def benchmark_shapes():
     return calls
 
 
+def kernels(call):
+    arguments = call.op.make(call.case, Sampler(torch.float32, "meta"), call.shape, call.options)
+    return {launch.kernel.name for _, launch in launches_of(call.op, arguments)}
+
+
+def with_new_kernels(calls, others=()):
+    """Those of the calls that launch a kernel which no earlier one does, nor any of the `others`."""
+    reached, chosen = set().union(*map(kernels, others)), []
+    for call in calls:
+        if new := kernels(call) - reached:
+            reached |= new
+            chosen.append(call)
+    return chosen
+
+
 def split_rows(others):
     """Two rows that are long enough to be split, of each case that then needs a kernel which the `others` do not."""
-
-    def kernels(call):
-        arguments = call.op.make(call.case, Sampler(torch.float32, "meta"), call.shape, call.options)
-        return {launch.kernel.name for _, launch in launches_of(call.op, arguments)}
 
     def has_rows(call):
         return len(call.shape) == 2 and not has_matmul(call.op) and "classes" in call.op.axes
 
-    reached, calls = set().union(*map(kernels, filter(has_rows, others))), []
-    for call in [call._replace(shape=(2, LONGEST_UNSPLIT + 5)) for call in own_shapes() if has_rows(call)]:
-        if not kernels(call) <= reached:
-            reached |= kernels(call)
-            calls.append(call)
-    return calls
+    long = [call._replace(shape=(2, LONGEST_UNSPLIT + 5)) for call in own_shapes() if has_rows(call)]
+    return with_new_kernels(long, filter(has_rows, others))
 
 
 def stretched_shapes():

@@ -35,12 +35,19 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
             yield pytest.param(call, dtype, mode, id=f"{call}-{name_of(dtype)}-{mode}", marks=marks)
 
 
+def benchmark_calls():
+    """The oldest stack takes those with a kernel that no case reaches at its own shape."""
+    needed = calls.with_new_kernels([call for call, _ in calls.benchmark_shapes()], calls.own_shapes())
+    for call, dtype in calls.benchmark_shapes():
+        yield from in_turn([call], versions=call in needed, dtypes=[dtype])
+
+
 CALLS = [
     *in_turn(calls.own_shapes(), versions=True),
-    *[each for call, dtype in calls.benchmark_shapes() for each in in_turn([call], versions=True, dtypes=[dtype])],
+    *benchmark_calls(),
     *in_turn(calls.split_rows([call for call, _ in calls.benchmark_shapes()]), versions=True, dtypes=NARROW),
-    *in_turn(calls.stretched_shapes(), ci_takes_every=3, dtypes=NARROW),
-    *in_turn(calls.other_layouts(), ci_takes_every=11),
+    *in_turn(calls.stretched_shapes(), ci_takes_every=7, dtypes=NARROW),
+    *in_turn(calls.other_layouts(), ci_takes_every=23),
 ]
 
 

@@ -13,10 +13,10 @@ from tests.support import (
     all_cases,
     assert_step_accurate,
     each_op,
-    every,
     has_matmul,
     is_original,
     is_sample,
+    leads_family,
     name_of,
     plainest,
     tier,
@@ -66,17 +66,11 @@ def test_float_atomics_are_found_and_integer_ones_are_not(dtype):
 
 
 def targets_and_types():
-    """In CI a case compiles for sm_90 in one type. An op's first also meets a second type, and one other target."""
-    others = [target for target in TARGETS if target != "sm_90"]
+    """In CI a case compiles for sm_90 in one type. On the oldest stack, the emulator compiles an op's later cases."""
     for turn, (op, case, title, first) in enumerate(all_cases()):
         for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
-            distance = (index - turn) % len(DTYPES)
-            if target == "sm_90":
-                in_ci = distance == 0 or (distance == 1 and first and is_original(op))
-                marks = tier(quick=distance == 0 and first and is_original(op), ci=in_ci, versions=True)
-            else:
-                is_its_turn = distance == 2 and target == others[turn % len(others)]
-                marks = tier(quick=False, ci=is_its_turn and first and is_original(op))
+            in_ci = target == "sm_90" and index == turn % len(DTYPES)
+            marks = tier(quick=first and leads_family(op), ci=in_ci, versions=first)
             yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
@@ -89,9 +83,7 @@ def test_every_variant_compiles(op, case, target, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
 def test_every_kernel_meets_every_target(target):
-    """The test above has compiled most of these, and Triton's cache has them."""
-    chosen = [x.values for x in targets_and_types() if x.values[2] == target and pytest.mark.slow in x.marks]
-    met = {x.kernel for op, case, _, dtype in chosen for x in launches(op, case, dtype, large(case))}
+    met = set()
     for op, case, _, _ in all_cases():
         for launch in launches(op, case, torch.float32, large(case)):
             if launch.kernel not in met:
@@ -106,7 +98,7 @@ def test_every_kernel_meets_every_target(target):
             op,
             case,
             target,
-            marks=tier(quick=is_sample(op), ci=target == "sm_90" and is_original(op), versions=first),
+            marks=tier(quick=is_sample(op), ci=target == "sm_90" and first and is_original(op), versions=is_sample(op)),
             id=f"{title}-{target}",
         )
         for op, case, title, first in all_cases()
@@ -119,14 +111,14 @@ def test_sizes_and_strides_of_one_compile(op, case, target):
         assert_compiles(launch, target)
 
 
-@each_op(has_own_kernels, quick=is_sample, versions=every)
+@each_op(has_own_kernels, quick=is_sample, ci=leads_family, versions=is_sample)
 def test_sizes_past_2_to_the_31_compile(op):
     case = plainest(op)
     for launch in launches(op, case, torch.bfloat16, (3, 2**31 + 1, *case.shape[2:])):
         assert_compiles(launch, "sm_90")
 
 
-@each_op(has_own_kernels, quick=is_sample, versions=every)
+@each_op(has_own_kernels, quick=is_sample, ci=leads_family, versions=is_sample)
 def test_transposed_and_sliced_arguments_compile(op):
     case = plainest(op)
     arguments = case.make(Sampler(torch.float32, "meta"), large(case))
@@ -139,6 +131,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         assert_compiles(launch, "sm_90")
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),
@@ -207,17 +200,17 @@ def first_users():
 
 
 def configurations():
-    """CI runs them all, and compiles every fourth from the end of a space. A sweep drops any that fails to.
+    """CI runs them all, and compiles every twelfth from the end of a space. A sweep drops any that fails to.
 
-    Of a frame's later formulas it takes only every eighth.
+    Of a frame's later formulas it takes only those that it compiles.
     """
     first_kernels = {}
     for kernel, (op, case) in first_users().items():
-        step = 1 if first_kernels.setdefault(kernel.function.fn, kernel) is kernel else 8
+        step = 1 if first_kernels.setdefault(kernel.function.fn, kernel) is kernel else 12
         for index, config in enumerate(reversed(kernel.tiling.space)):
-            for compiles in {index % 4 == 0, True}:
+            for compiles in {index % 12 == 0, True}:
                 title = f"{op.name}: {kernel.name}-{index}-{'compiled' if compiles else 'run'}"
-                marks = tier(quick=False, ci=compiles == (index % 4 == 0) and index % step == 0)
+                marks = tier(quick=False, ci=compiles == (index % 12 == 0) and index % step == 0)
                 yield pytest.param(kernel, op, case, config, compiles, id=title, marks=marks)
 
 

@@ -37,8 +37,7 @@ def small(case, growth=0):
     return tuple(9 + 2 * axis + growth * (axis == 0) for axis in range(len(case.shape)))
 
 
-@pytest.mark.versions
-@each_case(quick=is_sample, later_cases=False)
+@each_case(quick=is_sample, versions=leads_family, later_cases=False)
 def test_fullgraph_with_dynamic_shapes(backend, op, case):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
@@ -52,7 +51,7 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     assert bool(launches) == (backend.name != "reference")
 
 
-@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample, later_cases=False)
+@each_case(lambda op: op.differentiable and not is_detection(op), quick=is_sample, ci=leads_family, later_cases=False)
 def test_fullgraph_with_rows_that_a_mask_picks(backend, op, case):
     """The mask is written again for each tensor, as in loss(x[y != 0], y[y != 0]), so each has a length of its own."""
     arguments = backend.arguments(case, shape=small(case))
@@ -75,7 +74,7 @@ def test_masks_that_pick_different_counts_are_caught_when_the_graph_runs():
         compiled(torch.zeros(3), torch.tensor([1, 0, -1]))
 
 
-@each_case(quick=no)
+@each_case(quick=no, later_cases=False)
 def test_fullgraph_with_numpy_scalars_as_options(op, case):
     arguments = case.make(Sampler(torch.float32, "cpu"), small(case))
     arguments |= {name: values[0] for name, values in op.options.items() if name not in arguments}
@@ -94,7 +93,7 @@ def test_fullgraph_with_no_axes(kernels, op):
     assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
 
 
-@each_op(lambda op: op.fused, quick=is_sample)
+@each_op(lambda op: op.fused, quick=is_sample, ci=leads_family)
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -124,7 +123,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
             op.step(compiled, arguments, upstream)
 
 
-@pytest.mark.parametrize("kind", [int, float])
+@pytest.mark.parametrize("kind", [int, pytest.param(float, marks=pytest.mark.exhaustive)])
 @each_op(has_normalizer, quick=is_sample, ci=leads_family)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))

@@ -13,6 +13,7 @@ from tests.support import (
     has_normalizer,
     is_detection,
     is_sample,
+    leads_family,
     plainest,
     upstream_for,
 )
@@ -29,7 +30,7 @@ def lazily_negated(tensor):
     return view
 
 
-@each_op()
+@each_op(quick=is_sample)
 def test_a_lazily_negated_input_and_upstream(backend, op):
     arguments, upstream = backend.arguments(plainest(op)), None
     name = first_name(arguments)
@@ -50,7 +51,7 @@ def test_an_upstream_of_lazy_zeros(backend, op):
     assert not grad.any()
 
 
-@each_op(has_normalizer)
+@each_op(has_normalizer, quick=is_sample)
 def test_a_normalizer_that_wraps_other_tensors(backend, op):
     """As the result of a functional all_reduce does."""
     arguments = backend.arguments(plainest(op))
@@ -59,7 +60,7 @@ def test_a_normalizer_that_wraps_other_tensors(backend, op):
     torch.testing.assert_close((value.a, value.b), (total / 2, total / 4))
 
 
-@each_op(lambda op: op.fused)
+@each_op(lambda op: op.fused, quick=is_sample)
 def test_under_activation_checkpointing(backend, op):
     arguments = backend.arguments(plainest(op))
     expected = op.fused(**arguments)
@@ -69,7 +70,7 @@ def test_under_activation_checkpointing(backend, op):
     torch.testing.assert_close(actual, expected)
 
 
-@each_op(lambda op: op.differentiable, versions=is_sample)
+@each_op(lambda op: op.differentiable, versions=is_sample, quick=is_sample)
 def test_a_checkpoint_recomputes_with_the_settings_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
     upstream = upstream_for(op, arguments)
@@ -128,7 +129,7 @@ def test_the_default_type_and_device_change_nothing(backend, op, default_float64
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@each_op(lambda op: op.fused, quick=is_sample)
+@each_op(lambda op: op.fused, quick=is_sample, ci=leads_family)
 def test_a_grad_output_that_follows_the_batch_needs_no_new_graph(backend, op):
     def step(arguments):
         return op.fused(**arguments, grad_output=1 / len(arguments[first_name(arguments)]))

@@ -92,7 +92,7 @@ def test_nan_input_gives_nan_value(backend, op, case):
     assert backend.run(op.function, **arguments).isnan().all()
 
 
-@each_op(has_normalizer)
+@each_op(has_normalizer, quick=is_sample)
 def test_reductions_agree_in_any_letter_case(backend, op):
     arguments = backend.arguments(plainest(op), torch.float64)
     losses = backend.run(op.function, **arguments, reduction="None")
@@ -101,7 +101,7 @@ def test_reductions_agree_in_any_letter_case(backend, op):
 
 
 @pytest.mark.parametrize("normalizer", [7, 0.1, torch.tensor(7), torch.tensor(0.5), 0, torch.tensor(0)], ids=repr)
-@each_op(has_normalizer)
+@each_op(has_normalizer, quick=is_sample)
 def test_normalizer_replaces_the_divisor(backend, op, normalizer):
     arguments = backend.arguments(plainest(op), torch.float64)
     actual = backend.run(op.step, op.function, {**arguments, "normalizer": normalizer}, None)

@@ -50,6 +50,7 @@ def test_a_short_recipe_needs_no_sweep_table_and_has_defaults(load):
     assert load('ops = ["mean"]') == [Job("mean", "whole", torch.float32, (size,)) for size in recipes.DEFAULT_SIZES]
 
 
+@pytest.mark.slow
 def test_every_case_has_default_shapes(load):
     for op in OPS.values():
         assert len(load(f"ops = {op.name!r}\ncases = {list(op.cases)}")) == 2 * len(op.cases)

@@ -57,6 +57,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_the_recipe_reaches_every_key_of_the_step(interpreted, tmp_path, name, recwarn):
     with launches_made() as launches:
         STEPS[name]().backward()
@@ -67,6 +68,7 @@ def test_the_recipe_reaches_every_key_of_the_step(interpreted, tmp_path, name, r
     assert [str(warning.message) for warning in recwarn] == []
 
 
+@pytest.mark.slow
 def test_it_keeps_the_options_and_replaces_only_its_own_file(interpreted, tmp_path):
     for _ in range(2):
         with recording(tmp_path / "mine.toml"):

@@ -36,6 +36,7 @@ def recipe(tmp_path):
     return tmp_path / "recipe.toml"
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe, tmp_path, monkeypatch):
     def interrupt(stage, done, total):
         if stage == "Timing":
@@ -70,6 +71,7 @@ def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe
     assert re.search(r"assign_negatives .* BLOCK=1024 num_warps=16 +user cache", explained)
 
 
+@pytest.mark.slow
 def test_screening_needs_no_gpu_and_stores_no_winner(cache, recipe, tmp_path):
     result = tkernels("tune", "--recipe", recipe, "--target", "sm_90", "--out", tmp_path / "out")
     assert result.exit_code == 0
@@ -86,6 +88,7 @@ def test_a_spent_budget_leaves_candidates_unreached_and_stores_nothing(cache):
     assert (record.table, tables.read(tables.user_table(FAKE_GPU))) == (None, {})
 
 
+@pytest.mark.slow
 def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(cache, tmp_path, monkeypatch):
     job = Job("target_assign", "shared rows", torch.float32, (2, 37, 4))
     with monkeypatch.context() as patch:

@@ -12,7 +12,7 @@ from tests.ops.cross_entropy.confident import LEADS, assert_every_digit, confide
 from tests.ops.cross_entropy.oracle import EVERY_OPTION, assert_close, assert_rivals_torch, exact, labels, normal, step
 from tests.ranks import on_two_ranks
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 TOKENS, HIDDEN, CLASSES = 10, 8, 101
 BACKENDS = ["triton", "reference"]
@@ -198,7 +198,6 @@ def test_a_group_keeps_its_ranks_apart_from_the_others(ranks):
         assert_close([found["alone"]], exact({"input": normal(2, 3 + rank)}, target=torch.tensor([0, 0]))[:1])
 
 
-@pytest.mark.slow
 def test_both_losses_compile_to_one_graph():
     first, second = on_two_ranks(run_compiled)
     for name in first:

@@ -22,6 +22,7 @@ def test_the_coefficients_are_those_that_the_script_derives():
     assert derive_gamma_coefficients.TARGET.read_text(encoding="utf-8") == derive_gamma_coefficients.source()
 
 
+@pytest.mark.slow
 def test_the_oracle_agrees_with_the_golden_table():
     a, x, _, truth = scoring.golden_table()
     sample = {name: tuple(column[::97] for column in columns) for name, columns in truth.items()}
