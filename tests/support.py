@@ -71,6 +71,11 @@ def leads_family(op):
     return op is next(other for other in OPS.values() if other.eager.__module__ == op.eager.__module__)
 
 
+def leads_frame(op):
+    """For what the ops of one frame get from the same code. Detection stands for those on none."""
+    return op.name in ("hinge_loss", "cross_entropy", "linear_cross_entropy", "ssd_loss")
+
+
 def is_sample(op):
     """For what all ops get from the same code."""
     return op is next(iter(OPS.values()))

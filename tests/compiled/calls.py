@@ -54,16 +54,16 @@ def benchmark_shapes():
     return calls
 
 
-def kernels(call):
-    arguments = call.op.make(call.case, Sampler(torch.float32, "meta"), call.shape, call.options)
+def kernels(call, dtype):
+    arguments = call.op.make(call.case, Sampler(dtype, "meta"), call.shape, call.options)
     return {launch.kernel.name for _, launch in launches_of(call.op, arguments)}
 
 
-def with_new_kernels(calls, others=()):
+def with_new_kernels(calls, others, dtype):
     """Those of the calls that launch a kernel which no earlier one does, nor any of the `others`."""
-    reached, chosen = set().union(*map(kernels, others)), []
+    reached, chosen = set().union(*(kernels(call, dtype) for call in others)), []
     for call in calls:
-        if new := kernels(call) - reached:
+        if new := kernels(call, dtype) - reached:
             reached |= new
             chosen.append(call)
     return chosen
@@ -76,7 +76,7 @@ def split_rows(others):
         return len(call.shape) == 2 and not has_matmul(call.op) and "classes" in call.op.axes
 
     long = [call._replace(shape=(2, LONGEST_UNSPLIT + 5)) for call in own_shapes() if has_rows(call)]
-    return with_new_kernels(long, filter(has_rows, others))
+    return with_new_kernels(long, filter(has_rows, others), torch.float32)
 
 
 def stretched_shapes():

@@ -37,7 +37,7 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
 
 def benchmark_calls():
     """The oldest stack takes those with a kernel that no case reaches at its own shape."""
-    needed = calls.with_new_kernels([call for call, _ in calls.benchmark_shapes()], calls.own_shapes())
+    needed = calls.with_new_kernels([call for call, _ in calls.benchmark_shapes()], calls.own_shapes(), torch.bfloat16)
     for call, dtype in calls.benchmark_shapes():
         yield from in_turn([call], versions=call in needed, dtypes=[dtype])
 

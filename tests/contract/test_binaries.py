@@ -66,10 +66,13 @@ def test_float_atomics_are_found_and_integer_ones_are_not(dtype):
 
 
 def targets_and_types():
-    """In CI a case compiles for sm_90 in one type. On the oldest stack, the emulator compiles an op's later cases."""
+    """In CI a case compiles for sm_90 in one type.
+
+    An op's later cases are left to the emulator, which compiles them too, on the oldest stack and for a linear head.
+    """
     for turn, (op, case, title, first) in enumerate(all_cases()):
         for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
-            in_ci = target == "sm_90" and index == turn % len(DTYPES)
+            in_ci = target == "sm_90" and index == turn % len(DTYPES) and (first or not has_matmul(op))
             marks = tier(quick=first and leads_family(op), ci=in_ci, versions=first)
             yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
@@ -131,7 +134,6 @@ def test_transposed_and_sliced_arguments_compile(op):
         assert_compiles(launch, "sm_90")
 
 
-@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),

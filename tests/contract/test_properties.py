@@ -14,6 +14,7 @@ from tests.support import (
     has_matmul,
     is_detection,
     is_loss,
+    leads_frame,
     map_tensors,
     most_elements,
     plainest,
@@ -64,7 +65,7 @@ def cost(op, shape, device):
 
 
 @pytest.mark.slow
-@each_op()
+@each_op(ci=leads_frame)
 def test_counted_bytes_and_memory_grow_linearly(interpreted, op):
     first, *rest = plainest(op).shape
     usual, tenfold = (cost(op, (first * times, *rest), "cpu") for times in (1, 10))

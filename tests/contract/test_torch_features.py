@@ -13,7 +13,7 @@ from tests.support import (
     has_normalizer,
     is_detection,
     is_sample,
-    leads_family,
+    leads_frame,
     plainest,
     upstream_for,
 )
@@ -129,7 +129,7 @@ def test_the_default_type_and_device_change_nothing(backend, op, default_float64
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@each_op(lambda op: op.fused, quick=is_sample, ci=leads_family)
+@each_op(lambda op: op.fused, quick=is_sample, ci=leads_frame)
 def test_a_grad_output_that_follows_the_batch_needs_no_new_graph(backend, op):
     def step(arguments):
         return op.fused(**arguments, grad_output=1 / len(arguments[first_name(arguments)]))
