@@ -1,16 +1,17 @@
 """Take real batches through the compiled kernels, and compare each result with torch in float64.
 
-The batches are GPT-2's hidden states and logits in bfloat16, and the first step of the SVM example. With a GPU the
-kernels run on it. Without one, their sm_90 PTX runs in the emulator, with each approximate instruction at its worst.
+The batches are GPT-2's hidden states and logits, in bfloat16 and in float16, and the first steps of the SVM example.
+Each call is made on three batches, as in training, where a third call replays the launches of the second. With a GPU
+the kernels run on it. Without one, their PTX runs in the emulator, with each approximate instruction at its worst.
 """
 
 import argparse
-import contextlib
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pydoc_data.topics import topics
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -19,92 +20,126 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tkernels as tk
 from examples import train_svm
-from tests.emulator.adapter import emulating
+from tests.emulator.adapter import as_the_gpu
 from tests.support import errors_and_limits
-from tkernels.launcher.execute import executing_with
-from tkernels.launcher.kernel import Launch
+from tkernels.launcher import execute
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Arguments, Op
+from tkernels.ops.spec import Arguments, dtype_name
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Not 1, which would hide a gradient that ignores it.
 UPSTREAM = 0.75
+STEPS = 3
+
+
+class Batch(NamedTuple):
+    hidden: Tensor
+    head: Tensor
+    logits: Tensor
+    target: Tensor
 
 
 class Check(NamedTuple):
+    """`steps` has the arguments of each call. One that `replays` fails unless its last call is a replay."""
+
     title: str
-    op: Op
-    arguments: Arguments
+    op: str
+    steps: Sequence[Arguments]
     fused: bool = False
+    replays: bool = False
+
+
+def from_logits(batch: Batch) -> Arguments:
+    return {"input": batch.logits, "target": batch.target}
+
+
+def from_head(batch: Batch) -> Arguments:
+    return {"input": batch.hidden, "linear_weight": batch.head, "target": batch.target}
+
+
+def in_chunks(batch: Batch) -> Arguments:
+    return from_head(batch) | {"memory_budget": batch.logits.nbytes // 2}
+
+
+def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
+    def steps(arguments: Callable[[Batch], Arguments], dtype: torch.dtype, count: int = STEPS) -> list[Arguments]:
+        return [arguments(Batch(*(x.to(dtype) for x in batch[:-1]), batch.target)) for batch in batches[:count]]
+
+    for dtype in (torch.bfloat16, torch.float16):
+        yield Check("cross_entropy", "cross_entropy", steps(from_logits, dtype), replays=True)
+        yield Check("fused.cross_entropy", "cross_entropy", steps(from_logits, dtype), fused=True, replays=True)
+        # Launches between matrix products are never replayed, so one step shows all.
+        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(from_head, dtype, 1))
+    # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
+    yield Check("the same, chunked", "linear_cross_entropy", steps(in_chunks, torch.float32, 1))
 
 
 @torch.no_grad()
-def language_model_checks(name: str, tokens: int) -> Iterator[Check]:
+def language_model_batches(name: str, tokens: int) -> list[Batch]:
     model = AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
     text = "\n".join(topics[topic] for topic in sorted(topics))
-    ids = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[: tokens + 1], device=DEVICE)
-    output = model(ids[None, :-1], output_hidden_states=True)
-    hidden, logits = output.hidden_states[-1][0].bfloat16(), output.logits[0].bfloat16()
-    head, target = model.get_output_embeddings().weight.bfloat16(), ids[1:]
+    ids = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[: STEPS * (tokens + 1)]
+    texts = torch.tensor(ids, device=DEVICE).view(STEPS, tokens + 1)
+    output, head = model(texts[:, :-1], output_hidden_states=True), model.get_output_embeddings().weight.detach()
     # As in fine-tuning, where the prompt has no loss.
-    target[: tokens // 8] = -100
-
-    plain, linear = {"input": logits, "target": target}, {"input": hidden, "linear_weight": head, "target": target}
-    yield Check("cross_entropy", OPS["cross_entropy"], plain)
-    yield Check("fused.cross_entropy", OPS["cross_entropy"], plain, fused=True)
-    yield Check("linear_cross_entropy", OPS["linear_cross_entropy"], linear)
-    # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
-    wide = {"input": hidden.float(), "linear_weight": head.float(), "memory_budget": logits.nbytes}
-    yield Check("the same, float32, chunked", OPS["linear_cross_entropy"], linear | wide)
+    texts[:, : 1 + tokens // 8] = -100
+    parts = zip(output.hidden_states[-1], output.logits, texts[:, 1:], strict=True)
+    return [Batch(hidden.clone(), head, logits.clone(), target.clone()) for hidden, logits, target in parts]
 
 
 def svm_check() -> Check:
-    """The scores after one step from zero, where some samples are past the margin and some are not."""
+    """The scores along the first step from zero, where some samples are past the margin and some are not."""
     features, labels = (torch.tensor(array, device=DEVICE) for array in train_svm.load_table())
-    weights = train_svm.LEARNING_RATE * features.T @ (2.0 * labels.double() - 1)
-    return Check("hinge_loss", OPS["hinge_loss"], {"input": features @ weights, "target": labels, "reduction": "sum"})
+    scores = train_svm.LEARNING_RATE * features @ (features.T @ (2.0 * labels.double() - 1))
+    steps = [{"input": scores * (1 + step) / STEPS, "target": labels, "reduction": "sum"} for step in range(STEPS)]
+    return Check("hinge_loss", "hinge_loss", steps, replays=True)
 
 
-def run_compiled(step: Callable[[], tuple[Tensor, ...]]) -> tuple[tuple[Tensor, ...], int]:
-    """The results, and how many kernels were launched."""
-    launches: list[Launch] = []
+def compiled_kernels(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """The emulator takes float16 as compiled for a T4, whose users have no other 16-bit type."""
+    if DEVICE == "cuda":
+        return tk.configure(backend="triton", check=False)
+    return as_the_gpu("mixed", "sm_75" if dtype == torch.float16 else "sm_90")
 
-    def count(launch: Launch) -> None:
-        launches.append(launch)
-        execute(launch)
 
-    with (
-        tk.configure(backend="triton", check=False),
-        contextlib.nullcontext() if DEVICE == "cuda" else emulating("mixed"),
-        executing_with(count) as execute,
-    ):
-        return step(), len(launches)
+def call(check: Check, arguments: Arguments, upstream: Tensor) -> tuple[tuple[Tensor, ...], int]:
+    """The results, and how many launches were planned. A replay plans none."""
+    op = OPS[check.op]
+    with mock.patch.object(execute, "execute", wraps=execute.execute) as planned:
+        if check.fused and op.fused:
+            return op.fused(**arguments, grad_output=upstream), planned.call_count
+        return op.step(op.function, arguments, upstream), planned.call_count
 
 
 def judge(check: Check) -> Iterator[list[object]]:
-    title, op, arguments, fused = check
-    upstream = torch.tensor(UPSTREAM, device=DEVICE)
-    if fused and op.fused:
-        results, launches = run_compiled(functools.partial(op.fused, **arguments, grad_output=upstream))
-    else:
-        results, launches = run_compiled(functools.partial(op.step, op.function, arguments, upstream))
-    names = [f"loss {float(results[0]):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
-    for name, (error, limit) in zip(names, errors_and_limits(op, arguments, upstream, results, True), strict=True):
-        shape = list(arguments[op.lead].shape)
-        yield [title, shape, launches, name, error, limit, "ok" if launches and error <= limit else "FAILED"]
+    """A row for each result of the first step and of the last."""
+    op, upstream = OPS[check.op], torch.tensor(UPSTREAM, device=DEVICE)
+    lead = check.steps[0][op.lead]
+    with compiled_kernels(lead.dtype):
+        calls = [call(check, arguments, upstream) for arguments in check.steps]
+    launches = calls[0][1]
+    for step in sorted({0, len(calls) - 1}):
+        results, planned = calls[step]
+        took_its_path = launches > 0 and not (step and check.replays and planned)
+        heading = [check.title, dtype_name(lead.dtype), list(lead.shape), 1 + step, launches, launches - planned]
+        names = [f"loss {float(results[0]):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
+        errors = errors_and_limits(op, check.steps[step], upstream, results, True)
+        for name, (error, limit) in zip(names, errors, strict=True):
+            yield [*heading, name, error, limit, "ok" if took_its_path and error <= limit else "FAILED"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument(
-        "--tokens", type=int, default=1024 if DEVICE == "cuda" else 32, choices=range(8, 1025), metavar="8..1024"
+        "--tokens", type=int, default=1024 if DEVICE == "cuda" else 16, choices=range(8, 1025), metavar="8..1024"
     )
     options = parser.parse_args()
-    checks = [*language_model_checks(options.model, options.tokens), svm_check()]
-    rows = [row for check in checks for row in judge(check)]
+    batches = language_model_batches(options.model, options.tokens)
+    rows = [row for checks in (language_model_checks(batches), [svm_check()]) for x in checks for row in judge(x)]
     print(f"Ran on {torch.cuda.get_device_name()}." if DEVICE == "cuda" else "Ran in the emulator: there is no GPU.")
-    print(tabulate(rows, ["call", "input", "launches", "result", "relative error", "limit", ""], floatfmt=".1e"))
+    headers = ["call", "type", "input", "step", "launches", "replayed", "result", "relative error", "limit", ""]
+    print(tabulate(rows, headers, floatfmt=".1e"))
     return any(row[-1] != "ok" for row in rows)
 
 

@@ -45,7 +45,7 @@ def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpret
     [
         (["bench", "hinge"], "unknown op 'hinge'; the known ones are " + ", ".join(map(repr, OPS))),
         (["tune", "hinge"], "unknown op 'hinge'; the known ones are 'hinge_loss'"),
-        (["tune", "--target", "h100"], "target must be one of sm_80, sm_86"),
+        (["tune", "--target", "h100"], "target must be one of sm_75, sm_80"),
         (["tune", "--budget", 0], "budget must be a positive number of seconds"),
         (["tune", "--recipe", "none.toml"], "cannot read the recipe none.toml: No such file"),
         (["plot", "none.json"], "cannot read none.json: No such file"),
@@ -57,7 +57,7 @@ def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpret
         (["explain", "nll_loss", "--shape", 7], "rows, classes and any further axes, such as [13, 101]"),
         (["explain", "mean", "--shape", 7, "--dtype", "int8"], "unknown dtype 'int8'"),
         (["explain", "mean", "--shape", 7, "--case", "outer axes"], "dim must name each axis once"),
-        (["explain", "mean", "--shape", 7, "--target", "sm_1"], "target must be one of sm_80, sm_86"),
+        (["explain", "mean", "--shape", 7, "--target", "sm_1"], "target must be one of sm_75, sm_80"),
     ],
 )
 def test_mistakes_get_a_message_and_no_traceback(words, message, tmp_path, monkeypatch):
@@ -110,6 +110,6 @@ def test_explain_says_which_axis_it_takes_for_the_classes():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("target", ["sm_86", "sm89", "9.0", "sm_120"])
-def test_explain_compiles_for_any_architecture_from_sm_80(target):
+@pytest.mark.parametrize("target", ["sm_75", "sm89", "9.0", "sm_120"])
+def test_explain_compiles_for_any_architecture_from_sm_75(target):
     assert "registers" in tkernels("explain", "mean", "--shape", "64", "--target", target).output

@@ -84,14 +84,18 @@ def test_every_variant_compiles(op, case, target, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm_90"])
-def test_every_kernel_meets_every_target(target):
+@pytest.mark.parametrize(
+    ("targets", "dtype"),
+    [(["sm_75"], torch.float16), (["gfx942"], torch.float32), (["sm_80", "sm_89", "sm_100"], torch.float32)],
+    ids=str,
+)
+def test_every_kernel_meets_the_oldest_target_amds_and_one_of_the_rest(targets, dtype):
     met = set()
     for op, case, _, _ in all_cases():
-        for launch in launches(op, case, torch.float32, large(case)):
+        for launch in launches(op, case, dtype, large(case)):
             if launch.kernel not in met:
                 met.add(launch.kernel)
-                assert_compiles(launch, target)
+                assert_compiles(launch, targets[len(met) % len(targets)])
 
 
 @pytest.mark.parametrize(

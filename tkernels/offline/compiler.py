@@ -21,13 +21,18 @@ class Target(NamedTuple):
     gpu: GPUTarget
     shared_bytes: int
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Older cards only emulate it, so their users train in float16."""
+        return bool(self.gpu.backend != "cuda" or self.gpu.arch >= 80)
+
 
 # KiB of shared memory for a program, by compute capability.
-_SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_SHARED = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 ARCHITECTURES = {f"sm_{sm}": Target(f"sm_{sm}", GPUTarget("cuda", sm, 32), size * 1024) for sm, size in _SHARED.items()}
 ARCHITECTURES["gfx942"] = Target("gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024)
 # Those that the tests compile every kernel for.
-TARGETS = {name: ARCHITECTURES[name] for name in ("sm_80", "sm_90", "sm_100", "gfx942")}
+TARGETS = {name: ARCHITECTURES[name] for name in ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "gfx942")}
 MOST_THREADS = 1024
 
 

@@ -10,7 +10,7 @@ from tests.ops.cross_entropy.oracle import EVERY_OPTION, labels, normal, step
 from tests.support import DTYPES, each_dtype
 from tkernels.launcher.execute import recording
 from tkernels.launcher.plan import H100, Gpu, planning_for
-from tkernels.offline.compiler import TARGETS, compile_launch
+from tkernels.offline.compiler import compile_launch
 
 
 def launches(input, target, **options):
@@ -121,4 +121,4 @@ def test_each_way_to_share_out_rows_compiles_without_spills(interpreted, turn, s
     if rich:
         # The last launch that reads logits has the gradient's code and, unless rows are split, the loss's too.
         *_, richest = (launch for launch in found if "LAYOUT" in launch.arguments)
-        assert compile_launch(richest, list(TARGETS)[(0, 2, 3)[turn % 3]]).registers > 0
+        assert compile_launch(richest, ("sm_80", "sm_100", "gfx942")[turn % 3]).registers > 0
