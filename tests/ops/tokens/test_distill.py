@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -19,10 +20,10 @@ def unreduced(backend, student, teacher, **options):
     return backend.run(step, tk.distill_loss, leaves, teacher=teacher.to(backend.device), reduction="none", **options)
 
 
-def assert_exact(backend, divergence, student, teacher, beta=0.5, within=1e-5):
-    losses, grad = unreduced(backend, student, teacher, divergence=divergence, beta=beta)
+def assert_exact(backend, divergence, student, teacher, within=1e-5):
+    losses, grad = unreduced(backend, student, teacher, divergence=divergence)
     for loss, slopes, *rows in zip(losses, grad, student, teacher, strict=True):
-        value, wanted = exact_divergence(divergence, *rows, beta)
+        value, wanted = exact_divergence(divergence, *rows)
         assert math.isclose(loss, value, rel_tol=within)
         assert error(slopes, wanted) <= within
 
@@ -45,7 +46,8 @@ def test_a_divergence_is_never_negative_and_is_zero_for_equal_logits(backend, di
     teacher = torch.where(normal(64, 67, seed=1) > 0, student.nextafter(student + 1), student)
     assert (unreduced(backend, student, teacher, divergence=divergence)[0] >= 0).all()
     student[:, :9] = -math.inf
-    losses, grad = unreduced(backend, student, student, divergence=divergence, temperature=0.7, beta=0.3)
+    beta = 0.3 if divergence == "jsd" else None
+    losses, grad = unreduced(backend, student, student, divergence=divergence, temperature=0.7, beta=beta)
     assert (bool(losses.any()), bool(grad.any())) == (False, False)
 
 
@@ -91,6 +93,50 @@ def test_two_confident_models_keep_their_digits(backend, divergence):
 def test_beta_at_an_end_is_refused_with_the_divergence_to_use(beta, advice):
     with pytest.raises(ValueError, match=f"beta must lie strictly between 0 and 1.*divergence={advice}"):
         tk.distill_loss(torch.zeros(1, 2), torch.zeros(1, 2), divergence="jsd", beta=beta)
+
+
+@pytest.mark.parametrize("divergence", ["kl", "reverse_kl", "tvd"])
+def test_beta_is_refused_where_it_has_no_effect(divergence):
+    x = torch.zeros(2, 2)
+    calls = {tk.distill_loss: [x] * 2, tk.fused.distill_loss: [x] * 2, tk.linear_distill_loss: [x] * 3}
+    for call, given in (calls | {tk.nn.DistillLoss: [], tk.nn.LinearDistillLoss: []}).items():
+        with pytest.raises(ValueError, match="beta needs divergence='jsd'"):
+            call(*given, divergence=divergence, beta=0.5)
+
+
+@pytest.mark.parametrize("divergence", ["kl", "jsd"])
+def test_a_stored_module_with_a_beta_keeps_its_loss(divergence):
+    module, logits = tk.nn.DistillLoss(divergence=divergence), (normal(2, 5), normal(2, 5, seed=1))
+    module.beta = 0.25
+    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(*logits), eager(*logits, None, divergence, 0.25))
+
+
+@pytest.mark.parametrize("kind", ["logits", "head", "top-k"])
+def test_a_teacher_from_inference_mode(backend, kind):
+    """Its outputs' buffers are reused before the backward."""
+    leaves, tensors = heads(backend.device, torch.float32)
+
+    def make():
+        head = [x.clone() for x in tensors]
+        logits = torch.nn.functional.linear(*head)
+        top_k = tk.TopKTeacher(*logits.log_softmax(-1).topk(2)[::-1])
+        return {"logits": logits, "head": tk.LinearTeacher(*head), "top-k": top_k}[kind], [head[0], logits, *top_k]
+
+    def loss(teacher, outputs, **leaves):
+        if kind == "head":
+            found = tk.linear_distill_loss(**leaves, teacher=teacher, reduction="none", memory_budget=4200)
+        else:
+            found = tk.distill_loss(torch.nn.functional.linear(*leaves.values()), teacher)
+        with torch.inference_mode():
+            for output in outputs:
+                output.zero_()
+        return found
+
+    with torch.inference_mode():
+        teacher, outputs = make()
+    with tk.configure(backend="reference"):
+        expected = step(loss, leaves, teacher=make()[0], outputs=[])
+    torch.testing.assert_close(step(loss, leaves, teacher=teacher, outputs=outputs), expected)
 
 
 def test_a_long_row_with_a_teacher_of_another_type_and_layout(backend):
@@ -185,6 +231,7 @@ def test_equal_heads_give_exactly_zero_and_near_ones_their_small_divergence(back
         ({"teacher": tk.LinearTeacher(torch.zeros(2, 1), torch.zeros(3, 1))}, TypeError, "linear_distill_loss takes"),
         ({"teacher": torch.zeros(2, 4)}, ValueError, r"shape of the student's logits, \[2, 3\]; got \[2, 4\]"),
         ({"hard_weight": 0.5}, ValueError, "hard_weight needs labels"),
+        ({"ignore_index": 0}, ValueError, "ignore_index needs labels"),
         ({"divergence": "js"}, ValueError, "divergence must be"),
     ],
 )

@@ -56,7 +56,7 @@ class Divergence(Replacement):
             torch.where(counts, 0, IGNORE_INDEX),
             linear_bias=bias,
             divergence="kl" if beta == 0 else "reverse_kl" if beta == 1 else "jsd",
-            beta=0.5 if beta in (0, 1) else beta,
+            beta=None if beta in (0, 1) else beta,
             temperature=temperature,
             stats=("entropy",),
             ignore_index=IGNORE_INDEX,

@@ -23,7 +23,7 @@ def distill_loss(
     target: Tensor | None = None,
     *,
     divergence: str = "kl",
-    beta: float = 0.5,
+    beta: float | None = None,
     temperature: float = 1.0,
     hard_weight: float = 0.0,
     stats: Sequence[str] = (),
@@ -47,7 +47,8 @@ def distill_loss(
         divergence: "kl" is KL(q || p), and "reverse_kl" KL(p || q). Each is +inf where only its second distribution is
             0. "jsd" is beta * KL(q || m) + (1 - beta) * KL(p || m), with m = beta * q + (1 - beta) * p. "tvd" is
             sum(|p - q|) / 2.
-        beta: The teacher's share in the mixture of "jsd", strictly between 0 and 1.
+        beta: The teacher's share in the mixture of "jsd", strictly between 0 and 1, and 0.5 by default. The other
+            divergences refuse it.
         temperature: It must be 1 with a `TopKTeacher`.
         hard_weight: The share of the cross entropy with `target`, from 0 to 1.
         stats: Names of the student's `TokenStats` to return too, at `temperature` and without gradient.
@@ -63,7 +64,7 @@ def distill_loss(
         tensor(0.6931)
     """
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
-    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, input.shape[-1])
     if isinstance(teacher, TopKTeacher):
         return beside(names, *_of_logits_at_top_k(input, teacher, target, settings, options, names, inplace))
@@ -78,7 +79,7 @@ def fused_distill_loss(
     target: Tensor | None = None,
     *,
     divergence: str = "kl",
-    beta: float = 0.5,
+    beta: float | None = None,
     temperature: float = 1.0,
     hard_weight: float = 0.0,
     stats: Sequence[str] = (),
@@ -100,7 +101,7 @@ def fused_distill_loss(
         (tensor(0.6931), tensor([[-0.5000,  0.5000]]))
     """
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
-    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, input.shape[-1])
     if isinstance(teacher, TopKTeacher):
         loss, grad, *values = _fused_at_top_k(input, teacher, target, settings, options, names, inplace, grad_output)
@@ -119,7 +120,7 @@ def linear_distill_loss(
     *,
     linear_bias: Tensor | None = None,
     divergence: str = "kl",
-    beta: float = 0.5,
+    beta: float | None = None,
     temperature: float = 1.0,
     hard_weight: float = 0.0,
     stats: Sequence[str] = (),
@@ -152,7 +153,7 @@ def linear_distill_loss(
     require_classes(layer)
     classes, limits = linear_weight.shape[0], Limits(memory_budget, skip_ignored)
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
-    options = _parse(input, teacher, target, divergence, beta, temperature, hard_weight)
+    options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, classes)
     if isinstance(teacher, TopKTeacher):
         parsed = parse_settings(settings, input, 1)
@@ -172,13 +173,25 @@ def linear_distill_loss(
 
 
 def _parse(
-    input: Tensor, teacher: object, target: Tensor | None, divergence: str, beta: float, temperature: float, hard: float
+    input: Tensor,
+    teacher: object,
+    target: Tensor | None,
+    ignore_index: int | None,
+    divergence: str,
+    beta: float | None,
+    temperature: float,
+    hard: float,
 ) -> Options:
     arguments.require_tensor("input", input, arguments.FLOATS)
     labels.parse_class_axis(input, -1)
     options = parse_options(divergence, beta, temperature, hard, input)
     if options.hard_weight is not None and target is None:
         raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
+    ignored = labels.parse_ignore_index(ignore_index)
+    if target is None and ignored is not None and ignored >= 0:
+        raise ValueError(
+            f"ignore_index needs labels as target; got {ignored} with target=None. A TopKTeacher's padding is negative"
+        )
     if isinstance(teacher, TopKTeacher) and arguments.number("temperature", temperature) != 1:
         raise ValueError(
             f"temperature must be 1 with a TopKTeacher, whose other classes are unknown; got {temperature}"

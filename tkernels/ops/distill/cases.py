@@ -192,8 +192,8 @@ def _floor_bytes(arguments: Arguments, trained: Sequence[str]) -> int:
 
 
 _OPTIONS: dict[str, list[Any]] = {
-    "divergence": ["reverse_kl", "jsd"],
-    "beta": [0.125, 0.75],
+    # A case may have a beta, which the other divergences refuse.
+    "divergence": ["jsd"],
     "temperature": [0.5, 2.0],
     "logit_scale": [-0.5, 1.5],
     "softcap": [1.5, 30.0],

@@ -18,7 +18,7 @@ class DivergenceLoss(Loss):
     def __init__(
         self,
         divergence: str,
-        beta: float,
+        beta: float | None,
         temperature: float,
         hard_weight: float,
         stats: Sequence[str],
@@ -36,6 +36,11 @@ class DivergenceLoss(Loss):
         )
         self.stats = parse_stats(stats)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored module may have a beta beside a divergence that takes none."""
+        beta = state["beta"] if state["divergence"] == "jsd" else None
+        super().__setstate__({**state, "beta": beta})  # type: ignore[no-untyped-call]
+
 
 class DistillLoss(DivergenceLoss):
     """`tkernels.distill_loss` as a module."""
@@ -44,7 +49,7 @@ class DistillLoss(DivergenceLoss):
         self,
         *,
         divergence: str = "kl",
-        beta: float = 0.5,
+        beta: float | None = None,
         temperature: float = 1.0,
         hard_weight: float = 0.0,
         stats: Sequence[str] = (),
@@ -76,7 +81,7 @@ class LinearDistillLoss(DivergenceLoss):
         self,
         *,
         divergence: str = "kl",
-        beta: float = 0.5,
+        beta: float | None = None,
         temperature: float = 1.0,
         hard_weight: float = 0.0,
         stats: Sequence[str] = (),

@@ -23,14 +23,19 @@ class Options(NamedTuple):
     teacher_cap: float = 0.0
 
 
-def parse_options(divergence: str, beta: float, temperature: float, hard_weight: float, input: Tensor) -> Options:
+def parse_options(
+    divergence: str, beta: float | None, temperature: float, hard_weight: float, input: Tensor
+) -> Options:
     if divergence not in DIVERGENCES:
         raise ValueError(f"divergence must be 'kl', 'reverse_kl', 'jsd' or 'tvd'; got {divergence!r}")
-    beta = arguments.finite_number("beta", beta)
+    beta = None if beta is None else arguments.finite_number("beta", beta)
+    if beta is not None and divergence != "jsd":
+        raise ValueError(f"beta needs divergence='jsd', whose mixture it sets; got {beta} with {divergence!r}")
+    beta = 0.5 if beta is None else beta
     if not 0 < beta < 1:
         raise ValueError(
             f"beta must lie strictly between 0 and 1, where the JSD is not 0; got {beta}. "
-            f"For its limit there, up to a factor, use divergence={'kl' if beta <= 0 else 'reverse_kl'!r}"
+            f"For its limit there, up to a factor, use divergence={'kl' if beta <= 0 else 'reverse_kl'!r} and no beta"
         )
     hard = arguments.finite_number("hard_weight", hard_weight)
     if not 0 <= hard <= 1:

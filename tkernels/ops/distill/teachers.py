@@ -1,5 +1,6 @@
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head import Other
@@ -24,12 +25,15 @@ class LinearTeacher(NamedTuple):
 class TopKTeacher(NamedTuple):
     """A teacher of which only some classes of each token are known, such as its K most likely.
 
-    Teacher and student then each have K + 1 outcomes. The last is "any other class", with a probability of at least
-    float32's epsilon. Without it the loss could be negative, and a student could lower a reverse KL by moving its mass
-    out of the K.
+    Teacher and student then each have K + 1 outcomes. The last is "any other class". Without it the loss could be
+    negative, and a student could lower a reverse KL by moving its mass out of the K. The teacher gives it at least
+    float32's epsilon.
+
+    A class that repeats or is out of range stops the step, as do probabilities that add up to more than 1.05. Both
+    tensors may hold anything at an ignored token.
 
     Attributes:
-        indices: [..., K] distinct classes, for K up to 1024, padded with `ignore_index`.
+        indices: [..., K] distinct classes, for K up to 1024, padded with any negative number.
         log_probs: Theirs, normalised over the whole vocabulary. Those of the padding may hold anything.
     """
 
@@ -46,7 +50,7 @@ def parse_logits(teacher: object, input: Tensor, classes: int) -> Tensor:
             f"teacher must have the shape of the student's logits, {[*input.shape[:-1], classes]}; "
             f"got {list(teacher.shape)}"
         )
-    return teacher.detach()
+    return _savable(teacher)
 
 
 def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Options) -> tuple[Other, Options]:
@@ -65,5 +69,18 @@ def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Opt
     cap = None if teacher.softcap is None else arguments.finite_number("teacher.softcap", teacher.softcap)
     if cap is not None and cap <= 0:
         raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
-    other = Other(*[None if tensor is None else tensor.detach() for tensor in layer])
-    return other, Options._make((*options[:4], scale, 0.0 if cap is None else cap))
+    weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:]]
+    return Other(_savable(layer.input), *weights), Options._make((*options[:4], scale, 0.0 if cap is None else cap))
+
+
+def _savable(tensor: Tensor, copy: bool = True) -> Tensor:
+    """Detached, and fit to be saved for the backward even if it was made in inference mode.
+
+    Autograd cannot see a later write to such a tensor. An output's buffer may well be reused, so it is copied. A head's
+    weight stays as it is during a step, and a copy of it would outweigh the logits that are held.
+    """
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and tensor.is_inference()):
+        return tensor.detach()
+    if copy or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return tensor.detach().clone()
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

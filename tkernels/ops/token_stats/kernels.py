@@ -161,8 +161,8 @@ def _tiling(*tiles: tuple[int, int]) -> Tiling:
     )
 
 
-_FLAT, _PAIRS = _tiling((32, 8), (4, 64)), _tiling((32, 4), (4, 16))
-PICK_LABELS = Kernel(pick_labels, _FLAT, lambda given: {"logits.first": given["picked"].numel()})
-LABEL_LOG_PROBS = Kernel(label_log_probs, _FLAT)
+FLAT, _PAIRS = _tiling((32, 8), (4, 64)), _tiling((32, 4), (4, 16))
+PICK_LABELS = Kernel(pick_labels, FLAT, lambda given: {"logits.first": given["picked"].numel()})
+LABEL_LOG_PROBS = Kernel(label_log_probs, FLAT)
 LABEL_SLOPES = Kernel(label_slopes, _PAIRS)
-PLACE_SLOPES = Kernel(place_slopes, _FLAT, lambda given: {"grads.first": given["found"].numel()})
+PLACE_SLOPES = Kernel(place_slopes, FLAT, lambda given: {"grads.first": given["found"].numel()})

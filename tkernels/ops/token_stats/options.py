@@ -37,6 +37,11 @@ class Options(NamedTuple):
 
     `row_max` is for one rank's share of the classes. `logsumexp` then leaves that out, so that ranks can be merged
     with all their digits, and a row of only -inf is no fault.
+
+    With `remainder`, a token's labels are distinct and ascending, after any that are ignored. One more comes last, and
+    only says whether the token counts. `log_prob` is then the logits of a softmax over fewer outcomes: each label's z,
+    or -inf if it is ignored, and last the logsumexp of all other classes, each less the row's maximum. That maximum is
+    a constant to the gradient, and no other value has one.
     """
 
     log_prob: bool
@@ -46,6 +51,7 @@ class Options(NamedTuple):
     mean_logit: bool = False
     log_sum_squares: bool = False
     row_max: bool = False
+    remainder: bool = False
     first_class: Number = 0.0
 
 

@@ -24,10 +24,22 @@ def values(batch: Batch) -> list[Tensor | None]:
     wanted = (counts | bad).any(-1)
     z = adjusted(marked(logits, wanted, bad.any(-1)), batch.common)
     log_prob, *others = _of_rows(z, torch.where(counts, labels.long(), 0), options)
+    log_prob = None if log_prob is None else torch.where(counts | bad, log_prob, 0.0).reshape(target.shape)
     return [
-        None if log_prob is None else torch.where(counts | bad, log_prob, 0.0).reshape(target.shape),
+        _with_remainder(z, labels[..., :-1], counts[..., :-1], wanted) if options.remainder else log_prob,
         *[None if x is None else torch.where(wanted, x, 0.0 if x.is_floating_point() else -1) for x in others],
     ]
+
+
+def _with_remainder(z: Tensor, labels: Tensor, counts: Tensor, wanted: Tensor) -> Tensor:
+    gaps, classes = z - z.detach().amax(-1, keepdim=True), z.shape[-1]
+    listed = torch.where(counts, gaps.gather(-1, torch.where(counts, labels, 0)), -math.inf)
+    is_listed = counts.new_zeros((*z.shape[:-1], classes + 1)).scatter(-1, torch.where(counts, labels, classes), True)
+    others = torch.where(is_listed[..., :-1], -math.inf, gaps)
+    top = others.detach().amax(-1, keepdim=True)
+    is_empty = top == -math.inf
+    remainder = top + torch.where(is_empty, 0.0, others - top).logsumexp(-1, keepdim=True)
+    return torch.cat([listed, torch.where(wanted[..., None], remainder, 0.0)], -1)
 
 
 def _of_rows(z: Tensor, labels: Tensor | None, options: Options) -> list[Tensor | None]:
@@ -59,7 +71,8 @@ def _of_rows(z: Tensor, labels: Tensor | None, options: Options) -> list[Tensor 
 
 def differentiable_values(batch: Batch, upstreams: Upstreams) -> list[Tensor]:
     """Those that have an upstream gradient."""
-    options = Options(*[upstream is not None for upstream in upstreams], row_max=batch.options.row_max)  # type: ignore[misc]
+    kept = {"row_max": batch.options.row_max, "remainder": batch.options.remainder}
+    options = Options(*[upstream is not None for upstream in upstreams], **kept)
     return [value for value in values(batch._replace(options=options))[: len(upstreams)] if value is not None]
 
 
