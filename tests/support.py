@@ -160,6 +160,12 @@ class Backend:
             assert self.meter.kernel_launches > 0
         return result
 
+    def stops(self, message=""):
+        """The block must fail an assertion. As that ends a CUDA process, test_assertions.py tries those apart."""
+        if self.name == "cuda":
+            pytest.skip("an assertion would end the process")
+        return pytest.raises(RuntimeError, match=f"^tkernels: .*{message}")
+
     def value_and_grad(self, function, input, *args, upstream=None, **kwargs):
         def step():
             leaf = input.detach().requires_grad_()

@@ -17,11 +17,9 @@ def runs_kernels():
 
 
 def is_checked():
-    try:
+    with pytest.raises((ValueError, RuntimeError), match="a hinge label is") as stopped:
         tk.hinge_loss(torch.zeros(1), torch.tensor([2]))
-    except ValueError:
-        return True
-    return False
+    return stopped.type is ValueError
 
 
 def test_cpu_tensors_get_the_reference_and_checks_by_default():
@@ -86,5 +84,6 @@ def test_a_block_may_stand_in_a_compiled_function():
             return tk.hinge_loss(scores, labels)
 
     torch.compiler.reset()
-    assert torch.compile(unchecked, backend="aot_eager", fullgraph=True)(torch.zeros(1), torch.tensor([2])).isnan()
+    with pytest.raises(RuntimeError, match="target holds a bad value"):
+        torch.compile(unchecked, backend="aot_eager", fullgraph=True)(torch.zeros(1), torch.tensor([2]))
     assert is_checked()

@@ -92,8 +92,9 @@ def configure(
         backend: "auto" runs the kernels on GPU tensors and plain torch on all others. "triton" always runs
             the kernels, interpreted for CPU tensors. "reference" always runs plain torch.
             Overrides TKERNELS_BACKEND.
-        check: Whether to validate labels and indices on the host, which waits for the device. Until it is
-            set, CPU tensors are checked and GPU tensors are not. Overrides TKERNELS_CHECK.
+        check: How bad data stops the step. If True, the host waits for the device, and raises with the value and
+            its position. If False, the device asserts. Until it is set, it is True for CPU tensors and False for GPU
+            tensors. Overrides TKERNELS_CHECK.
         autotune: Whether to tune a size bucket that has no entry at its first use on a GPU, and keep the result.
             Off until it is set. Overrides TKERNELS_AUTOTUNE.
 

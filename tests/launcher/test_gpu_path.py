@@ -21,6 +21,12 @@ from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
 
 
+@pytest.fixture(autouse=True)
+def remembering(monkeypatch):
+    """These tests are what lets a new release of Triton into `gpu.TESTED_RELEASES`."""
+    monkeypatch.setattr("tkernels.launcher.gpu.REMEMBERS", True)
+
+
 def fresh(kernel):
     """With no binary yet. It keeps its name, which Triton's disk cache leaves out of its key."""
     return with_formula(kernel.function, kernel.tiling, kernel.name, kernel.formula)

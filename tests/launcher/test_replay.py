@@ -1,6 +1,9 @@
 """A repeated call skips its checks and its planning, and must launch just what it would have with them."""
 
+import functools
+import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 import triton
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tkernels as tk
 from scripts.gpu_visit.stub_driver import StubDriver
@@ -28,6 +32,7 @@ from tkernels.ops.spec import Sampler
 def driver(monkeypatch):
     """A CPU tensor's device has no index, so this makes it the current one."""
     monkeypatch.setattr(torch.cuda, "current_device", type(None))
+    monkeypatch.setattr(gpu, "REMEMBERS", True)
     stub = StubDriver()
     with active_driver(stub), executing_with(gpu.run_on_gpu), tk.configure(backend="triton", check=False):
         yield stub
@@ -121,13 +126,50 @@ def test_a_new_override_setting_or_kind_of_argument_is_heeded(launched, monkeypa
     assert launched[-2][1] == (9, 1, 1)
     with tk.configure(check=True), pytest.raises(ValueError, match=r"target\[0\] is 7"):
         tk.hinge_loss(x, bad, squared=True)
-    with tk.configure(backend="reference"):
-        assert tk.hinge_loss(x, bad, squared=True).isnan()
+    with tk.configure(backend="reference"), pytest.raises(RuntimeError, match="target holds a bad value"):
+        tk.hinge_loss(x, bad, squared=True)
     with pytest.raises(ValueError, match="target must have input's shape"):
         tk.hinge_loss(x, bad[:, None], squared=True)
     tk.mean(x, dim=0)
     with pytest.raises(TypeError, match="dim must be an integer"):
         tk.mean(x, dim=False)
+
+
+def test_a_watched_call_lets_go_of_its_tensors(launched):
+    def step():
+        logits = torch.zeros(64, 1000, requires_grad=True)
+        tk.cross_entropy(logits, torch.zeros(64, dtype=torch.long)).backward()
+        launched.clear()
+        return weakref.ref(logits.untyped_storage()), weakref.ref(logits.grad.untyped_storage())
+
+    # A first call imports, and that leaves cycles of its own.
+    step(), forget_plans(), gc.disable()
+    try:
+        assert [memory() for _ in range(3) for memory in step()] == [None] * 6
+    finally:
+        gc.enable()
+    assert all(isinstance(replay, Replay) for replay in replays.values())
+
+
+def test_selective_checkpointing_meets_the_same_ops_in_both_passes(launched):
+    keep_products = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    hidden, head = torch.randn(32, 8), torch.randn(50, 8, requires_grad=True)
+
+    def loss(states):
+        return tk.cross_entropy(states @ head.T, torch.zeros(8, dtype=torch.long))
+
+    sum(checkpoint(loss, part, use_reentrant=False, context_fn=keep_products) for part in hidden.chunk(4)).backward()
+    # Each part launches in its forward, its recomputation and its backward.
+    assert len(launched) == 4 * 3
+
+
+def test_an_untested_triton_gets_its_own_call_every_time(launched, monkeypatch):
+    monkeypatch.setattr(gpu, "REMEMBERS", False)
+    run, calls = triton.JITFunction.run, []
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **named: (calls.append(1), run(*args, **named))[1])
+    for _ in range(4):
+        tk.hinge_loss(torch.ones(333), torch.ones(333))
+    assert len(calls) == len(launched) == 4
 
 
 def test_checks_stay_on_for_a_repeated_call(interpreted):

@@ -175,3 +175,23 @@ def test_the_references_second_derivative_of_ciou_is_torchs():
 def test_mistakes_are_named(input, target, options, message):
     with pytest.raises(ValueError, match=message):
         tk.box_iou_loss(torch.zeros(input), torch.zeros(target), **options)
+
+
+def test_an_inverted_target_stops_the_step_unless_it_is_padding(backend):
+    input, target = backend.tensor([[0.6, 0.6, 0.1, 0.1]] * 2), backend.tensor([[0.5, 0.5, 0.5, 0.5], [0.5, 3, 1, 2]])
+    assert tk.box_iou_loss(input, target, weight=backend.tensor([1, 0])).isfinite()
+    with (
+        tk.configure(check=True),
+        pytest.raises(ValueError, match=r"target\[1\] is \[0.5, 3.0, 1.0, 2.0\], but a true"),
+    ):
+        tk.box_iou_loss(input, target)
+    with backend.stops("a true box"):
+        tk.box_iou_loss(input, target)
+
+
+@each_kind
+def test_an_infinite_box_gives_nan_in_its_loss_and_its_whole_gradient(backend, kind):
+    input = backend.tensor([[0, 0, math.inf, 1], [0, -math.inf, 1, 1], [0, 0, 1, 1], [0, 0, 1, 1]])
+    target = backend.tensor([[0, 0, 2, 2], [0, 0, 2, 2], [0, 0, 2, math.inf], [0, 0, 2, 2]])
+    loss, grad = step(backend, input, target, kind=kind)
+    assert loss.isnan().tolist() == grad.isnan().all(1).tolist() == [True, True, True, False]

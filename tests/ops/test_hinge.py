@@ -12,13 +12,14 @@ from tkernels.offline.compiler import compile_launch
 @golden("hinge_loss")
 def test_agrees_with_paddle(backend, golden):
     scores, labels, upstream = (backend.tensor(golden[key]) for key in ("logits", "labels", "grad_out"))
-    loss, grad = backend.value_and_grad(tk.hinge_loss, scores, labels, reduction="none", upstream=upstream)
     # Paddle computes with 2 * label - 1 whatever the label is.
     shared = (golden["labels"] == 0) | (golden["labels"] == 1)
+    options = {"weight": backend.tensor(shared), "reduction": "none", "upstream": upstream}
+    loss, grad = backend.value_and_grad(tk.hinge_loss, scores, labels, **options)
     assert shared.all() == (golden["name"] != "other_labels")
     assert_matches_golden(loss.cpu()[shared], golden["loss"][shared])
     assert_matches_golden(grad.cpu()[shared], golden["grad"][shared])
-    assert torch.equal(loss.cpu()[~shared].isnan(), golden["labels"][~shared] != -1)
+    assert not loss.cpu()[~shared].any()
 
 
 @pytest.mark.parametrize("labels", [[1, 0, 0], [1, -1, -1], [1.0, -1.0, 0.0], [True, False, False]], ids=str)
@@ -92,9 +93,20 @@ def test_labels_one_and_two_are_an_error():
     [(255, torch.uint8), (0.5, torch.float16), (1 + 1e-12, torch.float64), (math.nan, torch.float32)],
 )
 def test_near_misses_are_bad_labels(backend, label, dtype):
-    loss, grad = backend.value_and_grad(tk.hinge_loss, backend.tensor([9.0]), backend.tensor([label], dtype))
-    assert loss.isnan()
-    assert grad.isnan()
+    with backend.stops("a hinge label is 1 or True"):
+        tk.hinge_loss(backend.tensor([9.0]), backend.tensor([label], dtype))
+
+
+@pytest.mark.parametrize("squared", [False, True])
+def test_an_element_of_weight_0_may_hold_anything(backend, squared):
+    scores, labels, weight = map(backend.tensor, ([math.nan, 0.0, 0.5], [1, 7, 1], [0, 0, 2]))
+    upstream = backend.tensor([math.inf, math.nan, 1.0])
+    for check in (False, True):
+        with tk.configure(check=check):
+            leaf = scores.clone().requires_grad_()
+            loss = tk.hinge_loss(leaf, labels, weight=weight, squared=squared, reduction="none")
+        assert loss.tolist() == [0, 0, 0.5 if squared else 1]
+        assert torch.autograd.grad(loss, leaf, upstream)[0].tolist() == [0, 0, -2]
 
 
 def test_labels_get_no_gradient(backend):

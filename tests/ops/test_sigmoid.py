@@ -79,14 +79,31 @@ def test_infinite_and_saturated_logits(backend, gamma, target_type, dtype):
     torch.testing.assert_close(slopes.tolist(), [0, 0, 1, -1.0] * 2, rtol=1e-6, atol=0, check_dtype=False)
 
 
-@pytest.mark.parametrize("bad", [-(2**-30), 1 + 2**-20, NAN])
+@pytest.mark.parametrize("bad", [-0.016, 1.016, NAN])
 @pytest.mark.parametrize("function", [tk.binary_cross_entropy_with_logits, tk.sigmoid_focal_loss])
 def test_a_probability_out_of_range_is_a_bad_label(backend, function, bad):
     input, target = backend.tensor([0.5, 0.5]), backend.tensor([0.5, bad])
-    for result in backend.value_and_grad(function, input, target, reduction="none"):
-        assert result.isnan().tolist() == [False, True]
     with tk.configure(check=True), pytest.raises(ValueError, match=r"target\[1\] is .*, but it must be from 0 to 1"):
         function(input, target)
+    for check in (False, True):
+        with tk.configure(check=check):
+            masked = function(input, target, weight=backend.tensor([True, False]), reduction="sum")
+        assert masked == function(input[:1], target[:1])
+    with backend.stops("from 0 to 1"):
+        function(input, target)
+
+
+@pytest.mark.parametrize("gamma", [0, 1.5, 2])
+def test_a_resized_masks_overshoot_goes_through_the_formula(backend, gamma):
+    input = backend.tensor([-3.0, 9.0, -9.0, 0.5], torch.float64)
+    target = backend.tensor([1 + 2**-22, 1 + 2**-6, -(2**-6), -(2**-22)], torch.float64)
+    leaf = input.clone().requires_grad_()
+    miss = target * (-leaf).sigmoid() + (1 - target) * leaf.sigmoid()
+    expected = miss.abs() ** gamma * F.binary_cross_entropy_with_logits(leaf, target, reduction="none")
+    options = {"alpha": None, "gamma": gamma} if gamma else {}
+    function = tk.sigmoid_focal_loss if gamma else tk.binary_cross_entropy_with_logits
+    found = backend.value_and_grad(function, input, target, reduction="none", **options)
+    torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected.sum(), leaf)), rtol=1e-9, atol=0)
 
 
 @pytest.mark.parametrize("classes_first", [False, True])
@@ -123,10 +140,14 @@ def test_a_mean_of_only_ignored_rows_is_0(backend):
 
 
 @pytest.mark.parametrize("bad", [-2, 3, -100])
-def test_a_bad_label_spoils_its_row_alone(backend, bad):
+def test_a_bad_label_stops_the_step_unless_its_row_weighs_nothing(backend, bad):
     input, labels = backend.tensor([[0.5, 1.0, 2.0]] * 3), backend.tensor([-1, bad, 2])
-    for result in backend.value_and_grad(focal, input, labels, ignore_index=None):
-        assert result.isnan().tolist() == [[False] * 3, [True] * 3, [False] * 3]
+    for result in backend.value_and_grad(
+        focal, input, labels, weight=backend.tensor([[1], [0], [1]]), ignore_index=None
+    ):
+        assert result.bool().tolist() == [[True] * 3, [False] * 3, [True] * 3]
+    with backend.stops("label"):
+        focal(input, labels, ignore_index=None)
 
 
 def test_labels_build_no_one_hot(interpreted):

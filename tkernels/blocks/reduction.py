@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tkernels.blocks.numerics import divide, given
-from tkernels.blocks.strided import count_tiles, positions
+from tkernels.blocks.strided import count_tiles, load, positions
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel, Tiling
@@ -22,6 +22,28 @@ def averaged(total, divisor, divisor_pointer):
     """total / divisor, where a mean over nothing is 0. Dividing by infinity still lets a NaN through."""
     count = given(divisor, divisor_pointer, total.dtype)
     return divide(total, tl.where(count == 0, float("inf"), count))
+
+
+@triton.jit
+def grad_scale(scale, divisor, divisor_pointer):
+    """scale / divisor, for a gradient. Where nothing is counted it is 0, even for an infinite `scale`."""
+    count = given(divisor, divisor_pointer, scale.dtype)
+    return tl.where(count == 0, 0.0, divide(scale, count))
+
+
+@triton.jit
+def chained(grad, upstream):
+    """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
+    return tl.where(grad == 0, 0.0, grad * upstream)
+
+
+@triton.jit
+def times_upstream(scale, upstream, position, sizes, mask):
+    """A `grad_scale` at each position, `chained` with an upstream gradient that may be absent."""
+    if upstream is not None:
+        return chained(scale, load(upstream, position, sizes, mask).to(scale.dtype))
+    else:
+        return scale
 
 
 @triton.jit

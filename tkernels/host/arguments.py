@@ -40,8 +40,9 @@ def require_tensor(
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
     if type(value).__name__ == "DTensor":
         raise TypeError(
-            f"{name} must be a plain tensor; got a DTensor. Call .full_tensor() on it or, "
-            "if it is split by class, .to_local() and a loss of tkernels.distributed"
+            f"{name} must be a plain tensor; got a DTensor. Under FSDP2, where each rank has a batch of its own, pass "
+            ".full_tensor(grad_placements=[Partial('avg')] * mesh.ndim). Under tensor parallelism, where the ranks "
+            "share a batch and split the classes, pass .to_local() to a loss of tkernels.distributed"
         )
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got layout {value.layout}")

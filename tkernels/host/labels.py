@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.host import arguments
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 
 
 def parse_class_axis(input: Tensor, dim: int) -> int:
@@ -42,8 +41,8 @@ def parse_ignore_index(ignore_index: object) -> int | None:
 
 
 def checked_labels(target: Tensor, classes: int, ignore_index: int | None, name: str = "target") -> Tensor:
-    """The labels, for a kernel or a reference. A bad one raises, if checks are on."""
-    if checks_values(target):
+    """The labels, for a kernel or a reference. A bad one stops the step, here or in the kernel."""
+    if checks_in_torch(target):
         _, bad = classify(target, classes, ignore_index)
         rule = f"a label is from 0 to below the class count, {{}}, or is ignore_index={ignore_index}"
         target = reject(target, bad, "IndexError", name, rule, torch.full((), classes, device="cpu"))

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.host import arguments
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 
 
 def parse_offsets(
@@ -22,7 +21,7 @@ def parse_offsets(
     arguments.require_tensor(name, offsets, arguments.INTEGERS)
     if offsets.shape != (images + 1,):
         raise ValueError(f"{name} must have shape [{images + 1}] for {images} images; got {list(offsets.shape)}")
-    if checks_values(offsets):
+    if checks_in_torch(offsets):
         starts = offsets.long()
         bad = (starts < torch.nn.functional.pad(starts[:-1], (1, 0))) | (starts > rows)
         rule = "offsets never decrease, and lie from 0 to the row count, {}"

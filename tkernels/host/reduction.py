@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.host import arguments
-from tkernels.host.values import reject
+from tkernels.host.operator import Operator, Outputs
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.launcher.layout import Number
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -31,15 +31,26 @@ def parse_normalizer(normalizer: Number | None, reduction: str, input: Tensor) -
         arguments.require_constant("normalizer", normalizer)
         if normalizer.ndim != 0:
             raise ValueError(f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}")
-        if checks_values(normalizer):
-            value = normalizer.to(arguments.wide(normalizer.dtype))
-            bad = (value < 0) | ~value.isfinite()
-            normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
+        if not checks_in_torch(normalizer):
+            return checked_normalizer(arguments.on_device_of(input, "normalizer", normalizer).detach())[0]
+        value = normalizer.to(arguments.wide(normalizer.dtype))
+        bad = (value < 0) | ~value.isfinite()
+        normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
         return arguments.on_device_of(input, "normalizer", normalizer)
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
     if divisor < 0:
         raise ValueError(f"normalizer must not be negative; got {normalizer}")
     return arguments.as_number(divisor, input)
+
+
+@Operator
+def checked_normalizer(normalizer: Tensor) -> Outputs:
+    """The kernels that divide cannot assert this: their divisor may also be a sum of class weights, of any sign."""
+    checked = torch.empty_like(normalizer)
+    yield [checked]
+    from tkernels.blocks.checks import launch_check_normalizer
+
+    launch_check_normalizer(normalizer, checked)
 
 
 def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:
@@ -52,9 +63,17 @@ def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Numb
     """What `blocks.reduction` does, for the references. Without a `divisor`, a mean divides by what was `counted`."""
     if reduction == "none":
         return losses
-    count = counted if divisor is None else divisor
-    if isinstance(count, Tensor):
-        count = count.to(losses.dtype)
-        return losses.sum() / torch.where(count == 0, math.inf, count)
-    # A count of elements may depend on the data, and a trace cannot branch on that.
-    return losses.sum() / (max(count, 1) if divisor is None else math.inf if count == 0 else count)
+    count, total = counted if divisor is None else divisor, losses.sum()
+    if not isinstance(count, Tensor) and (divisor is None or count != 0):
+        # A count of elements may depend on the data, and a trace cannot branch on that.
+        return total / (max(count, 1) if divisor is None else count)
+    count = count.to(total.dtype) if isinstance(count, Tensor) else total.new_zeros(())
+    # A mean over nothing lets a NaN in the losses through, and no upstream gradient back.
+    return torch.where(count == 0, total.detach() / math.inf, total / torch.where(count == 0, 1, count))
+
+
+def grad_scale(scale: Tensor, divisor: Number | None, upstream: Tensor | None) -> Tensor:
+    """scale * upstream / divisor, which is 0 where nothing is counted, whatever the other two are."""
+    count = divisor.to(scale.dtype) if isinstance(divisor, Tensor) else torch.full_like(scale, divisor or 0)
+    factor = scale / count if upstream is None else scale / count * upstream.to(scale.dtype)
+    return torch.where(count == 0, 0.0, factor)

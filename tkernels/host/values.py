@@ -1,16 +1,30 @@
-"""Checks of labels and indices on the host. They wait for the device, so they run only when checks are on."""
+"""Checks of labels, indices and other data in torch. Kernels make their own, with `blocks.checks`."""
 
 import torch
 from torch import Tensor
 
+from tkernels._settings import checks_values, uses_kernels
+
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}
 
 
+def checks_in_torch(values: Tensor) -> bool:
+    """Whether `reject` has to look at them. Otherwise a kernel asserts, which costs no launch."""
+    return checks_values(values) or not uses_kernels(values)
+
+
 def reject(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit: Tensor | None = None) -> Tensor:
-    """Raise for the first of `values` that is `bad`, or return them. `limit` there fills the {} in `rule`.
+    """Stop the step if any of `values` is `bad`, or return them. `bad` may lack their last axis, as for boxes.
+
+    With checks on, the host waits, and raises for the first. `limit` there fills the ", {}" in `rule`. With checks off,
+    the device asserts.
 
     Use the result in place of `values`: under torch.compile, that is what keeps the check in the graph.
     """
+    if not checks_values(values):
+        whole = bad if torch.compiler.is_compiling() else torch.func.debug_unwrap(bad)
+        torch._assert_async(~whole.any(), f"tkernels: {name} holds a bad value, but {rule.replace(', {}', '')}")
+        return values
     if torch.compiler.is_compiling():
         checked: Tensor = _reject_in_graph(values.detach(), bad, error, name, rule, limit)
         # The check has no gradient, so values that need one go around it.
@@ -29,7 +43,7 @@ def _raise_for_first(values: Tensor, bad: Tensor, error: str, name: str, rule: s
     position = tuple(bad.nonzero()[0].tolist())
     if limit is not None:
         rule = rule.format(limit.expand(bad.shape)[position].item())
-    raise _ERRORS[error](f"{name}{list(position) or ''} is {values[position].item()}, but {rule}")
+    raise _ERRORS[error](f"{name}{list(position) or ''} is {values[position].tolist()}, but {rule}")
 
 
 @torch.library.custom_op("tkernels::reject", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from tkernels.launcher.kernel import Launch
 
-# AMD's backend also compiles for the size of each tensor's storage, which `_traits` leaves out.
-REMEMBERS = torch.version.hip is None
+# `_traits` must know all that Triton compiles for. It has been tested against these releases' rules, and leaves out the
+# size of each tensor's storage, for which AMD's backend compiles too. Anywhere else, each launch is Triton's own call.
+TESTED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+REMEMBERS = torch.version.hip is None and ".".join(triton.__version__.split(".")[:2]) in TESTED_RELEASES
 
 Getter = Callable[[dict[str, Any]], Sequence[Any]]
 

@@ -12,6 +12,10 @@ from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import Gpu, Grid, Plan, Problem
 
+# Triton's default for fusing a product with a sum changes between releases. Without `debug` it drops a kernel's
+# assertions, and with it, it would also test every 32-bit sum for overflow.
+_OPTIONS = {"enable_fp_fusion": True, "debug": True, "sanitize_overflow": False}
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -71,8 +75,8 @@ class Launch(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """All that Triton is given. Its own default for fusing a product with a sum changes between releases."""
-        return {"enable_fp_fusion": True, **self.arguments, **self.plan.keywords}
+        """All that Triton is given."""
+        return {**_OPTIONS, **self.arguments, **self.plan.keywords}
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:

@@ -46,7 +46,8 @@ def call(compute: Compute, arguments: Sequence[Any]) -> list[Tensor]:
             return compute(*arguments)
         else:
             key.append(value)
-    if not execute.reaches_gpu(device):
+    # A dispatch mode must see the same ops in every call: selective checkpointing matches them one by one.
+    if not execute.reaches_gpu(device) or torch._C._len_torch_dispatch_stack():
         return compute(*arguments)
     replay = replays.get(whole_key := tuple(key))
     if isinstance(replay, Replay):
@@ -122,19 +123,8 @@ def _tabulate(
     places = {id(value): index for index, value in enumerate((*arguments, *allocations)) if isinstance(value, Tensor)}
     constants: list[Any] = []
     tuples: list[tuple[Any, ...]] = []
-
-    def collect(value: Any) -> bool:
-        """Whether `value` holds a tensor. A tuple that does comes after its items."""
-        if isinstance(value, tuple):
-            varies = [collect(item) for item in value]
-            if any(varies):
-                constants.extend(item for item, item_varies in zip(value, varies, strict=True) if not item_varies)
-                tuples.append(value)
-            return any(varies)
-        return isinstance(value, Tensor)
-
     for _, values in launches:
-        collect(values)
+        _collect(values, constants, tuples)
     for index, value in enumerate((*constants, *tuples), len(arguments) + len(allocations)):
         places.setdefault(id(value), index)
     return Replay(
@@ -145,3 +135,17 @@ def _tabulate(
         [(run, places[id(values)]) for run, values in launches],
         [places[id(tensor)] for tensor in outputs],
     )
+
+
+def _collect(value: Any, constants: list[Any], tuples: list[tuple[Any, ...]]) -> bool:
+    """Whether `value` holds a tensor. A tuple that does comes after its items.
+
+    As a closure that called itself, this would be a cycle, which keeps the call's tensors until the collector runs.
+    """
+    if not isinstance(value, tuple):
+        return isinstance(value, Tensor)
+    varies = [_collect(item, constants, tuples) for item in value]
+    if any(varies):
+        constants.extend(item for item, item_varies in zip(value, varies, strict=True) if not item_varies)
+        tuples.append(value)
+    return any(varies)

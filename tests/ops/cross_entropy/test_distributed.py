@@ -109,7 +109,9 @@ def run_all(rank, device):
             found[backend, "confident"] = sharded_step(rank, device, *confident_rows())
             found[backend, "ignored NaN"] = sharded_step(rank, device, *with_nan_in_an_ignored_token("linear, kept"))
             for name in ("logits, none", "linear, recomputed"):
-                found[backend, name, "unchecked"] = sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
+                if device.type == "cpu":
+                    with pytest.raises(RuntimeError, match="target holds a bad value"):
+                        sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
                 with tk.configure(check=True), pytest.raises(IndexError) as refusal:
                     sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
                 found[backend, name, "checked"] = str(refusal.value)
@@ -118,9 +120,10 @@ def run_all(rank, device):
         sharded_step(rank, device, cut, leaves, {**options, "memory_budget": 200})
     found["too small"] = str(refusal.value)
     # Both ranks claim the classes from 0.
-    with tk.configure(check=False):
-        logits, target = normal(2, 3 + rank, device=device), torch.tensor([0, 3], device=device)
-        found["overlap"] = tk.distributed.cross_entropy(logits, target, class_offset=0, reduction="none")
+    logits, target = normal(2, 3 + rank, device=device), torch.tensor([0, 3], device=device)
+    with tk.configure(check=True), pytest.raises(IndexError) as refusal:
+        tk.distributed.cross_entropy(logits, target, class_offset=0)
+    found["overlap"] = str(refusal.value)
     alone = [dist.new_group([member]) for member in range(2)][rank]
     found["alone"] = tk.distributed.cross_entropy(logits, target * 0, class_offset=0, group=alone)
     return found
@@ -181,12 +184,10 @@ def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
 def test_a_label_that_no_rank_owns_is_bad_on_every_rank(ranks, way, name):
     for found in ranks:
         assert found[way, name, "checked"].startswith(f"target[9] is {CLASSES}, but")
-        (losses, grad, *_), *_ = found[way, name, "unchecked"]
-        assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [False] * 9 + [True]
 
 
-def test_slices_that_overlap_spoil_every_row(ranks):
-    assert [found["overlap"].isnan().tolist() for found in ranks] == [[True, True]] * 2
+def test_slices_that_overlap_stop_every_rank(ranks):
+    assert all("must not overlap" in found["overlap"] for found in ranks)
 
 
 def test_a_budget_too_small_for_one_rank_is_refused_by_all(ranks):

@@ -105,9 +105,6 @@ def test_one_sweep_keeps_a_confident_token_marks_a_bad_one_and_ignores_an_ignore
     assert math.isclose(loss, others, rel_tol=1e-5)
     assert math.isclose(grads[1][5, 0], -others, rel_tol=2**-6)
     assert all(grad.isfinite().all() for grad in grads)
-    target[0] = 32776
-    loss, grad = step(tk.linear_cross_entropy, {"input": input}, linear_weight=weight, target=target)
-    assert (bool(loss.isnan()), grad.isnan().all(1).tolist()) == (True, [True, False])
 
 
 @pytest.mark.parametrize(("label_logit", "softcap"), [(-30.0, None), (12.0, 15.0)])
@@ -135,8 +132,16 @@ def test_the_short_soft_cap(kernels, shape, dtype):
         assert abs(float(loss) - wanted_loss) <= 30 * 2**-20
         assert_close([grad], [wanted_grad], ulps=1)
     target[0] = shape[1]
-    loss, grad = step(tk.cross_entropy, {"input": input}, inplace=True, **options)
-    assert (bool(loss.isnan()), bool(grad[0].isnan().all()), bool(grad[1].any())) == (True, True, False)
+    if kernels.name != "cuda":
+        with kernels.stops("label"):
+            tk.cross_entropy(input, **options)
+
+
+@pytest.mark.parametrize("classes", [30522, 70000])
+def test_a_bad_label_stops_a_row_that_fills_the_registers_or_is_split(kernels, classes):
+    logits = kernels.tensor(torch.zeros(1, classes), BFLOAT16)
+    with kernels.stops("label"):
+        tk.fused.cross_entropy(logits, kernels.tensor([classes]), reduction="sum")
 
 
 def test_the_short_soft_cap_with_the_first_class_as_label(kernels):

@@ -33,7 +33,6 @@ SCENARIOS = {
 SPECIAL = {
     "a rank of only -inf": scenario(bias=torch.zeros(CLASSES).index_fill(0, torch.arange(70, CLASSES), -math.inf)),
     "confident": scenario(bias=torch.full((CLASSES,), 500.0).index_fill(0, torch.tensor(69), 535.0)),
-    "bad label": scenario(target=torch.tensor([0, 1, 2, 3, 4, CLASSES])),
 }
 
 
@@ -48,6 +47,9 @@ def run_all(rank, device):
     for backend in BACKENDS:
         with tk.configure(backend=backend, check=False):
             found |= {(backend, name): run(function, *given) for name, given in (SCENARIOS | SPECIAL).items()}
+    with tk.configure(check=device.type == "cuda"), pytest.raises((IndexError, RuntimeError)) as stop:
+        run(function, *scenario(target=torch.tensor([0, 1, 2, 3, 4, CLASSES])))
+    found["bad label"] = str(stop.value)
     with tk.configure(backend="triton", check=False):
         found["compiled"] = run(torch.compile(function, backend="aot_eager", fullgraph=True), *SCENARIOS["no labels"])
     return found
@@ -81,10 +83,8 @@ def test_the_entropy_keeps_its_digits_across_ranks(ranks, backend_name, name):
     assert grad.isfinite().all()
 
 
-@pytest.mark.parametrize("backend_name", BACKENDS)
-def test_a_label_that_no_rank_owns_spoils_its_token(ranks, backend_name):
-    log_prob, entropy, *_, grad, _, _ = whole(ranks, (backend_name, "bad label"))
-    assert [x.isnan().tolist() for x in (log_prob, entropy, grad[:, 0])] == [[False] * 5 + [True]] * 3
+def test_a_label_that_no_rank_owns_stops_every_rank(ranks):
+    assert all("one of some rank's classes" in found["bad label"] for found in ranks)
 
 
 def test_it_compiles_to_one_graph(ranks):

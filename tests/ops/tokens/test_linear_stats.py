@@ -97,15 +97,12 @@ def test_without_labels(backend, forced, schedule):
 
 
 @pytest.mark.parametrize("each", [(), (3,)], ids=str)
-def test_a_bad_label_spoils_its_token_in_every_slice(kernels, forced, each):
+def test_a_bad_label_stops_the_step(kernels, forced, each):
     forced("sliced")
     given, target = layer(kernels.device), some_ignored(kernels.device, each)
     target.view(-1)[-1] = CLASSES
-    _, entropy, grad = stats_step(
-        tk.linear_token_stats, {"input": given.pop("input")}, ["log_prob"], **given, target=target, stats=["entropy"]
-    )
-    last = [False] * (TOKENS - 1) + [True]
-    assert (entropy.isnan().flatten().tolist(), grad.isnan().all(-1).flatten().tolist()) == (last, last)
+    with kernels.stops("label"):
+        tk.linear_token_stats(**given, target=target, stats=["entropy"])
 
 
 @pytest.mark.parametrize(("schedule", "skips"), [*[(x, False) for x in SCHEDULES], ("kept", True)])

@@ -1,7 +1,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,9 +11,16 @@ if TYPE_CHECKING:
     from tkernels.frames.elementwise.launches import Launches
 
 
+class TargetRule(NamedTuple):
+    """`is_broken` finds the bad elements of a target in torch, as the formula's `is_bad_target` does in a kernel."""
+
+    text: str
+    is_broken: Callable[[Tensor], Tensor]
+
+
 @dataclass(eq=False)
 class ElementFormula:
-    """A loss for each element of an input and of a target of its shape.
+    """A loss for each element of an input and of a target of its shape. One of weight 0 costs 0 whatever it holds.
 
     Attributes:
         name: Of the operators and the kernel.
@@ -27,8 +34,8 @@ class ElementFormula:
         width: 4 if an element is the four numbers along the last axis, as a box is. `terms` then takes and gives
             tuples for the input, the target and the slope.
         takes_labels: Whether the target may instead hold a class for each row of the last axis, or -1 for none. The
-            formula sees a one-hot target that is never stored, and NaN for a bad label.
-        skips_weightless: Whether an element of weight 0 costs 0 even if it holds NaN.
+            formula sees a one-hot target that is never stored.
+        target_rule: What a target must be wherever its weight is not 0. One that breaks it stops the step.
         is_heavy: Whether the formula is so long that a thread has registers for only half as many elements.
     """
 
@@ -40,7 +47,7 @@ class ElementFormula:
     _: KW_ONLY
     width: int = 1
     takes_labels: bool = False
-    skips_weightless: bool = False
+    target_rule: TargetRule | None = None
     is_heavy: bool = False
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.frames.elementwise.batch import BACKGROUND, Batch
+from tkernels.frames.elementwise.batch import Batch
 from tkernels.frames.elementwise.declaration import ElementFormula
 from tkernels.host import blockwise
 from tkernels.host.arguments import wide
@@ -26,11 +26,11 @@ def reference_loss(loss: ElementFormula, batch: Batch) -> Tensor:
     is_wide = loss.width > 1
     if weight is not None and is_wide:
         weight = weight[..., None]
-    if weight is not None and loss.skips_weightless:
+    if weight is not None:
         wanted = weight != 0 if wanted is None else wanted & (weight != 0)
 
     result = blockwise.Result((*shape, *[1] * is_wide) if reduction == "none" else (), wide(input.dtype))
-    terms = functools.partial(_terms, loss, options, input.shape[-1:], result.dtype)
+    terms = functools.partial(_terms, loss, options, result.dtype)
     total = blockwise.differentiable(terms, [input, target, weight, other, wanted, classes], result, by_rows=is_wide)
     return reduce(total.squeeze(-1) if is_wide and reduction == "none" else total, reduction, divisor, counted)
 
@@ -38,7 +38,6 @@ def reference_loss(loss: ElementFormula, batch: Batch) -> Tensor:
 def _terms(
     loss: ElementFormula,
     options: Any,
-    last_axis: tuple[int, ...],
     dtype: torch.dtype,
     input: Tensor,
     target: Tensor,
@@ -49,8 +48,7 @@ def _terms(
 ) -> Tensor:
     input = input.to(dtype)
     if classes is not None:
-        is_good = (target >= BACKGROUND) & (target < last_axis[0])
-        target = torch.where(is_good, (target == classes).to(dtype), math.nan)
+        target = (target == classes).to(dtype)
     if wanted is not None:
         # What is left out may hold anything, and `where` alone stops a NaN on its way back.
         input = torch.where(wanted, input, 0.0)

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values, uses_kernels
+from tkernels._settings import uses_kernels
 from tkernels.frames.elementwise.batch import BACKGROUND, Batch
 from tkernels.frames.elementwise.declaration import ElementFormula
 from tkernels.frames.elementwise.expression import reference_loss
@@ -12,7 +12,7 @@ from tkernels.host import arguments, labels
 from tkernels.host.fused import split_grad_output, value_and_gradient
 from tkernels.host.operator import Differentiable, Operator, Outputs, Saved
 from tkernels.host.reduction import empty_loss, parse_normalizer, parse_reduction
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.launcher.layout import Number
 
 
@@ -46,7 +46,7 @@ class Elementwise(ElementFormula):
             raise ValueError(f"input must have shape [..., {self.width}]; got {list(input.shape)}")
         ignore_index = labels.parse_ignore_index(ignore_index)
         if self.takes_labels and target.ndim == input.ndim - 1 and target.dtype in arguments.INTEGERS.members:
-            target = _checked_labels(target, input, ignore_index)
+            labels.require_label_shape(target, input, input.ndim - 1)
         elif arguments.same_shape(target.shape, input.shape):
             if ignore_index is not None and ignore_index >= 0:
                 raise ValueError(f"ignore_index needs labels as target; got {ignore_index} with one of input's shape")
@@ -63,9 +63,21 @@ class Elementwise(ElementFormula):
             arguments.require_constant("weight", weight)
         reduction = parse_reduction(reduction)
         # The kernels give the target no gradient, so the reference must not.
-        target = arguments.signed(target.detach() if target.requires_grad else target)
+        target = target.detach() if target.requires_grad else target
+        target = arguments.signed(self._checked_target(target, input, weight, ignore_index))
         divisor, options = parse_normalizer(normalizer, reduction, input), self.fields.traceable(options, input)
         return Batch(input, target, weight, other, divisor, reduction, ignore_index, options)
+
+    def _checked_target(self, target: Tensor, input: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
+        has_labels = target.ndim < input.ndim
+        if not (has_labels or self.target_rule) or not checks_in_torch(target):
+            return target
+        if has_labels:
+            return _checked_labels(target, input, weight, ignore_index)
+        assert self.target_rule is not None
+        bad = self.target_rule.is_broken(target)
+        bad = bad if weight is None else bad & weight.bool()
+        return reject(target, bad, "ValueError", "target", self.target_rule.text)
 
     def __call__(self, batch: Batch) -> Tensor:
         if not uses_kernels(batch.input):
@@ -162,12 +174,10 @@ class Elementwise(ElementFormula):
         return (self._from_slopes if len(state) == 1 else self._recomputed)(*saved, upstream, *state)
 
 
-def _checked_labels(target: Tensor, input: Tensor, ignore_index: int | None) -> Tensor:
-    labels.require_label_shape(target, input, input.ndim - 1)
-    if not checks_values(target):
-        return target
+def _checked_labels(target: Tensor, input: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
     label, classes = arguments.signed(target).long(), input.shape[-1]
     bad = (label < BACKGROUND) | (label >= classes)
     rule = f"a label is from 0 to below the class count, {{}}, or is -1 for background, or {ignore_index=}"
     bad = bad if ignore_index is None else bad & (label != ignore_index)
+    bad = bad if weight is None else bad & weight.bool().expand(input.shape).any(-1)
     return reject(target, bad, "IndexError", "target", rule, torch.full((), classes, device="cpu"))

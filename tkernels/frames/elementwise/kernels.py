@@ -3,10 +3,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import stop_if
 from tkernels.blocks.flat import has_part, part_lanes
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
-from tkernels.blocks.reduction import averaged, store_partial
-from tkernels.blocks.strided import addresses, load, times
+from tkernels.blocks.reduction import grad_scale, store_partial, times_upstream
+from tkernels.blocks.strided import addresses, load
 from tkernels.frames.elementwise.one_hot import COUNTERS, read_one_hot
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.tilings import STREAMING
@@ -38,10 +39,13 @@ class Writes(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`least_classes` is a power of two at most the class count, or 0 unless the classes are the walk's last axis."""
+    """`least_classes` is a power of two at most the class count, or 0 unless the classes are the walk's last axis.
+
+    `complaint` is what a bad target stops the step with, or empty in a pass that need not look.
+    """
 
     width: int
-    skips_weightless: bool
+    complaint: str
     has_labels: bool
     least_classes: int
 
@@ -85,12 +89,13 @@ def elementwise(
     reads, writes, labels, walk,
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
     scale: tl.float64, divisor: tl.float64,
-    TERMS: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, BLOCK: tl.constexpr,
+    TERMS: tl.constexpr, IS_BAD: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One pass that stores whichever of the `writes` it is given. An element takes up WIDTH positions."""
     WIDTH: tl.constexpr = LAYOUT.width
     LEAST_CLASSES: tl.constexpr = LAYOUT.least_classes
-    SKIPS: tl.constexpr = LAYOUT.has_labels or LAYOUT.skips_weightless
+    SKIPS: tl.constexpr = LAYOUT.has_labels or reads.weight is not None
+    COMPLAINT: tl.constexpr = LAYOUT.complaint
     count, sizes, element_sizes = walk
     total, counted = wide_scalar(0, reads.input[0]), tl.zeros((), tl.int32)
     numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, total.dtype)
@@ -106,7 +111,7 @@ def elementwise(
                 target = read_elements(reads.target, position, sizes, mask, WIDTH)
             else:
                 start = count // 16 * 16 if EDGE else (tl.program_id(0) + 0 * count) * BLOCK
-                target, wanted = read_one_hot(reads.target, labels, start, position, walk, mask, LEAST_CLASSES)
+                target, wanted, bad = read_one_hot(reads.target, labels, start, position, walk, mask, LEAST_CLASSES)
             if reads.other is None:
                 loss, slope = TERMS(input, target, *numbers, FLAGS)
             else:
@@ -121,11 +126,13 @@ def elementwise(
             if reads.weight is not None:
                 weight = load(reads.weight, element, element_sizes, live).to(loss.dtype)
                 loss, slopes = weight * loss, [weight * x for x in slopes]
-                if LAYOUT.skips_weightless:
-                    wanted &= weight != 0
+                wanted &= weight != 0
+            if COMPLAINT != "":
+                stop_if(wanted & (bad if LAYOUT.has_labels else IS_BAD(target)), COMPLAINT)
             if writes.grads is not None:
-                factor = averaged(scale.to(loss.dtype), divisor, reads.divisor)
-                slopes = [times(x * factor, reads.upstream, element, element_sizes, live) for x in slopes]
+                factor = grad_scale(scale.to(loss.dtype), divisor, reads.divisor)
+                factor = times_upstream(factor, reads.upstream, element, element_sizes, live)
+                slopes = [x * factor for x in slopes]
                 if SKIPS:
                     slopes = [tl.where(wanted, x, 0.0) for x in slopes]
                 tl.store(addresses(writes.grads, position, sizes), interleaved(slopes), mask)
@@ -144,13 +151,18 @@ def from_byte_slopes(
     slopes, weights, upstream, grads, count, sizes, divisor: tl.float64, divisor_pointer, BLOCK: tl.constexpr
 ):
     """The backward reads one saved byte in place of the input and the target."""
-    factor = averaged(wide_scalar(1, grads), divisor, divisor_pointer)
+    factor = grad_scale(wide_scalar(1, grads), divisor, divisor_pointer)
     for EDGE in tl.static_range(2):
         if has_part(count, BLOCK, EDGE):
             position, mask = part_lanes(count, BLOCK, EDGE)
             slope = unpack_slope(tl.load(slopes + position, mask)).to(factor.dtype)
-            slope = times(slope, weights, position, sizes, mask)
-            tl.store(grads + position, times(slope * factor, upstream, position, sizes, mask), mask)
+            scale = times_upstream(factor, upstream, position, sizes, mask)
+            if weights is None:
+                grad = slope * scale
+            else:
+                weight = load(weights, position, sizes, mask).to(factor.dtype)
+                grad = tl.where(weight == 0, 0.0, weight * slope * scale)
+            tl.store(grads + position, grad, mask)
 
 
 FROM_BYTE_SLOPES = Kernel(from_byte_slopes, STREAMING)

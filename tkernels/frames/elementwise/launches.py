@@ -25,8 +25,10 @@ class Launches:
     """The frame's kernel with one loss's formula."""
 
     def __init__(self, loss: "ElementFormula") -> None:
-        self._loss, self._terms = loss, importlib.import_module(loss.formula).terms
-        self.kernel = with_formula(kernels.elementwise, STREAMING, loss.name, (self._terms,))
+        formula = importlib.import_module(loss.formula)
+        self._loss, self._terms, self._is_bad = loss, formula.terms, loss.target_rule and formula.is_bad_target
+        functions = tuple(filter(None, (self._terms, self._is_bad)))
+        self.kernel = with_formula(kernels.elementwise, STREAMING, loss.name, functions)
 
     def one_pass(
         self,
@@ -70,6 +72,8 @@ class Launches:
             counted if counted is None else partials_for(counted, plan),
         )
         (number, pointer), (slots, on_device) = scalar(divisor), number_arguments(self._loss.fields.numbers(options))
+        # A pass without a loss is a backward, whose forward has looked.
+        complaint = "" if loss is None else self._complaint(batch)
         launch_kernel(
             self.kernel,
             plan,
@@ -82,10 +86,17 @@ class Launches:
             scale=scale,
             divisor=number,
             TERMS=self._terms,
+            IS_BAD=self._is_bad,
             FLAGS=self._loss.fields.flags(options),
-            LAYOUT=kernels.Layout(self._loss.width, self._loss.skips_weightless, labels is not None, least_classes),
+            LAYOUT=kernels.Layout(self._loss.width, complaint, labels is not None, least_classes),
         )
         finish(partials, total, divisor, partial_counts, counted)
+
+    def _complaint(self, batch: Batch) -> str:
+        if batch.has_labels:
+            return "tkernels: a label is outside the classes, and is neither -1 nor ignore_index"
+        rule = self._loss.target_rule
+        return "" if rule is None else f"tkernels: target holds a bad value, but {rule.text}"
 
     @staticmethod
     def _count_rows(batch: Batch, like: Tensor) -> Tensor:

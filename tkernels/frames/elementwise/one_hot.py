@@ -54,7 +54,7 @@ def lanes_by_row(operand, labels, start, walk, LANES: tl.constexpr, LEAST_CLASSE
 
 @triton.jit
 def read_one_hot(operand, labels, start, position, walk, mask, LEAST_CLASSES: tl.constexpr):
-    """Each position's target, which is NaN for a bad label, and whether it counts."""
+    """Each position's target, whether it counts, and whether its label is bad."""
     LANES: tl.constexpr = position.shape[0]
     lane = tl.arange(0, LANES)
     if LEAST_CLASSES:
@@ -62,7 +62,7 @@ def read_one_hot(operand, labels, start, position, walk, mask, LEAST_CLASSES: tl
     else:
         label = load(operand, position, walk[1], mask).to(tl.int64)
         found = lane_of_label(label, labels, lane - offsets(position, walk[1], labels.column_strides), LANES)
-    return tl.where(found == BAD, float("nan"), (found == lane).to(tl.float32)), mask & (found != IGNORED)
+    return (found == lane).to(tl.float32), mask & (found != IGNORED), found == BAD
 
 
 @triton.jit

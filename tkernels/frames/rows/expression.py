@@ -15,7 +15,7 @@ from tkernels.host.blockwise import places
 from tkernels.host.fused import value_and_gradient
 from tkernels.host.labels import classify, weights_of
 from tkernels.host.operator import needs_dispatcher
-from tkernels.host.reduction import reduce
+from tkernels.host.reduction import grad_scale, reduce
 from tkernels.launcher.layout import Number
 
 Reference = Callable[..., tuple[Tensor, Tensor | None]]
@@ -39,11 +39,6 @@ def is_transformed(*values: object) -> bool:
     )
 
 
-def marked(logits: Tensor, wanted: Tensor, bad: Tensor) -> Tensor:
-    """An ignored row may hold anything, and a bad one is marked in its whole gradient."""
-    return torch.where(wanted[..., None], logits, 0.0) * torch.where(bad, math.nan, 1.0)[..., None].to(logits.dtype)
-
-
 class Expression(Passes):
     """A block of rows at a time, it also serves as the passes of a loss that has none of its own in torch."""
 
@@ -60,13 +55,14 @@ class Expression(Passes):
             target = None if target is None else target.movedim(common.dim, -1).to(dtype)
             terms = self._reference(adjusted(logits, common), target, weight, options, *others)
             return self._total(terms, batch, (math.nan, math.nan))
-        counts, bad = classify(target, batch.classes, common.ignore_index)
-        wanted, label = counts | bad, torch.where(counts, target.long(), 0)
-        others = [torch.where(wanted[..., None], x, 0.0) for x in others]
-        terms = self._reference(adjusted(marked(logits, wanted, bad), common), label, weight, options, *others)
+        counts, _ = classify(target, batch.classes, common.ignore_index)
+        # An ignored row may hold anything.
+        logits, *others = [torch.where(counts[..., None], x, 0.0) for x in (logits, *others)]
+        label = torch.where(counts, target.long(), 0)
+        terms = self._reference(adjusted(logits, common), label, weight, options, *others)
         shares = counts if self._mean_counts_rows else torch.where(counts, weights_of(label, weight), 0.0)
         counted = shares.sum(), counts.sum()
-        return self._total([None if term is None else torch.where(wanted, term, 0.0) for term in terms], batch, counted)
+        return self._total([None if term is None else torch.where(counts, term, 0.0) for term in terms], batch, counted)
 
     @staticmethod
     def _total(terms: Sequence[Tensor | None], batch: Batch, counted: Sequence[Any]) -> Tensor:
@@ -112,8 +108,7 @@ class Expression(Passes):
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
         (each, divisor), grad = _row_by_row(batch), grad.movedim(batch.common.dim, -1)
-        factor = reduce(saved.new_full((), scale), "sum", divisor)
-        factors = (factor if upstream is None else factor * upstream).expand(batch.rows)
+        factors = grad_scale(saved.new_full((), scale), divisor, upstream).expand(batch.rows)
         for place in places(each.logits):
             grad[place] = self.with_gradient(each.part(place), factors[place], 1.0)[1]
 

@@ -14,7 +14,7 @@ from tkernels.frames.rows.passes import Passes
 from tkernels.host import arguments, labels
 from tkernels.host.fused import split_grad_output
 from tkernels.host.operator import Differentiable, Operator, Outputs, Saved, needs_dispatcher
-from tkernels.host.reduction import parse_normalizer, reduce
+from tkernels.host.reduction import grad_scale, parse_normalizer
 from tkernels.launcher.layout import Number
 
 # Gives a loss's options for a number of classes, which is a tensor if ranks had to add it up.
@@ -222,5 +222,5 @@ class RowLoss(RowFormula):
         assert self.target_slopes is not None
         assert target is not None
         z = adjusted(input.movedim(common.dim, -1).to(upstream.dtype), common)
-        factor = reduce(upstream.new_ones(()), "sum", divisor) * upstream
+        factor = grad_scale(upstream.new_ones(()), divisor, upstream)
         return (self.target_slopes(z, weight, options) * factor[..., None]).movedim(-1, common.dim).to(target.dtype)

@@ -62,6 +62,16 @@ class Launches(Passes):
     def count(
         self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
     ) -> None:
+        partials = self._count_parts(labels, weight, classes, ignore_index, counted)
+        if counted.ndim == 1:
+            _finish_two_means(None, partials, None, counted)
+        else:
+            finish(partials, counted, 1.0)
+
+    def _count_parts(
+        self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
+    ) -> Tensor | None:
+        """One launch, which also stops on a bad label."""
         assert labels is not None
         weight = None if self._loss.mean_counts_rows else weight
         walk, (walked,) = flatten(labels, labels)
@@ -81,10 +91,7 @@ class Launches(Passes):
             ignore_index=ignore_index,
             MEAN="both" if two_means else "weights",
         )
-        if two_means:
-            _finish_two_means(None, partials, None, counted)
-        else:
-            finish(partials, counted, 1.0)
+        return partials
 
     def forward(
         self, batch: Batch, loss: Tensor | None, saved: Tensor | None, counted: Tensor | None, further: Further = ()
@@ -112,6 +119,7 @@ class Launches(Passes):
             return super().fused(batch, loss, counted, upstream, scale, grad)
         if counted is not None:
             self.count(batch.target, batch.weight, batch.classes, batch.common.ignore_index, counted)
+            described = described._replace(layout=described.layout._replace(checks=False))
         self._whole_rows(divided, described, scale, loss, None, counted if divided.has_two_divisors else None)
 
     def partial_stats(self, batch: Batch) -> Tensor:
@@ -160,6 +168,11 @@ class Launches(Passes):
             variant = variant._replace(gradient=True, rich=not lean)
         plan = plan_on(self.rows, Problem(matrix.shape, logits.dtype, variant), logits.device)
         columns = plan.keywords["COLUMNS"]
+        if layout.checks and columns == tilings.WIDEST_TILE and batch.labels is not None:
+            # Beside such a tile, the call that reports an assertion would make registers spill.
+            unused = logits.new_empty((), dtype=wide(logits.dtype))
+            self._count_parts(batch.labels, None, batch.classes, batch.common.ignore_index, unused)
+            layout = layout._replace(checks=False)
         if "LAG" in plan.keywords and loss is not None:
             losses = loss if batch.common.reduction == "none" else loss.new_empty(batch.rows)
             stats = loss.new_empty((ceil_div(batch.classes, columns), fields + 2, *batch.rows))

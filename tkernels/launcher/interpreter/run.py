@@ -17,11 +17,16 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
 
 from tkernels.launcher.interpreter import gpu_arithmetic, hints
 
 # Interpreting rewrites `triton.language` for every thread, so launches and compiles take turns.
 LANGUAGE_LOCK = threading.RLock()
+
+
+class DeviceAssertionError(RuntimeError):
+    """A kernel found bad data. On a GPU this is a device-side assertion, which torch raises as a RuntimeError too."""
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]) -> None:
@@ -30,7 +35,17 @@ def interpret(kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, Any]) 
         twin = _twin(kernel.fn)
         annotations = inspect.get_annotations(kernel.fn)
         typed = {name: _typed(value, annotations.get(name)) for name, value in arguments.items()}
-        interpreter.GridExecutor(twin.rewrite(), twin.arg_names, grid)(**typed)
+        try:
+            interpreter.GridExecutor(twin.rewrite(), twin.arg_names, grid)(**typed)
+        except InterpreterError as error:
+            if isinstance(error.__cause__, DeviceAssertionError):
+                raise error.__cause__ from None
+            raise
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition.data.all():
+        raise DeviceAssertionError(message)
 
 
 @functools.cache
@@ -66,9 +81,9 @@ def _interpreted_language() -> Iterator[None]:
                 patches.set_attr(tl.tensor, name, _as_method(method))
         patches.set_attr(interpreter, "_patch_lang_tensor", _with_conversions(interpreter._patch_lang_tensor))
         patches.set_attr(interpreter, "_patch_lang_core", hints.verifying(interpreter._patch_lang_core))
-        # The overflow checks triple the cost of index arithmetic, and cannot fire unless `debug` is set.
         builder = interpreter.interpreter_builder
-        patches.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        patches.set_attr(builder, "options", dataclasses.replace(builder.options, debug=True, sanitize_overflow=False))
+        patches.set_attr(builder, "create_assert", _assert)
         gpu_arithmetic.install(patches.set_attr)
         yield
     finally:

@@ -1,14 +1,15 @@
 import torch
 from torch import Tensor
 
-from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.elementwise import Elementwise, TargetRule
 from tkernels.frames.elementwise.batch import Batch
 from tkernels.host import arguments
 from tkernels.host.repeated import checked_once
-from tkernels.ops.box_iou.reference import KINDS, Options, losses
+from tkernels.ops.box_iou.reference import KINDS, Options, is_bad_target, losses
 
+_RULE = TargetRule("a true box is (x1, y1, x2, y2), with x1 <= x2 and y1 <= y2", is_bad_target)
 BOX_IOU = Elementwise(
-    "box_iou_loss", Options, losses, "tkernels.ops.box_iou.formula", width=4, skips_weightless=True, is_heavy=True
+    "box_iou_loss", Options, losses, "tkernels.ops.box_iou.formula", width=4, target_rule=_RULE, is_heavy=True
 )
 
 
@@ -26,11 +27,13 @@ def box_iou_loss(
     """How badly each box overlaps its target: 1 - IoU, the intersection over the union, plus a term for the `kind`.
 
     The hull is the smallest box round both. Where two edges tie, each takes half of the slope, so a box that equals its
-    target has no gradient. A box with x2 < x1 or y2 < y1 goes through the same formulas.
+    target has no gradient. A predicted box with x2 < x1 or y2 < y1 goes through the same formulas, and one that is not
+    finite has a loss and a gradient of NaN.
 
     Args:
         input: Boxes [..., 4], as (x1, y1, x2, y2).
-        target: Boxes of the same shape, paired one to one. They get no gradient.
+        target: Boxes of the same shape, paired one to one. They get no gradient. One that is inverted, as
+            (cx, cy, w, h) mostly is, stops the step, with ValueError if checks are on.
         kind: "iou" adds nothing. "giou" adds the share of the hull that neither box covers. "diou" adds the squared
             distance of the centres over the hull's squared diagonal. "ciou" adds that and a * v, where v is
             4 / pi^2 times the squared difference of the angles atan2(width, height), and a = v / (1 - IoU + v) is held
@@ -89,8 +92,8 @@ def _batch(
     reduction: str,
     normalizer: float | Tensor | None,
 ) -> Batch:
-    batch = BOX_IOU.batch(input, target, options, weight, reduction, normalizer)
     arguments.require_corners("input", input)
     arguments.require_corners("target", target)
+    batch = BOX_IOU.batch(input, target, options, weight, reduction, normalizer)
     arguments.require_constant("target", target)
     return batch

@@ -47,6 +47,8 @@ def aspect_terms(size, target_size, miss, eps):
 def overlap_terms(box, target, eps, KIND: tl.constexpr):
     """The loss, and its slope in each of the box's coordinates."""
     size, target_size = size_of(box), size_of(target)
+    # This is 0 unless a box is not finite. A minimum or a choice would otherwise drop its NaN from some results.
+    poison = ((size[0] + size[1]) + (target_size[0] + target_size[1])) * 0.0
     width, hull_width = overlap_and_hull(box, target, 0)
     height, hull_height = overlap_and_hull(box, target, 1)
     meet = (width > 0) & (height > 0)
@@ -88,8 +90,13 @@ def overlap_terms(box, target, eps, KIND: tl.constexpr):
             slope += (shift[edge % 2] * outwards - 2 * distance * on_hull * hull[edge % 2]) * per_diagonal
         if KIND == "ciou":
             slope += aspect_slopes[edge % 2]
-        slopes += (slope * outwards,)
-    return loss, slopes
+        slopes += (tl.fma(slope, outwards * 1.0, poison),)
+    return loss + poison, slopes
+
+
+@triton.jit
+def is_bad_target(target):
+    return (target[0] > target[2]) | (target[1] > target[3])
 
 
 @triton.jit

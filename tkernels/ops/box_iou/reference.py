@@ -14,9 +14,16 @@ class Options(NamedTuple):
     eps: Number
 
 
+def is_bad_target(target: Tensor) -> Tensor:
+    # CPUs lack comparisons of the wider unsigned types.
+    low, high = (target if target.is_floating_point() else target.double()).chunk(2, -1)
+    return (low > high).any(-1)
+
+
 def losses(box: Tensor, target: Tensor, options: Options) -> Tensor:
     """torch's minimum and maximum split a tie's slope evenly. Areas are taken as what they add to the overlap."""
     kind, eps = options
+    box = box * torch.where((box + target.to(box.dtype)).isfinite().all(-1, keepdim=True), 1.0, math.nan)
     (low, high), (target_low, target_high) = box.chunk(2, -1), target.to(box.dtype, copy=True).chunk(2, -1)
     size, target_size = high - low, target_high - target_low
     overlap = high.minimum(target_high) - low.maximum(target_low)

@@ -45,8 +45,8 @@ def cross_entropy(
     Args:
         input: Logits, with the classes on axis `dim`. They are read in place, whatever their layout.
         target: Integer labels, shaped as `input` without that axis, or class probabilities, shaped as `input`.
-            A label outside the classes raises IndexError or, with checks off, makes that row's loss and gradient
-            NaN. A class of probability 0 may have a logit of -inf.
+            A label outside the classes stops the step, with IndexError if checks are on. A class of probability 0 may
+            have a logit of -inf.
         weight: One factor per class. They get no gradient.
         ignore_index: A label whose rows have no loss, no gradient and no share in the mean, or None.
             Such rows may hold anything, NaN too.

@@ -36,8 +36,7 @@ def finish(stats, label, numbers, FLAGS: tl.constexpr):
     others, own = stats[0], flushed_exp(label.logit)
     lse = tl.log(others + own)
     neg_log_prob = tl.where(others < own, log1p(quotient(others, own)), lse - label.logit)
-    weight = tl.where(label.bad, float("nan"), label.weight)
-    return (weight * neg_log_prob, tl.zeros_like(lse)), (lse, quotient(others, others + own), weight)
+    return (label.weight * neg_log_prob, tl.zeros_like(lse)), (lse, quotient(others, others + own), label.weight)
 
 
 @triton.jit

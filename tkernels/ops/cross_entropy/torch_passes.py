@@ -18,7 +18,7 @@ from tkernels.frames.rows.passes import Passes
 from tkernels.host.arguments import wide
 from tkernels.host.blockwise import places
 from tkernels.host.labels import classify
-from tkernels.host.reduction import reduce
+from tkernels.host.reduction import grad_scale, reduce
 from tkernels.ops.cross_entropy.reference import weigh
 
 # An index into the axes of the rows.
@@ -33,7 +33,6 @@ class Labels(NamedTuple):
     column: Tensor
     target: Tensor
     counts: Tensor
-    bad: Tensor
 
 
 class TorchPasses(Passes):
@@ -66,8 +65,8 @@ class TorchPasses(Passes):
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
         batch, common, grad = _plain(batch), batch.common, grad.movedim(batch.common.dim, -1)
-        factor = reduce(saved.new_full((), scale) * common.logit_scale, "sum", batch.divisor)
-        factors = (factor if upstream is None else factor * upstream.to(saved.dtype)).expand(batch.rows)[..., None]
+        factor = grad_scale(saved.new_full((), scale) * common.logit_scale, batch.divisor, upstream)
+        factors = factor.expand(batch.rows)[..., None]
         for place, part in _parts(batch) if batch.classes else ():
             _differentiate(part, _read_labels(part), saved[place], factors[place], grad[place])
 
@@ -117,13 +116,11 @@ def _merge(partial_stats: Tensor) -> Tensor:
 
 def _finish(batch: Batch, labels: Labels | None, stats: Tensor, losses: Tensor, saved: Tensor | None) -> None:
     row_max, rest, target_sum, gap_sum = stats.unbind()
-    if labels is not None:
-        target_sum.masked_fill_(labels.bad, math.nan)
     log_sum = rest.log1p()
     found = gap_sum.addcmul_(target_sum, log_sum)
     if batch.options.z_loss is not None:
         found += batch.options.z_loss * (row_max + log_sum).square()
-    losses.copy_((found if labels is None else _keep_only(found, labels.counts | labels.bad))[..., 0])
+    losses.copy_((found if labels is None else _keep_only(found, labels.counts))[..., 0])
     if saved is not None:
         torch.cat([row_max, rest, target_sum], -1, out=saved)
 
@@ -140,10 +137,7 @@ def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: 
         return (excess if z_term is None else excess.addcmul_(powers, z_term[place])).mul_(softmax_scale[place])
 
     if labels is not None:
-        wanted, off_label_scale = (
-            labels.counts | labels.bad,
-            softmax_scale * (target_sum if z_term is None else target_sum + z_term),
-        )
+        off_label_scale = softmax_scale * (target_sum if z_term is None else target_sum + z_term)
         label_target = (
             labels.target if spread is None else labels.target + spread.expand(batch.classes).take(labels.column)
         )
@@ -162,7 +156,7 @@ def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: 
         if common.softcap is not None:
             # 1 - tanh^2 would be all rounding error near the cap.
             slope /= (logits * common.logit_scale / common.softcap).cosh_().square_()
-        grad[place] = slope if labels is None else _keep_only(slope, wanted[place])
+        grad[place] = slope if labels is None else _keep_only(slope, labels.counts[place])
 
 
 def _plain(batch: Batch) -> Batch:
@@ -185,12 +179,12 @@ def _read_labels(batch: Batch) -> Labels | None:
     if batch.labels is None:
         return None
     label, on_target = batch.labels.long(), batch.options.on_target
-    counts, bad = classify(label, batch.good_labels, batch.common.ignore_index)
+    counts, elsewhere = classify(label, batch.good_labels, batch.common.ignore_index)
     mine = counts if batch.common.group is None else counts & (label < batch.classes)
     column = label * mine
     if batch.weight is None or batch.classes == 0:
-        return Labels(column, mine.to(wide(batch.logits.dtype)).mul_(on_target), counts, bad)
-    return Labels(column, _keep_only(batch.weight.take(column).mul_(on_target), mine), counts, bad)
+        return Labels(column, mine.to(wide(batch.logits.dtype)).mul_(on_target), counts | elsewhere)
+    return Labels(column, _keep_only(batch.weight.take(column).mul_(on_target), mine), counts | elsewhere)
 
 
 def _spread(batch: Batch) -> Tensor | None:

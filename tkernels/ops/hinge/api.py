@@ -1,14 +1,19 @@
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
-from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.elementwise import Elementwise, TargetRule
 from tkernels.host import arguments
 from tkernels.host.repeated import checked_once
-from tkernels.host.values import reject
-from tkernels.ops.hinge.reference import Options, losses, signs
+from tkernels.ops.hinge.reference import Options, is_bad_target, losses
 
-HINGE = Elementwise("hinge_loss", Options, losses, "tkernels.ops.hinge.formula", lambda options: not options.squared)
+HINGE = Elementwise(
+    "hinge_loss",
+    Options,
+    losses,
+    "tkernels.ops.hinge.formula",
+    lambda options: not options.squared,
+    target_rule=TargetRule("a hinge label is 1 or True for one class, and 0, -1 or False for the other", is_bad_target),
+)
 
 
 @checked_once
@@ -29,10 +34,10 @@ def hinge_loss(
     Args:
         input: Scores of any shape.
         target: Labels of the same shape. 1 and True are s = +1; 0, -1 and False are s = -1. Any other
-            value raises ValueError or, with checks off, makes that element's loss and gradient NaN.
+            value stops the step, with ValueError if checks are on.
         margin: The score beyond which a right answer costs nothing.
         squared: Whether to square the maximum.
-        weight: Factors that broadcast to `input`. They get no gradient.
+        weight: Factors that broadcast to `input`. They get no gradient. An element of weight 0 may hold anything.
         reduction: "none", "sum" or "mean". The mean divides by the element count, and is 0 if that is 0.
         normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
 
@@ -43,7 +48,7 @@ def hinge_loss(
         >>> tk.hinge_loss(torch.tensor([2.0, 0.5, 0.5]), torch.tensor([1, 1, 0]), reduction="none")
         tensor([0.0000, 0.5000, 1.5000])
     """
-    return HINGE(HINGE.batch(input, *_checked(target, margin, squared), weight, reduction, normalizer))
+    return HINGE(HINGE.batch(input, target, _options(margin, squared), weight, reduction, normalizer))
 
 
 @torch.no_grad()
@@ -64,13 +69,9 @@ def fused_hinge_loss(
         >>> tk.fused.hinge_loss(torch.tensor([-2.0, 0.5]), torch.tensor([0, 0]))
         (tensor(0.7500), tensor([0.0000, 0.5000]))
     """
-    batch = HINGE.batch(input, *_checked(target, margin, squared), weight, reduction, normalizer)
+    batch = HINGE.batch(input, target, _options(margin, squared), weight, reduction, normalizer)
     return HINGE.fused(batch, grad_output)
 
 
-def _checked(target: Tensor, margin: float, squared: bool) -> tuple[Tensor, Options]:
-    arguments.require_tensor("target", target, arguments.REALS)
-    if checks_values(target):
-        rule = "a hinge label is 1 or True for one class, and 0, -1 or False for the other"
-        target = reject(target, signs(target).isnan(), "ValueError", "target", rule)
-    return target, Options(arguments.finite_number("margin", margin), arguments.flag("squared", squared))
+def _options(margin: float, squared: bool) -> Options:
+    return Options(arguments.finite_number("margin", margin), arguments.flag("squared", squared))

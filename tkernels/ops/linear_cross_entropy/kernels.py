@@ -8,6 +8,7 @@ gradient, which are small.
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.matrix import ends_tile
 from tkernels.blocks.numerics import at_least, log1p, quotient
 from tkernels.blocks.softmax import exp_below
@@ -65,7 +66,8 @@ def one_sweep(
     tl.store(at_label, -others * cap_slope + tl.zeros_like(logit), label.column >= 0)
 
     rest = tl.where(shift == logit, others, others + (exp_below(logit, shift) - 1))
-    counts, otherwise = label.column >= 0, tl.where(label.bad, float("nan"), 0.0)
+    stop_if(label.bad, BAD_LABEL)
+    counts, otherwise = label.column >= 0, 0.0
     loss = tl.where(label.weight == 0, 0.0, shift - logit) + log1p(rest)
     factor = read_factors(reads, matrix, rows, tl.full((), 1, tl.float32), divisor, LAYOUT)[0]
     tl.store(losses + rows.row, tl.where(counts, label.weight * loss, otherwise))

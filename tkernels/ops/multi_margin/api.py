@@ -49,8 +49,8 @@ def multi_margin_loss(
 
     Args:
         input: Scores x, with the classes on the last axis.
-        target: Integer labels, shaped as `input` without that axis. A label outside the classes raises IndexError or,
-            with checks off, makes that row's loss and gradient NaN.
+        target: Integer labels, shaped as `input` without that axis. A label outside the classes stops the step,
+            with IndexError if checks are on.
         weight: One factor per class, of which a row takes its label's. They get no gradient.
         rule: "sum" adds up the gaps and divides by the class count, as torch does. "max" takes the greatest, which is
             Crammer and Singer's loss. Its ties go to the lowest class, and it takes up to 2^24 classes.

@@ -4,7 +4,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.frames.rows import sharding
 from tkernels.frames.rows.batch import Batch, Settings, balanced, parse_settings
 from tkernels.frames.rows.frame import OptionsFor
@@ -32,11 +31,9 @@ def parse_group(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup":
 def local_labels(
     target: Tensor, weight: Tensor | None, shard: Shard, ignore_index: int | None, group: str
 ) -> sharding.ShardInfo:
-    """A bad one raises on every rank, if checks are on."""
+    """A bad one stops every rank."""
     offset = arguments.integer("class_offset", shard.class_offset)
     info = sharding.gather_shard_info(target, weight, offset, shard.classes, ignore_index, group)
-    if not checks_values(target):
-        return info
     rule = f"a label is one of some rank's classes, which must not overlap, or is ignore_index={ignore_index}"
     bad = info.labels == sharding.BAD
     checked = reject(target, bad, "IndexError", "target", rule)

@@ -1,17 +1,18 @@
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
-from tkernels.frames.elementwise import Elementwise
+from tkernels.frames.elementwise import Elementwise, TargetRule
 from tkernels.frames.elementwise.batch import Batch
 from tkernels.host import arguments
 from tkernels.host.repeated import checked_once
-from tkernels.host.values import reject
-from tkernels.ops.sigmoid.reference import Options, is_probability, losses
+from tkernels.ops.sigmoid.reference import Options, is_bad_target, losses
 
 _FORMULA = "tkernels.ops.sigmoid.formula"
-BINARY = Elementwise("binary_cross_entropy", Options, losses, _FORMULA, is_heavy=True)
-FOCAL = Elementwise("sigmoid_focal_loss", Options, losses, _FORMULA, takes_labels=True, is_heavy=True)
+_RULE = TargetRule("it must be from 0 to 1", is_bad_target)
+BINARY = Elementwise("binary_cross_entropy", Options, losses, _FORMULA, target_rule=_RULE, is_heavy=True)
+FOCAL = Elementwise(
+    "sigmoid_focal_loss", Options, losses, _FORMULA, takes_labels=True, target_rule=_RULE, is_heavy=True
+)
 
 
 @checked_once
@@ -30,9 +31,11 @@ def binary_cross_entropy_with_logits(
 
     Args:
         input: Logits of any shape.
-        target: The probabilities t, of the same shape, in any real type or bool. They get no gradient. A value outside
-            0 to 1 raises ValueError or, with checks off, makes that element's loss and gradient NaN.
-        weight: Factors that broadcast to `input`. They get no gradient.
+        target: The probabilities t, of the same shape, in any real type or bool. They get no gradient. NaN, or a
+            value more than 2^-6 outside 0 to 1, stops the step, with ValueError if checks are on. One within that
+            slack, as a resized mask has, goes through the formula as it is.
+        weight: Factors that broadcast to `input`. They get no gradient. An element of weight 0 may hold anything, so
+            NaN can mark an unknown answer.
         pos_weight: The same, for the term of t alone. With shape [classes], it weighs each class's positives.
         reduction: "none", "sum" or "mean". The mean divides by the element count, and is 0 if that is 0.
         normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
@@ -87,10 +90,10 @@ def sigmoid_focal_loss(
         input: Logits of any shape. With labels, the classes are on the last axis.
         target: Probabilities t of `input`'s shape, as for `binary_cross_entropy_with_logits`. Or integer labels, shaped
             as `input` without its last axis, which stand for a one-hot t. The label -1 is background: t is 0 for every
-            class. A bad label raises IndexError or, with checks off, makes that row's losses and gradient NaN.
+            class. A bad label stops the step, with IndexError if checks are on.
         alpha: From 0 to 1. The loss is multiplied by alpha * t + (1 - alpha) * (1 - t). None leaves that out.
         gamma: At least 0.
-        weight: Factors that broadcast to `input`. They get no gradient.
+        weight: Factors that broadcast to `input`. They get no gradient. An element of weight 0 may hold anything.
         ignore_index: A label whose rows have no loss, no gradient and no share in the mean, or None.
             Such rows may hold anything, NaN too.
         reduction: "none", which gives `input`'s shape, "sum" or "mean". The mean divides by the count of the logits
@@ -153,7 +156,8 @@ def _binary_batch(
         arguments.require_tensor("pos_weight", pos_weight, arguments.REALS, input)
         arguments.require_broadcast("pos_weight", pos_weight, input.shape, "input's")
         arguments.require_constant("pos_weight", pos_weight)
-    return _with_checked_target(batch, target)
+    arguments.require_constant("target", target)
+    return batch
 
 
 def _focal_batch(
@@ -172,12 +176,5 @@ def _focal_batch(
     hard = isinstance(target, Tensor) and not target.is_floating_point()
     options = Options(*((1.0, 1.0) if share is None else (share, 1 - share)), gamma, bool(gamma == 2), hard)
     batch = FOCAL.batch(input, target, options, weight, reduction, normalizer, ignore_index=ignore_index)
-    return batch if batch.has_labels else _with_checked_target(batch, target)
-
-
-def _with_checked_target(batch: Batch, target: Tensor) -> Batch:
     arguments.require_constant("target", target)
-    if not checks_values(target):
-        return batch
-    checked = reject(target.detach(), ~is_probability(target), "ValueError", "target", "it must be from 0 to 1")
-    return batch._replace(target=arguments.signed(checked))
+    return batch

@@ -9,11 +9,18 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.focal import HUGE, focal_terms, focus_of, sigmoid_parts
+from tkernels.ops.sigmoid import reference
+
+SLACK = tl.constexpr(reference.SLACK)
+
+
+@triton.jit
+def is_bad_target(target):
+    return ~(tl.abs(target - 0.5) <= 0.5 + SLACK)
 
 
 @triton.jit
 def terms(logit, target, positive, negative, gamma, FLAGS: tl.constexpr, pos_weight=None):
-    logit = tl.where((target >= 0) & (target <= 1), logit, float("nan"))
     if FLAGS.gamma and FLAGS.hard:
         return focal_terms(logit, target == 1, positive, negative, gamma, FLAGS.square)
     else:
@@ -26,13 +33,15 @@ def terms(logit, target, positive, negative, gamma, FLAGS: tl.constexpr, pos_wei
         loss = (yes + no) * tail + tl.where(wrong == 0, 0.0, wrong * tl.abs(logit))
         slope = wrong - right * odds
         if FLAGS.gamma:
+            # A target just outside 0 to 1 can make this negative, or 0.
             miss = wrong + right * odds
             if FLAGS.square:
                 focus = (miss * likelier) * (miss * likelier)
             else:
-                focus = focus_of(gamma, tl.where(wrong == 0, -tl.abs(logit), tl.log(miss)), tail)
+                focus = focus_of(gamma, tl.where(wrong == 0, -tl.abs(logit), tl.log(tl.abs(miss))), tail)
             # Without a wrong share the ratio is 1, even after the odds have underflowed.
-            slope += gamma * (wrong - right) * tl.where(wrong == 0, 1.0, odds / miss) * tl.minimum(loss, HUGE)
+            ratio = tl.where((wrong == 0) | (miss == 0), 1.0, odds / miss)
+            slope += gamma * (wrong - right) * ratio * tl.minimum(loss, HUGE)
             weight = (positive * yes + negative * no) * focus
             loss, slope = weight * loss, weight * slope
         return loss, tl.where(logit > 0, likelier, -likelier) * slope

@@ -1,10 +1,12 @@
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.launcher.layout import Number
+
+# How far outside 0 to 1 a target may be. Resizing a mask overshoots by a few roundings, which may be bfloat16's.
+SLACK = 2.0**-6
 
 
 class Options(NamedTuple):
@@ -17,14 +19,13 @@ class Options(NamedTuple):
     hard: bool = False
 
 
-def is_probability(target: Tensor) -> Tensor:
+def is_bad_target(target: Tensor) -> Tensor:
     # CPUs lack comparisons of the wider unsigned types.
     value = target if target.is_floating_point() else target.float()
-    return (value >= 0) & (value <= 1)
+    return ~((value >= -SLACK) & (value <= 1 + SLACK))
 
 
 def losses(logit: Tensor, target: Tensor, options: Options, pos_weight: Tensor | None = None) -> Tensor:
-    logit = logit * torch.where(is_probability(target), 1.0, math.nan)
     yes = target.to(logit.dtype, copy=True)
     no = 1 - yes
     yes = yes if pos_weight is None else yes * pos_weight
@@ -37,5 +38,5 @@ def losses(logit: Tensor, target: Tensor, options: Options, pos_weight: Tensor |
         return entropy
     # Both bounds are past where the odds are 0. They keep 0 times infinity out of the focus's slope.
     odds = (-size.clamp(max=1e4)).exp()
-    miss = ((wrong + right * odds) / (1 + odds)).clamp(min=torch.finfo(odds.dtype).tiny)
+    miss = ((wrong + right * odds) / (1 + odds)).abs().clamp(min=torch.finfo(odds.dtype).tiny)
     return (options.positive * yes + options.negative * no) * miss**options.gamma * entropy

@@ -39,8 +39,7 @@ def token_stats(
     Args:
         input: Logits, [..., classes]. They are read in place, whatever their layout.
         target: Integer labels, [...], or [..., K] for up to 1024 labels a token, which may repeat. Or None.
-            A label outside the classes raises IndexError or, with checks off, makes that token's values and gradient
-            NaN.
+            A label outside the classes stops the step, with IndexError if checks are on.
         stats: The names of the other fields of `TokenStats` that are wanted. `argmax` takes at most 2^24 classes.
         ignore_index: A label whose `log_prob` is 0, or None. A token with no other label is never read, has no
             gradient, and gives 0 in every field, and -1 in `argmax`.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.numerics import quotient, read_numbers, wide_scalar
 from tkernels.blocks.softmax import neg_log_prob
 from tkernels.blocks.strided import addresses, count_tiles, load, positions
@@ -19,7 +20,7 @@ from tkernels.launcher.tilings import config
 from tkernels.ops.token_stats.formula import slopes
 
 # What the row kernels get as a token's one label.
-COUNTS, IGNORED, BAD = tl.constexpr(0), tl.constexpr(-1), tl.constexpr(-2)
+COUNTS, IGNORED = tl.constexpr(0), tl.constexpr(-1)
 
 
 class Strided(NamedTuple):
@@ -66,15 +67,15 @@ def read_saved(saved, row, live):
 def pick_labels(labels, logits, first_class, width, picked, row_labels, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """From a slice of the classes."""
     row = positions(tl.program_id(0), labels.tokens, ROWS)
-    worst = tl.zeros((ROWS, BLOCK), tl.int32)
+    counted = tl.zeros((ROWS, BLOCK), tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
         _, slot, _, label, counts, bad = read_block(labels, row, step, BLOCK)
+        stop_if(bad, BAD_LABEL)
         column = label - first_class
         mine = counts & (column >= 0) & (column < width)
         tl.store(picked + slot, tl.load(at(logits, row, labels.sizes, column), mine), mine)
-        worst = tl.maximum(worst, 2 * bad.to(tl.int32) + counts.to(tl.int32))
-    kind = tl.max(worst, 1)
-    tl.store(row_labels + row, tl.where(kind == 2, BAD, tl.where(kind == 1, COUNTS, IGNORED)), row < labels.tokens)
+        counted |= counts.to(tl.int32)
+    tl.store(row_labels + row, tl.where(tl.max(counted, 1) > 0, COUNTS, IGNORED), row < labels.tokens)
 
 
 @triton.jit
@@ -86,10 +87,10 @@ def label_log_probs(
     row = positions(tl.program_id(0), labels.tokens, ROWS)
     row_max, rest = read_saved(saved, row, row < labels.tokens)[:2]
     for step in range(count_tiles(labels.each, BLOCK)):
-        _, slot, exists, _, counts, bad = read_block(labels, row, step, BLOCK)
+        _, slot, exists, _, counts, _ = read_block(labels, row, step, BLOCK)
         z = read_logits(picked + slot, counts, numbers, LAYOUT, "")[0]
         found = -neg_log_prob(z, row_max[:, None], rest[:, None])
-        tl.store(log_probs + slot, tl.where(counts | bad, found, 0.0), exists)
+        tl.store(log_probs + slot, tl.where(counts, found, 0.0), exists)
 
 
 @triton.jit

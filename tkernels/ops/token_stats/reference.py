@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.rows.batch import Batch
-from tkernels.frames.rows.expression import adjusted, marked
+from tkernels.frames.rows.expression import adjusted
 from tkernels.host.arguments import wide
 from tkernels.host.blockwise import places
 from tkernels.host.fused import value_and_gradient
@@ -20,11 +20,11 @@ def values(batch: Batch) -> list[Tensor | None]:
     if target is None:
         return _of_rows(adjusted(logits, batch.common), None, options)
     labels = target if has_several_labels(batch) else target[..., None]
-    counts, bad = classify(labels, batch.classes, batch.common.ignore_index)
-    wanted = (counts | bad).any(-1)
-    z = adjusted(marked(logits, wanted, bad.any(-1)), batch.common)
+    counts, _ = classify(labels, batch.classes, batch.common.ignore_index)
+    wanted = counts.any(-1)
+    z = adjusted(torch.where(wanted[..., None], logits, 0.0), batch.common)
     log_prob, *others = _of_rows(z, torch.where(counts, labels.long(), 0), options)
-    log_prob = None if log_prob is None else torch.where(counts | bad, log_prob, 0.0).reshape(target.shape)
+    log_prob = None if log_prob is None else torch.where(counts, log_prob, 0.0).reshape(target.shape)
     return [
         _with_remainder(z, labels[..., :-1], counts[..., :-1], wanted) if options.remainder else log_prob,
         *[None if x is None else torch.where(wanted, x, 0.0 if x.is_floating_point() else -1) for x in others],

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.matrix import ends_tile, peel
 from tkernels.blocks.numerics import read_numbers
 from tkernels.blocks.strided import count_tiles, offsets, positions
@@ -62,6 +63,8 @@ def sweep_twice(
     MEAN: tl.constexpr = LAYOUT.mean
     rows, columns = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS), matrix[1]
     label = rows.label
+    if LAYOUT.checks:
+        stop_if(label.bad, BAD_LABEL)
     if len(formula.before):
         earlier = streamed_stats(formula.before, reads, matrix, rows, True, FLAGS, LAYOUT, COLUMNS)
         numbers = rows.numbers + formula.before.finish(earlier, label, rows.numbers[2:], FLAGS)
@@ -160,5 +163,6 @@ def merge_parts(
     numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, DTYPE)
     stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, numbers, FLAGS, PARTS)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
+    stop_if(known.bad, BAD_LABEL)
     label = Label(known.column, logit, weight, known.wanted, known.bad)
     finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, MEAN)

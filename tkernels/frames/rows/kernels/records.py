@@ -18,10 +18,10 @@ class Formula(NamedTuple):
         merge: (stats, others, numbers, FLAGS) -> the stats with those of [ROWS, any] others. It serves tiles, threads,
             programs and ranks alike.
         finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term, *further values), saved. All stats
-            but the first are 0 for an ignored row, and NaN for a bad label.
+            but the first are 0 for an ignored row.
         gradient: (tile, on_label, label_weight, saved, factors, numbers, FLAGS) -> the slopes in z, with each term's
             times its factor, and so for each further value that has an upstream gradient. They must be 0 for an ignored
-            row, whose factors are 0, and NaN for a bad label.
+            row, whose factors are 0.
         before: A formula that sweeps the rows first, or (). Its `finish` gives only a tuple with some numbers for each
             row, which `of_tile`, `merge` and `finish` then find after the options' numbers. Such rows are never split.
     """
@@ -51,7 +51,8 @@ class Tile(NamedTuple):
 class Label(NamedTuple):
     """Of each row. `column` is -1 and `weight` 0, unless the label is one of these classes.
 
-    A row is `wanted` unless it is absent or ignored.
+    A row is `wanted` unless it is absent or ignored. A `bad` label is in none of these classes, and stops the step
+    unless they are only a part of the row.
     """
 
     column: Any
@@ -116,6 +117,7 @@ class Layout(NamedTuple):
         heavy: Whether a thread takes half as many logits of a long row.
         rereads: Whether the gradient needs the logits.
         most_classes: For `trailing.py`, a power of two that bounds the class count.
+        checks: False if an earlier launch has looked for bad labels.
     """
 
     form: str
@@ -128,6 +130,7 @@ class Layout(NamedTuple):
     rereads: bool = True
     one_tile: bool = False
     most_classes: int = 0
+    checks: bool = True
 
 
 @triton.jit

@@ -10,9 +10,9 @@ import triton.language as tl
 from tkernels.blocks.labels import read_labels
 from tkernels.blocks.matrix import body_tile, peel, tile_rows
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
-from tkernels.blocks.reduction import averaged
+from tkernels.blocks.reduction import grad_scale, times_upstream
 from tkernels.blocks.softmax import roughly_capped, scaled, soft_capped
-from tkernels.blocks.strided import offsets, times
+from tkernels.blocks.strided import offsets
 from tkernels.frames.rows.kernels.records import Label, Rows, Tile
 
 
@@ -116,8 +116,9 @@ def read_again(reads, matrix, rows, place, LAYOUT: tl.constexpr):
 
 @triton.jit
 def read_factor(upstream, matrix, rows, scale, divisor, divisor_pointer):
-    factor = averaged(scale.to(rows.numbers[0].dtype) * rows.numbers[0], divisor, divisor_pointer)
-    return tl.where(rows.label.wanted, times(factor, upstream, rows.row, matrix[0][1], rows.label.wanted), 0.0)
+    factor = grad_scale(scale.to(rows.numbers[0].dtype) * rows.numbers[0], divisor, divisor_pointer)
+    wanted = rows.label.wanted
+    return tl.where(wanted, times_upstream(factor, upstream, rows.row, matrix[0][1], wanted), 0.0)
 
 
 @triton.jit

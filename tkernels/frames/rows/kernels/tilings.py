@@ -13,6 +13,7 @@ LONGEST_UNSPLIT = 65536
 ROWS_DOWN = 128
 # Of the longest row that one program's registers hold.
 HELD_BYTES = 65536
+WIDEST_TILE = 32768
 
 
 def _tiles(*shapes: tuple[int, int, int]) -> list[triton.Config]:
@@ -32,7 +33,7 @@ _SHORT = _tiles(
 )
 _MEDIUM = _tiles((32, 64, 4), (16, 128, 4), (8, 256, 4), (4, 512, 4), (2, 1024, 4), (1, 2048, 4))
 _LONG = _tiles((1, 2048, 8), (1, 4096, 4), (1, 4096, 8), (1, 8192, 8), (1, 8192, 16))
-_HELD = _tiles((1, 16384, 16), (1, 32768, 16))
+_HELD = _tiles((1, 16384, 16), (1, WIDEST_TILE, 16))
 # A LAG of 256 tiles leaves a row about 3 microseconds to arrive on an H100.
 _TRAILING = [config(warps, ROWS=1, COLUMNS=8192, LAG=lag) for warps, lag in ((4, 256), (4, 512), (8, 256))]
 

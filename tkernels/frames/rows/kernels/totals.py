@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.labels import read_labels
 from tkernels.blocks.reduction import FINISH, averaged, store_partial, sum_all
 from tkernels.blocks.strided import positions
@@ -14,14 +15,14 @@ from tkernels.launcher.tilings import block_grid, block_space, config
 def finish_rows(
     formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS: tl.constexpr, MEAN: tl.constexpr
 ):
-    """Store the losses or their sums, and give what the gradient needs. Ignored rows give 0, and bad ones NaN."""
-    counts, otherwise = label.wanted & ~label.bad, tl.where(label.bad, float("nan"), 0.0)
+    """Store the losses or their sums, and give what the gradient needs. Ignored rows give 0."""
+    counts = label.wanted
     # Masking the first, which is the row's maximum, would make a held tile compute its exponentials twice.
     masked = stats[:1]
     for field in tl.static_range(1, len(stats)):
-        masked += (tl.where(counts, stats[field], otherwise),)
+        masked += (tl.where(counts, stats[field], 0.0),)
     terms, saved = formula.finish(masked, label, numbers[2:], FLAGS)
-    weighted, unweighted = tl.where(counts, terms[0], otherwise), tl.where(counts, terms[1], 0.0)
+    weighted, unweighted = tl.where(counts, terms[0], 0.0), tl.where(counts, terms[1], 0.0)
     if writes.losses is not None:
         tl.store(writes.losses + slot, weighted + unweighted, live)
     elif MEAN == "both":
@@ -58,7 +59,8 @@ def count_labels(
 ):
     """The divisor of a mean, which a gradient that is written in the forward needs beforehand."""
     row = positions(tl.program_id(0), count, BLOCK)
-    _, weight, counts, _ = read_labels(labels, weights, row, sizes, row < count, classes, ignore_index)
+    _, weight, counts, bad = read_labels(labels, weights, row, sizes, row < count, classes, ignore_index)
+    stop_if(bad, BAD_LABEL)
     store_counts(partials, weight, counts, MEAN)
 
 

@@ -10,6 +10,7 @@ program waits only for those that have started, and that wait for nothing before
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.matrix import ends_tile
 from tkernels.blocks.strided import count_tiles, offsets
 from tkernels.frames.rows.kernels.parts import merged_parts, store_part
@@ -56,6 +57,7 @@ def arrive(
     formula, reads, writes, matrix, slots, row, part, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr
 ):
     rows = read_rows(reads, matrix, slots, row, True, LAYOUT, 1)
+    stop_if(rows.label.bad, BAD_LABEL)
     tile = read_tile(reads, matrix, rows, place_to_read(matrix, rows, part, LAYOUT, COLUMNS), LAYOUT, "evict_last")
     stats = with_tile(formula, formula.empty(1, tile.z.dtype), tile, rows, FLAGS)
     if LAYOUT.access == "peeled":
