@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 
 def expected_losses(x, other, yes, hidden, head, tokens):
-    signs, p = 2 * yes.double() - 1, x.sigmoid()
+    signs = 2 * yes.double() - 1
     listed = torch.where(yes, torch.arange(5), -1).sort(descending=True).values
     similarity = 10 * F.cosine_similarity(x[:, None], other[None], dim=-1)
     same = torch.arange(6)
@@ -28,7 +28,6 @@ def expected_losses(x, other, yes, hidden, head, tokens):
         "soft_margin": F.soft_margin_loss(x, signs),
         "hinge_embedding": F.hinge_embedding_loss(x, signs),
         "multilabel_margin": F.multilabel_margin_loss(x, listed),
-        "dice": 1 - 2 * p[yes].sum() / (p.sum() + yes.sum()),
         "clip": (F.cross_entropy(similarity, same) + F.cross_entropy(similarity.T, same)) / 2,
         "siglip": -F.logsigmoid((2 * torch.eye(6) - 1) * (similarity - 10)).sum() / 6,
         "dpo": (1 + (rejected / chosen) ** 0.1).log().mean(),
@@ -38,6 +37,19 @@ def expected_losses(x, other, yes, hidden, head, tokens):
         "grpo": (ratios[2:].clamp(min=0.8) - ratios[:2].clamp(max=1.2)).mean() / 2,
         "low_memory_head": -policy.log().mean(),
     }
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_dice_in_float16_with_and_without_foreground(is_empty):
+    """The sums are beyond float16's range, and a sure background's probabilities below it."""
+    (line,) = re.findall(r"^dice = .*", (ROOT / "docs/migrating.md").read_text("utf-8"), re.MULTILINE)
+    yes = (torch.arange(2**18) % 3 == 0) & (not is_empty)
+    x = torch.full(yes.shape, -18.0 if is_empty else 1.0, dtype=torch.float16, requires_grad=True)
+    exec(line, page := {"x": x, "yes": yes})
+    p = x.double().sigmoid()
+    expected = 1 - (2 * p[yes].sum() + 1) / (p.sum() + yes.sum() + 1)
+    assert page["dice"].item() == pytest.approx(expected.item(), abs=1e-6)
+    torch.testing.assert_close(*[torch.autograd.grad(2**12 * loss, x) for loss in (page["dice"], expected)])
 
 
 @pytest.fixture

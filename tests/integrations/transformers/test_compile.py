@@ -13,6 +13,7 @@ from tests.integrations.transformers.support import (
     pair,
     step,
     tiny,
+    transformers,
     with_patched_copy,
 )
 
@@ -63,6 +64,19 @@ def test_the_compiler_takes_a_later_bias_that_is_a_buffer():
     _, patched = pair("bart", **NO_LAYERS, decoder_layers=0)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="loss_fct"):
         torch.compile(patched, fullgraph=True, backend="eager")(**batch())
+
+
+@pytest.mark.filterwarnings("ignore:tkernels saves nothing")
+def test_compiled_code_keeps_trainers_predictions_and_refuses_to_drop_an_option(tmp_path):
+    _, patched = with_patched_copy(tiny(**NO_LAYERS), fused_eval=True, z_loss=0.1)
+    compiled = torch.compile(patched, backend="eager")
+    trainer = transformers.Trainer(patched, transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[]))
+    compiled.eval()
+    found = [trainer.prediction_step(compiled, batch(), only_loss)[1] for only_loss in (True, False)]
+    assert (found[0], found[1].shape) == (None, (2, 7, VOCABULARY))
+    with pytest.raises(ValueError, match=r"cannot apply.*got no labels"):
+        compiled.train()(batch()["input_ids"]).logits.sum().backward()
+    torch.compile(patched.model, backend="eager", fullgraph=True)(batch()["input_ids"])[0].sum().backward()
 
 
 @pytest.mark.exhaustive

@@ -20,10 +20,9 @@ from tests.integrations.transformers.support import (
 from tkernels.integrations.transformers import Fusion, patch
 from tkernels.offline.meter import Meter
 
-pytestmark = pytest.mark.versions
-
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.versions
 def test_loss_and_gradients_are_the_stock_models(name):
     stock, patched = pair(name)
     assert patch(patched).bias == (name != "t5")
@@ -38,6 +37,7 @@ def test_the_kernels_give_them_too(name, kernels):
     assert meter.kernel_launches > 0
 
 
+@pytest.mark.versions
 def test_whisper_with_a_sound():
     layers = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     config = transformers.WhisperConfig(
@@ -47,6 +47,7 @@ def test_whisper_with_a_sound():
     assert_same_step(*models, torch.randn(2, 4, 10), labels=batch()["labels"])
 
 
+@pytest.mark.versions
 def test_llava_with_an_image():
     vision = transformers.CLIPVisionConfig(
         hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=4, patch_size=4

@@ -22,8 +22,6 @@ from tests.integrations.transformers.support import (
 )
 from tkernels.integrations.transformers import Fusion, patch, unpatch
 
-pytestmark = pytest.mark.versions
-
 
 def attributes(model):
     return [(type(module), set(vars(module)), len(module._forward_pre_hooks)) for module in model.modules()]
@@ -53,12 +51,14 @@ def test_patching_changes_no_state():
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
+@pytest.mark.versions
 def test_a_model_without_weights_can_be_patched():
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.Gemma2Config())
         assert patch(model) == Fusion(1.0, 30.0, False)
 
 
+@pytest.mark.versions
 def test_a_model_can_be_patched_inside_and_around_compiled_wrappers():
     stock, model = tiny("granite"), tiny("granite")
     model.model = torch.compile(model.model, backend="eager")
@@ -77,6 +77,7 @@ def test_the_signature_of_forward_is_kept():
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
 )
+@pytest.mark.versions
 def test_a_copy_is_patched_and_independent(clone):
     stock, patched = pair("gemma2")
     twin = clone(patched)
@@ -86,6 +87,7 @@ def test_a_copy_is_patched_and_independent(clone):
     assert_same_step(stock, twin, **batch())
 
 
+@pytest.mark.versions
 def test_save_pretrained_writes_the_stock_models_files(tmp_path):
     folders = tmp_path / "stock", tmp_path / "patched"
     for model, folder in zip(pair("tied llama"), folders, strict=True):

@@ -22,8 +22,6 @@ from tests.support import ROOT
 from tkernels.integrations.transformers import Fusion, patch
 from tkernels.offline.meter import Meter
 
-pytestmark = pytest.mark.versions
-
 FUSED = {
     "gemma2": Fusion(1.0, 1.5, False),
     "cohere": Fusion(0.5, None, False),
@@ -39,6 +37,7 @@ def test_loss_and_gradients_are_the_stock_models(name):
 
 
 @pytest.mark.parametrize("name", ["tied llama", "gemma2", "granite", "phi"])
+@pytest.mark.versions
 def test_the_kernels_give_them_too(name, kernels):
     stock, patched = (model.to(kernels.device) for model in pair(name))
     with Meter() as meter:
@@ -77,6 +76,7 @@ def test_a_step_needs_less_memory_than_the_logits_alone():
     assert peaks[1] < 1
 
 
+@pytest.mark.versions
 def test_the_other_outputs_are_kept():
     actual, expected = assert_same_step(*pair("mixtral"), **batch(), output_hidden_states=True)
     assert type(actual) is type(expected)
@@ -98,6 +98,7 @@ def test_a_batch_without_labelled_tokens_gives_0():
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "trocr"])
+@pytest.mark.versions
 def test_shift_labels_is_taken_as_the_stock_model_takes_it(name):
     assert_same_step(*pair(name), **batch(), shift_labels=batch(seed=1)["labels"])
 
@@ -163,6 +164,7 @@ def test_a_direct_call_of_forward():
     torch.testing.assert_close(output.loss, stock(**batch()).loss)
 
 
+@pytest.mark.versions
 def test_a_tuple_keeps_its_positions():
     expected, actual = (model(**batch(), return_dict=False, output_hidden_states=True) for model in pair())
     assert (len(actual), actual[1]) == (len(expected), None)
@@ -179,6 +181,7 @@ def test_evaluation_gets_real_logits():
 
 @pytest.mark.filterwarnings("error:tkernels")
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.versions
 def test_generate_gets_real_logits(training):
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     expected, actual = (model.train(training).generate(batch()["input_ids"], **options) for model in pair())

@@ -1,6 +1,7 @@
 """Each option of `patch` does what it says, against the stock model."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -19,8 +20,6 @@ from tests.integrations.transformers.support import (
 )
 from tkernels.integrations.transformers import patch
 from tkernels.offline.meter import Meter
-
-pytestmark = pytest.mark.versions
 
 
 def with_regularised_loss(model, label_smoothing, z_loss):
@@ -99,10 +98,43 @@ def test_generate_gets_logits_under_fused_eval():
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
-def test_training_in_evaluation_mode_warns_that_the_smoothing_is_left_out():
-    stock, patched = with_patched_copy(tiny().eval(), fused_eval=True, label_smoothing=0.1)
-    with pytest.warns(UserWarning, match="leaves label_smoothing and z_loss out"):
-        assert_same_step(stock, patched, **batch())
+@pytest.mark.filterwarnings("ignore:tkernels saves nothing")
+@pytest.mark.parametrize("option", ["label_smoothing", "z_loss"])
+@pytest.mark.parametrize(("training", "fused_eval"), [(False, False), (False, True), (True, False)])
+def test_a_backward_that_would_lack_an_option_raises(option, training, fused_eval):
+    """In evaluation mode, or in training without labels. The values alone are right, and may be looked at."""
+    models = with_patched_copy(tiny().train(training), fused_eval=fused_eval, **{option: 0.1})
+    expected, actual = (model(**batch() | ({"labels": None} if training else {}))[0] for model in models)
+    torch.testing.assert_close(actual, expected)
+    with pytest.raises(ValueError, match="cannot apply.*" + ("got no labels" if training else r"model\.train\(\)")):
+        actual.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:tkernels saves nothing")
+def test_so_does_one_through_the_head_of_a_copy_but_not_through_a_copy_of_the_head():
+    _, patched = with_patched_copy(tiny(), z_loss=0.1)
+    twin, head = pickle.loads(pickle.dumps(patched)), copy.deepcopy(patched.lm_head)
+    head(torch.ones(16)).sum().backward()
+    with pytest.raises(ValueError, match=r"cannot apply.*outside the patched forward"):
+        twin.lm_head(torch.ones(16)).sum().backward()
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_a_trainer_of_trl_that_passes_labels_and_reads_the_logits_gets_them():
+    """As SFTTrainer did up to TRL 1.0."""
+    exec("def compute_loss(model, inputs): return model(**inputs).logits", trl := {"__name__": "trl.sft_trainer"})
+    stock, patched = with_patched_copy(tiny())
+    with pytest.warns(UserWarning, match="trl.sft_trainer.compute_loss reads the model's logits"):
+        assert torch.equal(trl["compute_loss"](patched, batch()), stock(**batch()).logits)
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_the_backbone_alone_may_train_beside_the_options():
+    _, patched = with_patched_copy(tiny(), z_loss=0.1)
+    forward = patched.forward
+    patched.forward = functools.wraps(forward)(lambda **given: forward(**given))
+    patched.model(batch()["input_ids"]).last_hidden_state.sum().backward()
+    assert patched.model.norm.weight.grad.any()
 
 
 def test_copies_keep_the_options_and_patching_again_replaces_them():

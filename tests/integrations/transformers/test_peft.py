@@ -6,10 +6,10 @@ from tkernels.integrations.transformers import patch, unpatch
 
 peft = pytest.importorskip("peft")
 
-pytestmark = pytest.mark.versions
 
 NEW_TOKENS = {
     "modules_to_save": ("phi", {"modules_to_save": ["lm_head"]}),
+    "tied modules_to_save": ("tied llama", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "trainable tokens": ("tied llama", {"trainable_token_indices": [3, 40, 96]}),
 }
 each_way_to_add_tokens = pytest.mark.parametrize("way", NEW_TOKENS)
@@ -32,12 +32,24 @@ def test_lora_elsewhere_in_the_model(order):
     assert patched(**batch()).logits is not None
 
 
+@pytest.mark.versions
 def test_prompt_tuning_which_lengthens_the_labels():
     def with_prompt(model):
         torch.manual_seed(0)
         return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
     assert_same_step(*map(with_prompt, pair()), **batch())
+
+
+def test_a_wrapper_that_reads_the_logits_gets_them_and_is_named():
+    def with_context(model):
+        masks = {"cpt_mask": [1] * 4, "cpt_tokens_type_mask": [1, 2, 3, 4]}
+        return peft.get_peft_model(model, peft.CPTConfig(task_type="CAUSAL_LM", cpt_token_ids=[1, 2, 3, 4], **masks))
+
+    stock, patched = map(with_context, pair())
+    arguments = {**batch(), "attention_mask": torch.ones(2, 7, dtype=torch.long)}
+    with pytest.warns(UserWarning, match=r"saves nothing.*peft\..* reads the model's logits"):
+        assert torch.equal(patched(**arguments).loss, stock(**arguments).loss)
 
 
 def with_new_tokens(way, patch_first=False):
@@ -70,6 +82,7 @@ def test_a_head_with_new_tokens(way, patch_first, backend):
 
 @each_way_to_add_tokens
 @pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.versions
 def test_such_a_head_follows_the_adapter_as_it_is_disabled_and_merged(way):
     stock, patched = with_new_tokens(way)
     with stock.disable_adapter(), patched.disable_adapter():

@@ -8,8 +8,6 @@ from torch import nn
 from tests.integrations.transformers.support import VOCABULARY, assert_same_step, batch, pair, tiny, transformers
 from tkernels.integrations.transformers import patch
 
-pytestmark = pytest.mark.versions
-
 
 class QuantisedLinear(nn.Linear):
     def forward(self, input):
@@ -133,6 +131,7 @@ def test_a_hook_on_the_heads_output_is_refused(hook, reason):
         patched(**batch())
 
 
+@pytest.mark.versions
 def test_a_model_that_uses_the_logits_after_its_loss_is_refused():
     sizes = {"intermediate_size": 24, "num_key_value_heads": 2, "mamba_n_heads": 2, "mamba_d_state": 4}
     patch(tiny("bamba", **sizes))

@@ -17,7 +17,6 @@ from tkernels.integrations.transformers import patch, unpatch
 
 accelerate = pytest.importorskip("accelerate")
 
-pytestmark = pytest.mark.versions
 
 # Their counts of labels differ, so a mean of means would show. Trainer must drop the column that forward does not name.
 ROWS = [{**{name: value[0] for name, value in batch(seed=seed % 4).items()}, "text": "unused"} for seed in range(8)]
@@ -59,6 +58,7 @@ def train(model, folder, rows=ROWS, **options):
 
 
 @pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.versions
 def test_gradient_accumulation_and_prediction(tmp_path):
     (stock, *expected, _), (patched, losses, changes, built_logits) = (train(model, tmp_path) for model in pair())
     assert built_logits == {False}
@@ -67,6 +67,7 @@ def test_gradient_accumulation_and_prediction(tmp_path):
     torch.testing.assert_close(patched.predict(ROWS).predictions, stock.predict(ROWS).predictions, rtol=0, atol=1e-4)
 
 
+@pytest.mark.versions
 def test_mixed_precision_which_wraps_forward(tmp_path):
     stock, patched = pair()
     _, _, exact, _ = train(tiny(), tmp_path)
@@ -90,6 +91,7 @@ def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
 
 @pytest.mark.filterwarnings("error:tkernels")
 @pytest.mark.parametrize("name", ["llama", "bart", "distilbert"])
+@pytest.mark.versions
 def test_the_patchs_label_smoothing_is_trainers(name, tmp_path):
     """The last two take Trainer's count of items, and leave it out of their own loss."""
     stock, patched = with_patched_copy(tiny(name), label_smoothing=0.1)
@@ -102,12 +104,42 @@ def test_the_patchs_label_smoothing_is_trainers(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.versions
 def test_a_fused_evaluation(tmp_path):
     stock, patched = (train(model, tmp_path)[0] for model in with_patched_copy(tiny(), fused_eval=True))
     logits = []
     patched.model.register_forward_hook(lambda _, args, output: logits.append(output.logits))
     assert patched.evaluate(ROWS)["eval_loss"] == pytest.approx(stock.evaluate(ROWS)["eval_loss"], rel=1e-5)
     assert logits == [None]
+    torch.testing.assert_close(patched.predict(ROWS).predictions, stock.predict(ROWS).predictions, rtol=0, atol=1e-4)
+    patched.compute_metrics = lambda found: {"rows": len(found.predictions)}
+    assert patched.evaluate(ROWS)["eval_rows"] == len(ROWS)
+
+
+@pytest.mark.filterwarnings("ignore:tkernels saves nothing")
+@pytest.mark.versions
+def test_a_z_loss_that_trainer_would_leave_out_raises(tmp_path):
+    _, patched = with_patched_copy(tiny(), z_loss=0.1)
+    with pytest.raises(ValueError, match=r"cannot apply.*z_loss.*label_smoothing_factor"):
+        train(patched, tmp_path, label_smoothing_factor=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.parametrize("bf16", [False, True])
+def test_ligers_forward_in_place_of_the_patch_is_named_with_advice_that_works(bf16, tmp_path):
+    pytest.importorskip("liger_kernel")
+    on_a_cpu = {"rope": False, "rms_norm": False, "swiglu": False}
+
+    def with_liger(z_loss, **config):
+        model = with_patched_copy(tiny(), z_loss=z_loss)[1]
+        return train(model, tmp_path, bf16=bf16, use_liger_kernel=True, liger_kernel_config=on_a_cpu | config)[1]
+
+    for z_loss, kind in ((0.1, ValueError), (0.0, UserWarning)):
+        with pytest.raises(kind, match=r'liger_kernel\S* has replaced.*"fused_linear_cross_entropy": False'):
+            with_liger(z_loss)
+    expected = train(with_patched_copy(tiny(), z_loss=0.1)[1], tmp_path, bf16=bf16)[1]
+    assert torch.equal(with_liger(0.1, fused_linear_cross_entropy=False), expected)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

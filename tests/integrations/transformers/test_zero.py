@@ -6,8 +6,6 @@ import torch
 from tests.integrations.transformers.support import assert_same_step, batch, pair
 from tkernels.integrations.transformers import patch
 
-pytestmark = pytest.mark.versions
-
 
 def wrap_tensors(wrap, value):
     """ZeRO-3 passes over whatever is not a tensor or one of these containers."""
@@ -56,6 +54,7 @@ def test_the_heads_weight_is_gathered_for_the_backward(name):
     assert_same_step(stock, patched, **batch())
 
 
+@pytest.mark.versions
 def test_the_module_that_adds_a_later_bias_gathers_for_the_backward_too():
     stock, patched = pair("untied esm")
     partition(patched.lm_head)

@@ -12,7 +12,7 @@ from tests.integrations.trl.support import spy_on
 from tests.support import ROOT
 from tkernels.integrations.trl import patch, unpatch
 
-pytestmark = [pytest.mark.slow, pytest.mark.versions, pytest.mark.filterwarnings("error:tkernels")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:tkernels")]
 
 TOKENS, CLASSES = 6, 37
 EVERY_OUTPUT = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -91,6 +91,7 @@ def test_each_output_and_gradient(outputs, backend):
     assert_as_stock("linear_token_stats", lambda: log_probs(head(backend.device), outputs))
 
 
+@pytest.mark.versions
 def test_score_ids_with_padding_and_repeats(backend):
     ids = torch.tensor([[5, 5, -1], [0, 36, 2], [-1, -1, -1]], device=backend.device).repeat(2, 1)
     assert_as_stock("linear_token_stats", lambda: log_probs(head(backend.device), score_ids=ids, softcap=None))
@@ -102,6 +103,7 @@ def test_each_divergence_and_gradient(beta, count, backend):
     assert_as_stock("linear_distill_loss", lambda: divergence(student, teacher, beta, count))
 
 
+@pytest.mark.versions
 def test_a_budget_reaches_both_ops(backend):
     student, teacher = head(backend.device), head(backend.device, seed=1)
     assert_as_stock("linear_token_stats", lambda: log_probs(student), memory_budget=700)
@@ -109,6 +111,7 @@ def test_a_budget_reaches_both_ops(backend):
     assert_as_stock("linear_distill_loss", lambda: divergence(student, teacher), memory_budget=1500)
 
 
+@pytest.mark.versions
 def test_a_batch_without_a_token_that_counts(backend):
     student, teacher = head(backend.device), head(backend.device, seed=1)
     assert_as_stock("linear_distill_loss", lambda: divergence(student, teacher, mask=(0,) * TOKENS))

@@ -42,26 +42,31 @@ def train_sharded(name, folder, device):
 
 
 def distil_through_sharded_heads(rank, device):
-    """A head that is an FSDP2 unit of its own is never called, and so never gathered."""
+    """A head that is an FSDP2 unit of its own is never called, and so never gathered.
+
+    Gives this rank's shards of the head's gradient, and those of the whole batch's by TRL's function on plain tensors.
+    """
     from trl.trainer import distillation_trainer
 
     mesh = init_device_mesh(device.type, (WORLD_SIZE,))
     torch.manual_seed(0)
-    weight, teacher_weight, bias, teacher_bias = (
-        distribute_tensor(torch.randn(shape), mesh, [Shard(0)]) for shape in ((37, 8), (37, 8), (37,), (37,))
-    )
-    weight.requires_grad_()
-    bias.requires_grad_()
-    torch.manual_seed(rank)
-    hidden, teacher_hidden = torch.randn(2, 2, 3, 8, device=device)
-    with spy_on("linear_distill_loss") as op:
+    heads = [torch.randn(shape, device=device) for shape in ((37, 8), (37,), (37, 8), (37,))]
+    hidden, teacher_hidden = torch.randn(2, WORLD_SIZE, 3, 8, device=device)
+
+    def gradients(rows, weight, bias, teacher_weight, teacher_bias):
+        mask, leaves = torch.ones_like(hidden[rows, :, 0]), (weight.requires_grad_(), bias.requires_grad_())
         loss, *_ = distillation_trainer._chunked_divergence_loss(
-            *(hidden.requires_grad_(), teacher_hidden, weight, teacher_weight, torch.ones(2, 3, device=device), 0.3),
+            *(hidden[rows], teacher_hidden[rows], weight, teacher_weight, mask, 0.3),
             student_lm_head_bias=bias,
             teacher_lm_head_bias=teacher_bias,
         )
-    loss.backward()
-    return (loss.detach(), hidden.grad, weight.grad.to_local(), bias.grad.to_local()), op.call_count
+        return torch.autograd.grad(loss, leaves)
+
+    with spy_on("linear_distill_loss") as op:
+        actual = gradients(slice(rank, rank + 1), *[distribute_tensor(x, mesh, [Shard(0)]) for x in heads])
+    op.assert_called_once()
+    unpatch()
+    return [x.to_local() for x in actual], [x.chunk(WORLD_SIZE)[rank] for x in gradients(slice(None), *heads)]
 
 
 def run_everything(rank, device, folder, names):
@@ -73,9 +78,8 @@ def run_everything(rank, device, folder, names):
     results = []
     for prepare in (unpatch, patch):
         prepare()
-        trained = {name: train_sharded(name, folder, device) for name in names}
-        results.append({**trained, "heads": distil_through_sharded_heads(rank, device)})
-    return results
+        results.append({name: train_sharded(name, folder, device) for name in names})
+    return *results, distil_through_sharded_heads(rank, device)
 
 
 @pytest.mark.parametrize(
@@ -87,10 +91,9 @@ def test_each_rank_trains_as_it_does_unpatched(names, tmp_path):
     pytest.importorskip("trl")
     for name in names:
         saved_model(name, tmp_path)
-    for stock, patched in on_two_ranks(run_everything, tmp_path, names):
+    for stock, patched, head_gradients in on_two_ranks(run_everything, tmp_path, names):
         for name in names:
             (expected, stock_calls), (actual, calls) = stock[name], patched[name]
             assert (stock_calls, calls >= 4) == (0, True), name
             assert_same_training(actual, expected)
-        assert (stock["heads"][1], patched["heads"][1]) == (0, 1)
-        torch.testing.assert_close(patched["heads"][0], stock["heads"][0])
+        torch.testing.assert_close(*head_gradients)

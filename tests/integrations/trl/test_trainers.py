@@ -4,11 +4,11 @@ import warnings
 
 import pytest
 
-from tests.integrations.transformers.support import tiny
+from tests.integrations.transformers.support import tiny, transformers
 from tests.integrations.trl.support import TRAINERS, assert_same_training, build_trainer, op_of, spy_on, train
 from tests.support import tier
 from tkernels.integrations import transformers as transformers_integration
-from tkernels.integrations.trl import patch
+from tkernels.integrations.trl import patch, unpatch
 from tkernels.offline.meter import Meter
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:tkernels")]
@@ -81,8 +81,8 @@ def test_mixed_precision_is_as_accurate_as_the_stock_trainers(tmp_path):
     [
         ("SFT", True, False),
         ("SFT", False, False),
-        ("SFT", True, True),
         ("Distillation", True, False),
+        pytest.param("SFT", True, True, marks=pytest.mark.exhaustive),
         *(
             pytest.param(name, patch_first, True, marks=pytest.mark.exhaustive)
             for name in ("DPO", "KTO", "GRPO", "RLOO", "Distillation")
@@ -104,3 +104,26 @@ def test_the_transformers_patch_points_to_this_one(name, patch_first, lora, tmp_
     (message,) = {str(warning.message) for warning in said if "tkernels" in str(warning.message)}
     assert "Call tkernels.integrations.trl.patch()" in message
     assert logs == expected
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_a_z_loss_of_the_transformers_patch_raises(patch_first, tmp_path):
+    model = tiny()
+    if patch_first:
+        transformers_integration.patch(model, z_loss=0.1)
+    trainer = build_trainer("SFT", tmp_path, model)
+    if not patch_first:
+        transformers_integration.patch(model, z_loss=0.1)
+    with pytest.raises(ValueError, match=r"cannot apply.*z_loss.*this TRL trainer"):
+        trainer.train()
+
+
+@pytest.mark.versions
+def test_a_trainer_that_uses_neither_head_is_named_once_until_the_patch_is_off(tmp_path):
+    patch()
+    trainer = build_trainer("SFT", tmp_path, label_smoothing_factor=0.1)
+    with pytest.warns(UserWarning, match="saves nothing under this SFTTrainer") as said:
+        train(trainer)
+    assert sum("tkernels" in str(warning.message) for warning in said) == 1
+    unpatch()
+    assert type(trainer).train is transformers.Trainer.train

@@ -57,15 +57,16 @@ def patch(
             the device once a step. It has no effect under torch.compile.
         label_smoothing: Trainer's `label_smoothing_factor`, which must then stay 0. Only in training mode.
         z_loss: Adds z_loss * logsumexp(logits)^2 to each token's loss. Only in training mode.
-        fused_eval: Build no logits in evaluation mode either, when there are labels. Trainer then has no predictions
-            for `compute_metrics`. `generate` still gets its logits.
+        fused_eval: Build no logits in evaluation mode either, when there are labels. Trainer's `predict` and
+            `compute_metrics` still get theirs, as does `generate`.
 
     Returns:
         The scale, the softcap and whether the logits have a bias.
 
     Raises:
         ValueError: The model cannot be fused. The message says why, and the model is unchanged. A training step
-            raises it too, if a later change to the model has made it so.
+            raises it too, if a later change to the model has made it so, or if it would train without a
+            `label_smoothing` or `z_loss` that was given.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -87,9 +88,10 @@ def patch(
         check_weight(linear.weight)
     recipe = learn_recipe(inner, head)
     unpatch(inner)
-    ModelForward(inner, recipe, options).install()
-    HeadForward(head).install()
-    watch_backbone(inner)
+    forward = ModelForward(inner, recipe, options)
+    forward.install()
+    HeadForward(head, forward.link).install()
+    watch_backbone(inner, forward.link)
     has_bias = linear.bias is not None or recipe.bias_name is not None
     # A softcap divides and multiplies by one number, which can leave the scale one rounding away from 1.
     return Fusion(float(f"{recipe.logit_scale:.15g}"), recipe.softcap, has_bias)

@@ -35,6 +35,15 @@ def linear_of(head: Any) -> Any:
     return head.base_layer if _is_from_peft(head, "TrainableTokensLayer") else head
 
 
+def shape_of(head: Any) -> tuple[int, int]:
+    """The classes and the width. A layer's own numbers are a last resort, as PEFT swaps those of a tied copy."""
+    linear = linear_of(head)
+    weight = linear._parameters.get("weight")
+    # ZeRO-3 empties a parameter and keeps its shape aside, and FSDP1 flattens it.
+    shape: Any = () if weight is None else getattr(weight, "ds_shape", weight.shape)
+    return (shape[0], shape[1]) if len(shape) == 2 else (linear.out_features, linear.in_features)
+
+
 def weight_of(head: Any) -> Tensor:
     has_trainable_rows = _is_from_peft(head, "TrainableTokensLayer")
     weight: Tensor = head.get_merged_weights(head.active_adapters) if has_trainable_rows else head.weight

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tkernels.integrations.transformers.errors import NotFusableError
-from tkernels.integrations.transformers.head import linear_of
+from tkernels.integrations.transformers.head import shape_of
 from tkernels.integrations.transformers.recipe import IGNORE_INDEX, Recipe
 from tkernels.integrations.transformers.stand_in import Request, Scaling, StandIn
 
@@ -53,7 +53,7 @@ class _Probe:
     def __init__(self, model: PreTrainedModel, head: nn.Module) -> None:
         self.model = model
         self.head = head
-        self.classes: int = linear_of(head).out_features
+        self.classes, self.width = shape_of(head)
         self.possible_biases: dict[str, Tensor] = {}
         self.bias_name: str | None = None
         self.requests: list[Request] = []
@@ -99,7 +99,7 @@ class _Probe:
             self._mark_possible_biases(twin._buffers, prefix)
             self._mark_possible_biases(twin._parameters, prefix)
         elif isinstance(module, PreTrainedModel):
-            vars(twin)["forward"] = lambda *args, **kwargs: _BackboneOutput(linear_of(self.head).in_features)
+            vars(twin)["forward"] = lambda *args, **kwargs: _BackboneOutput(self.width)
         elif any(value is not None for value in (*module._parameters.values(), *module._buffers.values())):
             vars(twin)["forward"] = _pass_through
         return twin

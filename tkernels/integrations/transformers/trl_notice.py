@@ -1,45 +1,58 @@
-"""Tell the user when one of TRL's trainers goes around the patch.
+"""Tell the user when another library goes around the patch: TRL's trainers, or a forward such as Liger's.
 
-TRL runs neither the model's forward nor its head, so the backbone is the one place from which it can be seen.
+They run neither the patched forward nor the head, so the backbone is the one place from which they can be seen.
 """
 
-import sys
-import warnings
-from types import FrameType
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 
-from tkernels.integrations.transformers.forwards import is_in_a_step
+from tkernels.integrations.transformers.callers import is_under_trl
+from tkernels.integrations.transformers.errors import LIGER_ADVICE, ObjectiveError, warn_idle
+from tkernels.integrations.transformers.forwards import Link, is_in_a_call
+from tkernels.integrations.transformers.override import Override
 
 # A key of our own: the numbered handles of hooks do not outlast a pickle.
 _KEY: Any = "tkernels"
+_LINK = "_tkernels_link"
+_TRL = (
+    "this TRL trainer computes the loss in a head of its own, around tkernels.integrations.transformers.patch(model)."
+    " Call tkernels.integrations.trl.patch() instead, which has no label_smoothing or z_loss"
+)
 
 
-def watch_backbone(model: Any) -> None:
+def watch_backbone(model: Any, link: Link) -> None:
     if model.base_model is not model:
         model.base_model._forward_pre_hooks[_KEY] = notice_trl
+        vars(model.base_model)[_LINK] = link
 
 
 def stop_watching(module: nn.Module) -> None:
     module._forward_pre_hooks.pop(_KEY, None)
+    vars(module).pop(_LINK, None)
 
 
 def notice_trl(backbone: nn.Module, args: tuple[Any, ...]) -> None:
-    if torch.is_grad_enabled() and not is_in_a_step():
-        _warn_if_trl_called()
+    """Pickles of patched models hold this function by its name."""
+    if not torch.is_grad_enabled() or is_in_a_call():
+        return
+    link: Link | None = getattr(backbone, _LINK, None)
+    reason = _TRL if is_under_trl() else None if link is None else _replacement_of(link.model)
+    if reason is not None:
+        if link is not None and link.regularises and backbone.training:
+            raise ObjectiveError(reason)
+        warn_idle(reason)
 
 
-# Marked like this, it runs once while the model is compiled, with TRL on the stack just the same.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _warn_if_trl_called() -> None:
-    frame: FrameType | None = sys._getframe() if "trl" in sys.modules else None
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("trl."):
-        frame = frame.f_back
-    if frame is not None:
-        warnings.warn(
-            "tkernels.integrations.transformers.patch(model) and its options do nothing under this TRL trainer, which"
-            " computes the loss in a head of its own. Call tkernels.integrations.trl.patch() instead.",
-            stacklevel=1,
-        )
+def _replacement_of(model: nn.Module | None) -> str | None:
+    """None where the backbone has only been called by itself."""
+    if model is None or isinstance(model.forward, Override):
+        return None
+    forward = inspect.unwrap(model.forward, stop=lambda inner: isinstance(inner, Override))
+    owner = getattr(forward, "__module__", None) or ""
+    if owner.startswith("tkernels.") or owner == type(model).forward.__module__:
+        return None
+    advice = LIGER_ADVICE if owner.startswith("liger_kernel.") else "Leave the model's forward to the patch"
+    return f"{owner} has replaced the patched forward. {advice}"

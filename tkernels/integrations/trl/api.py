@@ -7,6 +7,7 @@ import torch
 
 import tkernels as tk
 from tkernels.integrations.trl.divergence import Divergence
+from tkernels.integrations.trl.idle import stop_watching, watch_trainers
 from tkernels.integrations.trl.log_probs import LogProbs
 from tkernels.integrations.trl.replacement import Replacement
 
@@ -19,6 +20,7 @@ def patch(*, memory_budget: int | None = None) -> None:
     SFT, DPO, KTO, GRPO and RLOO then use `tk.linear_token_stats`, and DistillationTrainer uses
     `tk.linear_distill_loss`. Call it before or after building a trainer. Patching again replaces the budget.
     A call that the ops cannot take, as under DeepSpeed's ZeRO-3, goes to TRL's own function, with one warning.
+    A trainer that uses neither head, such as ORPO's, warns after its first step.
 
     Args:
         memory_budget: The most bytes of logits to hold at once, as in those two ops.
@@ -31,10 +33,12 @@ def patch(*, memory_budget: int | None = None) -> None:
     replacements = [_replacement(kind, memory_budget) for kind in _KINDS]
     for replacement in replacements:
         setattr(sys.modules[replacement.module], replacement.name, replacement)
+    watch_trainers(replacements)
 
 
 def unpatch() -> None:
     """Undo `patch`. A TRL that is not patched stays as it is."""
+    stop_watching()
     for kind in _KINDS:
         module = sys.modules.get(kind.module)
         if isinstance(found := getattr(module, kind.name, None), Replacement):

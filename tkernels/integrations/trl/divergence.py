@@ -4,7 +4,7 @@ import inspect
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 import tkernels as tk
 from tkernels.integrations.trl.replacement import IGNORE_INDEX, Replacement, obstacle_in
@@ -35,6 +35,7 @@ class Divergence(Replacement):
         teacher_final_logit_softcapping: float | None = None,
         temperature: float = 1.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        self.note_call()
         hidden, weight, bias = _gathered(student_hidden_states, student_lm_head_weight, student_lm_head_bias)
         with torch.no_grad():
             teacher = _gathered(teacher_hidden_states, teacher_lm_head_weight, teacher_lm_head_bias)
@@ -75,6 +76,9 @@ def _gathered(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tens
     """A head that FSDP2 shards as its own unit is never called, so it arrives in shards of the master copy's type."""
 
     def whole(tensor: Tensor) -> Tensor:
-        return tensor.full_tensor().to(hidden.dtype) if isinstance(tensor, DTensor) else tensor
+        if not isinstance(tensor, DTensor):
+            return tensor
+        # Each rank has a batch of its own. By default a shard would get the gradient of its own rank's alone.
+        return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim).to(hidden.dtype)
 
     return hidden, whole(weight), None if bias is None else whole(bias)

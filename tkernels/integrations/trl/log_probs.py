@@ -41,6 +41,7 @@ class LogProbs(Replacement):
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
+        self.note_call()
         if reason := obstacle_in(hidden, weight, bias) or _obstacle_in_ids(support_ids, score_ids):
             self.warn_once(reason)
             options = (temperature, chunk_size, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids)

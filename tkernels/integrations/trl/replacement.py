@@ -18,11 +18,16 @@ class Replacement:
     def __init__(self, stock: Any, memory_budget: int | None) -> None:
         self.stock = stock
         self.memory_budget = memory_budget
+        self.has_trained = False
         self._reasons_given: set[str] = set()
 
     def fits_stock(self) -> bool:
         """Whether TRL's function has the parameters that this one was written for."""
         raise NotImplementedError
+
+    def note_call(self) -> None:
+        if torch.is_grad_enabled():
+            self.has_trained = True
 
     def warn_once(self, reason: str) -> None:
         if reason not in self._reasons_given:
