@@ -13,7 +13,7 @@ NEWEST_TRITON = build/newest-triton
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo real-batch lint test test-slow test-compiled test-exhaustive test-versions test-oldest \
-	test-newest-triton rehearse rehearse-oldest install install-checked install-oldest install-newest-triton
+	test-newest-triton rehearse rehearse-oldest wheels install install-checked install-oldest install-newest-triton
 
 demo: $(READY)
 	$(BIN)/python examples/train_svm.py
@@ -50,13 +50,21 @@ test-newest-triton: $(READY) install-newest-triton
 	PYTHONPATH=$(NEWEST_TRITON) $(PYTEST) -m "versions and not (slow or exhaustive or compiled)" \
 		--ignore=tests/integrations --ignore=tests/contract/test_graphs.py
 
+# The notebook runs the stage `headline`.
 rehearse: $(READY)
-	for stage in headline tests sweep bench; do \
+	GPU_VISIT_REHEARSAL=1 $(BIN)/python -m pytest -q tests/gpu_visit/test_notebook.py
+	for stage in tests sweep bench; do \
 		$(BIN)/python -m scripts.gpu_visit run $$stage --op hinge_loss --rehearse --out build/rehearsal || exit; \
 	done
 
 rehearse-oldest:
 	$(MAKE) rehearse $(OLDEST)
+
+# For a GPU machine that has no network. Give WHEELS_FOR its Python's version.
+WHEELS_FOR ?= 3.12
+wheels: $(READY)
+	$(BIN)/python -m pip download --quiet --no-deps --python-version $(WHEELS_FOR) --dest wheels \
+		--requirement scripts/gpu_visit/peers.txt
 
 install: $(READY)
 

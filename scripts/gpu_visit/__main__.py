@@ -9,23 +9,23 @@ import typer
 from scripts.gpu_visit import filing, stages
 from scripts.gpu_visit.archive import Archive, StageName
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
-from scripts.gpu_visit.wheels import importing_from
+from scripts.gpu_visit.wheels import WHEELS, importing_from
 from tkernels.cli.inputs import choose, refuse, refusing
 from tkernels.ops.catalog import OPS
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.timer import local_timer
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.command()
 def run(
     stage: Annotated[str, typer.Argument(help=", ".join(stages.STAGES))],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the stage's archive goes.")],
-    op: Annotated[list[str] | None, typer.Option(help="Only this op. May be repeated.")] = None,
-    wheel: Annotated[
-        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A peer, such as Liger. May be repeated.")
-    ] = None,
+    op: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this op. May be repeated.")] = None,
+    patience: Annotated[
+        float, typer.Option(min=0.1, metavar="FACTOR", help="Stretch each deadline, for a machine with few cores.")
+    ] = 1,
     rehearse: Annotated[bool, typer.Option("--rehearse", help="Run on the CPU, with a stand-in clock.")] = False,
 ) -> None:
     """Run one stage. Its archive is brought up to date as it goes."""
@@ -35,12 +35,12 @@ def run(
     if timer is None:
         refuse("there is no GPU; --rehearse runs a stage without one")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(stages.STAGES[name].alarm_seconds * (10 if rehearse else 1))
+    signal.alarm(round(patience * stages.STAGES[name].alarm_seconds * (10 if rehearse else 1)))
     with contextlib.ExitStack() as stack:
         with refusing():
-            stack.enter_context(importing_from(wheel or []))
+            stack.enter_context(importing_from(sorted(WHEELS.glob("*.whl"))))
             archive = stack.enter_context(Archive(name, timer, out))
-        passed = stages.STAGES[name].run(timer, archive, ops)
+        passed = stages.STAGES[name].run(timer, archive, ops, patience)
     typer.echo(f"Wrote {archive.path}")
     raise typer.Exit(0 if passed else 1)
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import create_autospec
@@ -52,6 +52,9 @@ class FakeGpuTimer(GpuTimer):
         mem_get_info=lambda: (2**30, 2**30),
         is_current_stream_capturing=lambda: False,
         set_sync_debug_mode=lambda mode: None,
+        Stream=lambda: None,
+        stream=lambda stream: nullcontext(),
+        _sleep=lambda cycles: None,
         CUDAGraph=_Graph,
         graph=_capture,
         synchronize=lambda: None,

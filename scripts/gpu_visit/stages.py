@@ -1,6 +1,7 @@
 """The stages. Each keeps to its time by deadline, and returns whether all went well."""
 
 import contextlib
+import itertools
 import math
 import os
 import shutil
@@ -9,6 +10,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from unittest import mock
+
+import torch
 
 from scripts.gpu_visit.archive import Archive
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
@@ -19,29 +22,62 @@ from tkernels.ops.spec import Op
 from tkernels.perf import benchmark, summary
 from tkernels.perf.benchmark import Job
 from tkernels.perf.provenance import CHECKOUT
-from tkernels.perf.results import OURS, Report
+from tkernels.perf.results import Report
+from tkernels.perf.steps import passes_of
 from tkernels.perf.timer import GpuTimer
 from tkernels.tuning import recipes, sweep
 from tkernels.tuning import summary as sweep_summary
 
 # Of a stage's time, the rest is for starting, for the job in hand at the deadline, and for the plots.
-WORK_SECONDS = 390
-HEADLINE_SECONDS = 230
+HEADLINE_TEST_SECONDS = 120
+HEADLINE_SECONDS = 400
+WORK_SECONDS = 360
 REHEARSAL_SECONDS = 20
 RECIPE = CHECKOUT / "autotune" / "shipped.toml"
-# What most users come for goes first.
-HEADLINE_OPS = ("cross_entropy", "linear_cross_entropy")
+# What most users come for.
+LANGUAGE_MODEL_OPS = (
+    "cross_entropy",
+    "linear_cross_entropy",
+    "token_stats",
+    "linear_token_stats",
+    "distill_loss",
+    "linear_distill_loss",
+)
 WORKERS = ("--numprocesses=auto", "--maxprocesses=12")
 
 
-def headline(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
-    deadline = time.monotonic() + HEADLINE_SECONDS
-    passed = run_queues([[Step("headline", _pytest(ops, "tests/gpu", "-m", "gpu", *WORKERS), 100)]], archive)
-    jobs = _jobs(sorted(ops, key=lambda op: op.name not in HEADLINE_OPS), timer)
-    return _time(benchmark.one_for_each_goal(jobs) or jobs[:1], timer, archive, deadline) and passed
+def headline(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:
+    deadline = time.monotonic() + patience * HEADLINE_SECONDS
+    step = Step("headline", _pytest(ops, "tests/gpu", "-m", "gpu", *WORKERS), HEADLINE_TEST_SECONDS)
+    passed = run_queues([[step]], archive, patience)
+    chosen = ops if len(ops) < len(OPS) else [OPS[name] for name in LANGUAGE_MODEL_OPS]
+    return _time(headline_jobs(_jobs(chosen, timer), timer), timer, archive, deadline) and passed
 
 
-def tests(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
+def headline_jobs(jobs: Sequence[Job], timer: GpuTimer) -> list[Job]:
+    """The smallest job for each target, and for an op with none of those that fits the device, its smallest that does.
+
+    Every op has a job before any has a second, in case time runs out.
+    """
+    queues = []
+    for name in dict.fromkeys(job.op.name for job in jobs):
+        own = sorted((job for job in jobs if job.op.name == name), key=lambda job: job.op.elements(job.shape))
+        chosen = sorted(benchmark.one_for_each_goal(own), key=jobs.index)
+        with timer.session():
+            if not any(benchmark.fits(job, timer) for job in chosen):
+                chosen[:0] = itertools.islice((job for job in own if benchmark.fits(job, timer)), 1)
+        queues.append(map(_for_training_and_its_targets, chosen))
+    return [job for turn in itertools.zip_longest(*queues) for job in turn if job]
+
+
+def _for_training_and_its_targets(job: Job) -> Job:
+    """Each further pass would cost a compile of torch.compile's."""
+    named = {passes for goal in benchmark.goals_of(job) for passes in (goal.passes, goal.peer_passes)}
+    training, *others = passes_of(job.op)
+    return job._replace(passes=(training, *(passes for passes in others if passes in named)))
+
+
+def tests(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:
     def sanitized(tool: str, words: str) -> Step:
         sanitizer = (
             [] if isinstance(timer, FakeGpuTimer) else ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
@@ -54,11 +90,12 @@ def tests(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
     suite = Step("suite", _pytest(ops, "-m", "gpu and not (slow or exhaustive)", *WORKERS), 340)
     huge = Step("huge", _pytest(ops, "tests/gpu", "-m", "huge"), 100)
     memcheck, racecheck = sanitized("memcheck", "small_cases or vocabulary"), sanitized("racecheck", "small_cases")
-    return run_queues([[suite, huge], [memcheck], [racecheck]], archive)
+    return run_queues([[suite, huge], [memcheck], [racecheck]], archive, patience)
 
 
-def tune(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
-    jobs, seconds = recipes.load(RECIPE, [op.name for op in ops]), WORK_SECONDS
+def tune(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:
+    jobs = recipes.in_own_half_type(recipes.load(RECIPE, [op.name for op in ops]), timer.target())
+    seconds = patience * WORK_SECONDS
     if isinstance(timer, FakeGpuTimer):
         jobs = list({job.op: job._replace(shape=OPS[job.op].cases[job.case].shape) for job in reversed(jobs)}.values())
         seconds = REHEARSAL_SECONDS
@@ -73,12 +110,12 @@ def tune(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
         tables.store(own, (tables.read(shipped) | tables.read(own)).values())
         record = sweep.run(jobs, timer, seconds, archive.folder / "record", progress)
     print(sweep_summary.for_console(record))
-    statuses = {candidate.status for outcome in record.outcomes for candidate in outcome.candidates}
-    return record.table is not None and not statuses & {"crashed", "wrong"}
+    fallen = [each for outcome in record.outcomes for each in outcome.candidates if each.status in ("crashed", "wrong")]
+    return record.table is not None and all(each.note.startswith(torch.OutOfMemoryError.__name__) for each in fallen)
 
 
-def bench(timer: GpuTimer, archive: Archive, ops: Sequence[Op]) -> bool:
-    return _time(_jobs(ops, timer), timer, archive, time.monotonic() + WORK_SECONDS)
+def bench(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:
+    return _time(_jobs(ops, timer), timer, archive, time.monotonic() + patience * WORK_SECONDS)
 
 
 def _pytest(ops: Sequence[Op], *options: str, words: str = "") -> list[str]:
@@ -104,27 +141,32 @@ def _time(jobs: Sequence[Job], timer: GpuTimer, archive: Archive, deadline: floa
     with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(swept / "table")):
         if all(benchmark.blank_result(job, timer).sources == ["heuristic"] for job in jobs):
             warnings.warn(f"no table for {timer.gpu.name} is filed, so these are the heuristics' times", stacklevel=1)
-        with contextlib.closing(benchmark.run(jobs, timer, earlier)) as reports:
-            for report in reports:
-                report.save(archive.folder / "results.json")
-                archive.save()
-                if time.monotonic() > deadline and not isinstance(timer, FakeGpuTimer):
-                    break
-    summary.write_page(report, archive.folder)
-    print(summary.for_console(report))
-    return all(run.status == "ok" for result in report.results for run in result.runs if run.implementation == OURS)
+        report = None
+        try:
+            with contextlib.closing(benchmark.run(jobs, timer, earlier)) as reports:
+                for report in reports:
+                    report.save(archive.folder / "results.json")
+                    archive.save()
+                    if time.monotonic() > deadline and not isinstance(timer, FakeGpuTimer):
+                        break
+        finally:
+            # Also after the alarm.
+            if report:
+                summary.write_page(report, archive.folder)
+                print(summary.for_console(report))
+    return report is not None and not report.faults
 
 
 class Stage(NamedTuple):
     """The alarm ends a job that overruns."""
 
-    run: Callable[[GpuTimer, Archive, Sequence[Op]], bool]
+    run: Callable[[GpuTimer, Archive, Sequence[Op], float], bool]
     alarm_seconds: int
 
 
 STAGES = {
-    "headline": Stage(headline, 285),
+    "headline": Stage(headline, 450),
     "tests": Stage(tests, 460),
-    "sweep": Stage(tune, 460),
-    "bench": Stage(bench, 460),
+    "sweep": Stage(tune, 420),
+    "bench": Stage(bench, 420),
 }

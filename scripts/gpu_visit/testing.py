@@ -30,14 +30,14 @@ def pytest(*words: str) -> list[str]:
     return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *words]
 
 
-def run_queues(queues: Sequence[Sequence[Step]], archive: Archive) -> bool:
+def run_queues(queues: Sequence[Sequence[Step]], archive: Archive, patience: float) -> bool:
     """The queues run side by side. Returns whether every step passed."""
     rows: list[list[str]] = []
     reporting = threading.Lock()
 
     def work(steps: Sequence[Step]) -> None:
         for step in steps:
-            verdict = run_logged(step, archive)
+            verdict = run_logged(step._replace(seconds=round(patience * step.seconds)), archive)
             lines = (archive.folder / f"{step.name}.log").read_text(errors="replace").strip().splitlines() or [""]
             with reporting:
                 shown = lines[-(1 if verdict == "passed" else 25) :]

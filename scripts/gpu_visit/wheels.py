@@ -7,6 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from tkernels.perf.provenance import CHECKOUT
+
+# `make wheels` fills it.
+WHEELS = CHECKOUT / "wheels"
+
 
 @contextmanager
 def importing_from(wheels: Sequence[Path]) -> Iterator[None]:
@@ -14,7 +19,7 @@ def importing_from(wheels: Sequence[Path]) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         for wheel in wheels:
             if not zipfile.is_zipfile(wheel):
-                raise ValueError(f"{wheel} is not a wheel; make one with `pip download --no-deps`")
+                raise ValueError(f"{wheel} is not a wheel; delete it, and run `make wheels`")
             with zipfile.ZipFile(wheel) as packed:
                 packed.extractall(folder)
         sys.path.insert(0, folder)

@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +9,8 @@ import triton
 
 from tests.cli.support import tkernels
 from tests.support import each_op, has_matmul, is_detection, plainest, upstream_for
+from tkernels._version import __version__
+from tkernels.launcher.execute import executing_with, run_on_device
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.launches import launches_of
@@ -78,6 +83,33 @@ def test_doctor(monkeypatch, tmp_path):
     )
     assert facts["backend"].startswith("triton")
     assert ("no GPU" in facts["device"]) != torch.cuda.is_available()
+
+
+def no_compiler(launch):
+    raise RuntimeError("Failed to find C compiler.")
+
+
+@pytest.mark.parametrize(
+    ("executor", "status", "words"),
+    [
+        (run_on_device, 0, "A kernel ran on the GPU"),
+        (no_compiler, 1, "could not run on the GPU. RuntimeError: Failed to find C compiler."),
+        (lambda launch: subprocess.check_call(["false"]), 1, "false failed, as printed above. It needs Python.h"),
+        (lambda launch: [tensor.zero_() for tensor in launch.tensors.values()], 1, "It gave 0.0"),
+    ],
+)
+def test_doctor_launches_a_kernel_on_a_gpu_and_names_what_stops_it(monkeypatch, executor, status, words):
+    cuda = SimpleNamespace(device_count=lambda: 1, get_device_name=lambda index: "Test Card")
+    on_the_cpu = SimpleNamespace(cuda=cuda, device={"cuda": "cpu"}.get, arange=torch.arange, __version__="2")
+    monkeypatch.setattr(sys.modules["tkernels.cli.doctor"], "torch", on_the_cpu)
+    with executing_with(executor):
+        result = tkernels("doctor")
+    assert (result.exit_code, words in result.output) == (status, True)
+
+
+def test_version_and_flags_in_the_help():
+    assert tkernels("--version").output == f"tkernels {__version__}\n"
+    assert re.search(r"--quick +Two small sizes", tkernels("bench", "--help").output)
 
 
 def test_doctor_names_a_bad_variable(monkeypatch):

@@ -44,13 +44,13 @@ def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench
     assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 1
 
 
-def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, monkeypatch):
+def test_a_second_run_keeps_the_firsts_results_and_compare_lists_regressions(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
     bench("hinge_loss")
-    assert "would overwrite" in bench("hinge_loss", "--compare", tmp_path / "new" / "results.json").output
-    path = (tmp_path / "new" / "results.json").rename(tmp_path / "old.json")
-    result = bench("hinge_loss", "--compare", path)
+    first, path = (tmp_path / "new" / "results.json").read_bytes(), tmp_path / "new" / "earlier" / "1" / "results.json"
+    result = bench("hinge_loss", "--compare", tmp_path / "new" / "results.json")
     assert (result.exit_code, "Compared 6 runs" in result.output) == (0, True)
+    assert (str(path) in result.output, path.read_bytes()) == (True, first)
 
     stored = json.loads(path.read_text())
     stored["results"][0]["runs"][0]["counts"]["launches"] = 1
@@ -58,6 +58,7 @@ def test_compare_lists_regressions_and_sets_the_exit_status(bench, tmp_path, mon
     result = bench("hinge_loss", "--compare", path)
     assert result.exit_code == 1
     assert "float32, 4096, forward+backward: launches rose from 1 to 2" in result.output
+    assert json.loads(path.read_text()) == stored
     assert "shares no workload" in bench("target_assign", "--compare", path).output
 
 
@@ -66,7 +67,7 @@ def test_a_wrong_answer_of_ours_sets_the_exit_status(bench, monkeypatch):
     monkeypatch.setattr("tkernels.ops.mean.reference.wide_mean", lambda input, options: input.sum(options.dims))
     result = bench("mean")
     assert result.exit_code == 1
-    assert "mean: whole, float32, forward: differs" in result.output
+    assert "mean: whole, float32, tkernels, forward: differs" in result.output
 
 
 BENCH, PLOT, TUNE = ["bench", "mean", "--quick"], ["plot", VERSION_1], ["tune", "mean", "--target", "sm_90"]

@@ -1,4 +1,4 @@
-"""The launches that language models make: bfloat16, real vocabularies, and enough rows that none is split."""
+"""The launches that language models make: 16 bits, real vocabularies, and enough rows that none is split."""
 
 import pytest
 import torch
@@ -6,12 +6,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tkernels as tk
+from tests.support import name_of
 from tkernels.host.arguments import wide
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 
 pytestmark = pytest.mark.gpu
 
+each_half_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
 each_vocabulary = pytest.mark.parametrize("classes", [32000, 128256])
 UPSTREAM = 0.75
 
@@ -34,7 +36,7 @@ def torch_step(function, tensors, dtype):
 
 def assert_as_near_as_torch(actual, function, tensors):
     """The contract's limit, with float64 on the device, where a CPU would take seconds."""
-    exact, fair = (torch_step(function, tensors, dtype) for dtype in (torch.float64, torch.bfloat16))
+    exact, fair = (torch_step(function, tensors, dtype) for dtype in (torch.float64, tensors[0].dtype))
     for got, wanted, yardstick in zip(actual, exact, fair, strict=True):
         floor = (3 if got.dtype == torch.float32 else 2) * torch.finfo(got.dtype).eps * wanted.norm()
         assert (got - wanted).norm() <= max(2 * (yardstick - wanted).norm(), floor)
@@ -43,9 +45,10 @@ def assert_as_near_as_torch(actual, function, tensors):
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
 @each_vocabulary
-def test_cross_entropy_at_a_real_vocabulary(timer, classes, fused, inplace):
+@each_half_type
+def test_cross_entropy_at_a_real_vocabulary(timer, dtype, classes, fused, inplace):
     """compute-sanitizer's memcheck runs these too."""
-    draw = Sampler(torch.bfloat16, timer.device)
+    draw = Sampler(dtype, timer.device)
     logits, target = 2 * draw.normal((rows(timer), classes)), labels(draw, rows(timer), classes)
     given, upstream = logits.clone(), torch.tensor(UPSTREAM, device=timer.device)
     if fused:
@@ -60,11 +63,12 @@ def test_cross_entropy_at_a_real_vocabulary(timer, classes, fused, inplace):
 
 @pytest.mark.parametrize("chunks", [1, 2])
 @each_vocabulary
-def test_linear_cross_entropy_at_a_real_vocabulary(timer, classes, chunks):
-    draw, tokens = Sampler(torch.bfloat16, timer.device), chunks * rows(timer)
+@each_half_type
+def test_linear_cross_entropy_at_a_real_vocabulary(timer, dtype, classes, chunks):
+    draw, tokens = Sampler(dtype, timer.device), chunks * rows(timer)
     layer, target = [draw.normal((tokens, 64)), draw.normal((classes, 64)) / 4], labels(draw, tokens, classes)
     budget = 2 * rows(timer) * classes
-    actual = torch_step(lambda x, w: tk.linear_cross_entropy(x, w, target, memory_budget=budget), layer, torch.bfloat16)
+    actual = torch_step(lambda x, w: tk.linear_cross_entropy(x, w, target, memory_budget=budget), layer, dtype)
     assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
 
 
@@ -80,12 +84,13 @@ def one_rank(timer, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("one_rank")
-def test_sharded_cross_entropy_on_one_rank(timer):
-    draw = Sampler(torch.bfloat16, timer.device)
+@each_half_type
+def test_sharded_cross_entropy_on_one_rank(timer, dtype):
+    draw = Sampler(dtype, timer.device)
     layer, target = [draw.normal((rows(timer), 64)), draw.normal((32000, 64)) / 4], labels(draw, rows(timer), 32000)
     for loss in (
         lambda x, w: tk.distributed.cross_entropy(x @ w.T, target, class_offset=0),
         lambda x, w: tk.distributed.linear_cross_entropy(x, w, target, class_offset=0),
     ):
-        actual = torch_step(loss, layer, torch.bfloat16)
+        actual = torch_step(loss, layer, dtype)
         assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)

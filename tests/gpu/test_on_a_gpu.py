@@ -8,9 +8,11 @@ import torch
 
 import tkernels as tk
 from tests.support import assert_accurate, each_case, each_op, has_matmul, is_detection, is_loss, plainest, upstream_for
+from tkernels.cli.doctor import launch_fault
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Sampler
 from tkernels.perf.agreement import disagreement
+from tkernels.perf.third_call import difference, first_and_third
 
 
 def prepared(timer, op, case, dtype=torch.float32):
@@ -29,9 +31,30 @@ def test_small_cases_never_make_the_host_wait(timer, op, case):
 
 
 @pytest.mark.gpu
+@each_case()
+def test_a_third_call_in_float16_gives_the_first_calls_bits(timer, op, case):
+    def draw(seed):
+        return case.make(Sampler(torch.float16, timer.device, seed), case.shape)
+
+    upstream = upstream_for(op, draw(0))
+    first, third = first_and_third(lambda given: functools.partial(op.step, op.function, given, upstream), draw, timer)
+    assert_accurate(op, draw(0), upstream, third)
+    assert difference(first, third) == ""
+    if op.fused:
+        assert difference(*first_and_third(lambda given: functools.partial(op.fused, **given), draw, timer)) == ""
+
+
+@pytest.mark.gpu
+def test_doctors_kernel_runs(timer):
+    assert launch_fault(timer.device) == ""
+
+
+@pytest.mark.gpu
 @each_op(lambda op: not is_detection(op) and not has_matmul(op))
 def test_a_captured_step_follows_its_inputs(timer, op):
     arguments, upstream, step = prepared(timer, op, plainest(op))
+    # With the warm-up of the capture, what is captured is a third call, as in training.
+    step()
     replay, results = timer.capture(step)
     next(iter(arguments.values())).mul_(0.5)
     replay()

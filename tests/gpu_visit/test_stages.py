@@ -6,6 +6,7 @@ from scripts.gpu_visit import stages
 from scripts.gpu_visit.archive import Archive
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from scripts.gpu_visit.wheels import importing_from
+from tests.tuning.timers import T4
 from tkernels.ops.catalog import OPS
 from tkernels.perf import benchmark, provenance
 from tkernels.perf.results import Report
@@ -26,6 +27,31 @@ def test_every_timed_target_has_a_job_before_any_has_a_second():
     assert len(firsts) < sum(has_goal) < len(jobs)
 
 
+def headline_jobs(timer):
+    ops = [OPS[name] for name in stages.LANGUAGE_MODEL_OPS]
+    return ops, stages.headline_jobs(benchmark.plan_jobs(ops, timer, quick=False), timer)
+
+
+def test_the_headline_has_each_language_model_target_and_each_op_before_any_again(monkeypatch):
+    monkeypatch.setattr(FakeGpuTimer, "free_bytes", lambda timer: 78 * 2**30)
+    ops, jobs = headline_jobs(FakeGpuTimer())
+    served = {(job.op.name, goal) for job in jobs for goal in benchmark.goals_of(job) if goal.passes in job.passes}
+    assert served == {(op.name, goal) for op in ops for goal in op.goals}
+    assert tuple(job.op.name for job in jobs[: len(ops)]) == stages.LANGUAGE_MODEL_OPS
+    assert all(benchmark.goals_of(job) for job in jobs)
+
+
+def test_on_a_small_gpu_each_op_of_the_headline_starts_with_a_job_that_fits():
+    ops, jobs = headline_jobs(T4())
+    assert [benchmark.fits(job, T4()) for job in jobs[: len(ops)]] == [True] * len(ops)
+    assert not all(benchmark.fits(job, T4()) for job in jobs)
+
+
+def test_a_first_visit_ends_within_15_minutes_and_sweeps_the_language_models_first():
+    assert stages.STAGES["headline"].alarm_seconds + stages.STAGES["sweep"].alarm_seconds < 15 * 60
+    assert {job.op for job in recipes.load(stages.RECIPE) if job.turn < 2} == set(stages.LANGUAGE_MODEL_OPS)
+
+
 def test_bench_warns_of_heuristics_and_resumes_unless_the_code_changed(tmp_path, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
     measured = []
@@ -35,7 +61,7 @@ def test_bench_warns_of_heuristics_and_resumes_unless_the_code_changed(tmp_path,
         measured.clear()
         with Archive("bench", FakeGpuTimer(), tmp_path) as archive:
             with pytest.warns(UserWarning, match="no table .* is filed, so these are the heuristics' times"):
-                assert stages.bench(FakeGpuTimer(), archive, [OPS[name] for name in names])
+                assert stages.bench(FakeGpuTimer(), archive, [OPS[name] for name in names], 1)
             assert {result.op for result in Report.load(archive.folder).results} == set(names)
         return set(measured)
 

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -6,9 +7,12 @@ import torch
 
 import tkernels as tk
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
+from tests.emulator.adapter import as_the_gpu
+from tests.tuning.timers import T4
+from tkernels.launcher import execute
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Goal
-from tkernels.perf import benchmark, summary
+from tkernels.perf import benchmark, sketch, summary, third_call
 from tkernels.perf.agreement import disagreement
 from tkernels.perf.results import Report, Spread
 
@@ -104,6 +108,60 @@ def test_a_wrong_answer_misses_its_target_however_fast():
     assert [(verdict.measured, verdict.elements) for verdict in measured(op, FakeGpuTimer()).verdicts] == [(0, [4096])]
 
 
+@pytest.mark.parametrize("stale", ["arguments", "results"])
+def test_a_call_that_is_only_right_until_it_is_repeated_is_not_timed(stale):
+    watched = []
+
+    def fused(input, grad_output=1.0):
+        """After the check against the reference and two more calls, it goes by the last of those."""
+        if input.is_meta:
+            return tk.fused.mean(input)
+        if len(watched) < 3:
+            watched.append((input, tk.fused.mean(input)))
+        kept_input, kept_results = watched[-1]
+        return tk.fused.mean(kept_input) if stale == "arguments" else kept_results
+
+    op = dataclasses.replace(OPS["mean"], fused=fused)
+    *_, report = benchmark.run([benchmark.Job(op, op.workloads[0], (64,), passes=("fused",))], FakeGpuTimer())
+    (run,) = report.results[0].runs
+    assert (run.status, run.cost, "third call differs" in run.note) == ("differs", None, True)
+
+
+@pytest.mark.compiled
+@pytest.mark.versions
+def test_the_third_call_is_a_replay(monkeypatch):
+    op, planned = OPS["hinge_loss"], []
+    monkeypatch.setattr(execute, "execute", lambda launch, run=execute.execute: (planned.append(launch), run(launch)))
+    job = benchmark.Job(op, op.workloads[0], (64,))
+    with as_the_gpu():
+        calls = third_call.first_and_third(
+            lambda given: lambda: [op.function(**given)], lambda seed: job.arguments("cpu", seed), FakeGpuTimer()
+        )
+    assert (len(planned), third_call.difference(*calls)) == (2, "")
+
+
+def test_below_sm_80_the_workloads_and_the_ceiling_are_float16_and_bfloat16_is_not_called_compiled():
+    assert {job.workload.dtype for job in benchmark.plan_jobs([OPS["token_stats"]], T4(), True)} == {torch.float16}
+    op = OPS["mean"]
+    job = benchmark.Job(op, op.workloads[0]._replace(dtype=torch.bfloat16), (64,), passes=("forward",))
+    *_, report = benchmark.run([job], T4())
+    assert list(statuses(report).values()) == ["ok", "ok", "unsupported"]
+    assert "a float16 matrix product" in " ".join(summary.for_console(report).split())
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "small"),
+    [
+        ("cross_entropy", (2, 21, 256, 256), (2, 21, 64, 128)),
+        ("cross_entropy", (8, 2**22), (2, 2**18)),
+        ("target_assign", (8, 2**20, 4), (2, 2**16, 4)),
+        ("linear_cross_entropy", (8192, 1152, 262144), (2, 4, 262144)),
+    ],
+)
+def test_any_shape_is_cut_down_to_one_that_can_be_interpreted(name, shape, small):
+    assert sketch.small_shape(OPS[name], shape) == small
+
+
 def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no_failure():
     (job,) = benchmark.plan_jobs([OPS["gammainc"]], None, quick=False)
     *_, report = benchmark.run([job], None)
@@ -115,7 +173,11 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
 
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
-    assert statuses(measured(OPS["mean"], FakeGpuTimer(), (2**40,))) == {("tkernels", "forward"): "out of memory"}
+    op = OPS["mean"]
+    jobs = [benchmark.Job(op, op.workloads[0], (size,), passes=("fused",)) for size in (2**40, 64)]
+    *_, report = benchmark.run(jobs, FakeGpuTimer())
+    assert (statuses(report), report.faults) == ({("tkernels", "forward"): "out of memory"}, [])
+    assert re.search(rf" 64 +tkernels .*\n.* {2**40} .* out of memory", summary.for_console(report))
 
 
 def test_a_reference_that_outgrows_its_estimate_does_not_end_the_benchmark(monkeypatch):
@@ -146,3 +208,8 @@ def test_one_bad_element_among_many_tiny_ones_is_a_disagreement(spoiled):
     assert disagreement([actual], [expected]) == ""
     actual[-1] = spoiled
     assert "result 0 is off" in disagreement([actual], [expected])
+
+
+def test_a_subnormal_number_may_be_one_step_off_but_not_two():
+    steps = torch.tensor([[3.0], [4.0], [5.0]]).mul(2**-24).half()
+    assert [bool(disagreement([actual], [steps[0]])) for actual in steps] == [False, False, True]

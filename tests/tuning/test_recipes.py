@@ -26,7 +26,7 @@ shapes = [[64, 8]]
 JOBS = [
     Job("hinge_loss", "float labels", torch.float32, (4096,)),
     Job("hinge_loss", "float labels", torch.bfloat16, (4096,)),
-    Job("mean", "first axis", torch.float16, (64, 8)),
+    Job("mean", "first axis", torch.float16, (64, 8), turn=1),
 ]
 
 

@@ -1,3 +1,6 @@
+import cProfile
+import pstats
+
 import pytest
 import torch
 
@@ -69,18 +72,59 @@ def test_the_recipe_reaches_every_key_of_the_step(interpreted, tmp_path, name, r
 
 
 @pytest.mark.slow
-def test_it_keeps_the_options_and_replaces_only_its_own_file(interpreted, tmp_path):
-    for _ in range(2):
-        with recording(tmp_path / "mine.toml"):
-            gemma_with_lora()
+def test_it_keeps_the_options(interpreted, tmp_path):
+    with recording(tmp_path / "mine.toml"):
+        gemma_with_lora()
     (job,) = recipes.load(tmp_path / "mine.toml")
-    assert job[2:] == (torch.bfloat16, (4096, 3584, 256000), (("softcap", 30.0),), ("linear_weight",))
-    (tmp_path / "other.toml").write_text("ops = 'mean'")
-    with pytest.raises(ValueError, match="would overwrite"), recording(tmp_path / "other.toml"):
-        pytest.fail("the step must not run first")
+    assert job[2:6] == (torch.bfloat16, (4096, 3584, 256000), (("softcap", 30.0),), ("linear_weight",))
+
+
+def record_a_hinge(path, length):
+    with recording(path):
+        tk.hinge_loss(empty(length), empty(length))
+
+
+def test_it_adds_to_a_recipe_and_keeps_each_edit(tmp_path):
+    path = tmp_path / "mine.toml"
+    record_a_hinge(path, 8)
+    edited = path.read_bytes() + b"\r\n[[sweep]]\r\nops = 'mean'\r\nshapes = [[7]]  # by hand"
+    path.write_bytes(edited)
+    for length in (8, 9000, 9000):
+        record_a_hinge(path, length)
+    assert path.read_bytes().startswith(edited)
+    assert [(job.op, *job.shape) for job in recipes.load(path)] == [
+        ("hinge_loss", 8),
+        ("mean", 7),
+        ("hinge_loss", 9000),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[project]", "unknown key 'project'"),
+        ("ops = 'mean'", "would change"),
+        ("[sweep]\nops = 'mean'", "would change"),
+    ],
+)
+def test_a_file_that_it_cannot_add_to_is_left_alone(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        record_a_hinge(tmp_path / "mine.toml", 8)
+    assert [path.read_text() for path in tmp_path.iterdir()] == [text]
+
+
+def test_a_block_without_an_op_writes_nothing(tmp_path):
     with pytest.raises(ValueError, match="called no op"), recording(tmp_path / "none.toml"):
         torch.ones(3).mean()
     assert not (tmp_path / "none.toml").exists()
+
+
+def test_a_profiler_runs_on_through_the_block(tmp_path):
+    with cProfile.Profile() as profile, recording(tmp_path / "mine.toml"):
+        tk.gammainc(empty(8), empty(8))
+    assert {"gammainc", "_cover"} <= set(pstats.Stats(profile).get_stats_profile().func_profiles)
+    assert [job.op for job in recipes.load(tmp_path / "mine.toml")] == ["gammainc"]
 
 
 def test_a_key_that_no_case_reaches_is_named(interpreted, tmp_path):

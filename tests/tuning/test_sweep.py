@@ -1,8 +1,11 @@
 """Whole sweeps, with real worker processes and real compiles, on the stand-in's clock."""
 
 import json
+import multiprocessing
 import re
+import shutil
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,11 +13,12 @@ import torch
 from scripts.gpu_visit.fake_timer import FAKE_GPU, FakeGpuTimer
 from tests.cli.support import tkernels
 from tests.support import ROOT
-from tests.tuning.timers import Faulty
+from tests.tuning.timers import T4, Faulty
 from tkernels.launcher import tables
 from tkernels.launcher.choose import forget_plans
+from tkernels.offline.compiler import TARGETS
 from tkernels.perf.results import Spread
-from tkernels.tuning import sweep, tune, worker
+from tkernels.tuning import summary, sweep, tune, worker
 from tkernels.tuning.race import CandidateCrashError
 from tkernels.tuning.recipes import Job
 from tkernels.tuning.record import Record
@@ -25,7 +29,7 @@ NEGATIVES = Job("target_assign", "negatives", torch.float32, (2, 37, 4))
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(sweep, "MOST_COMPILERS", 2)
+    monkeypatch.setattr(sweep, "MOST_COMPILERS", 1)
     yield tmp_path / "cache"
     forget_plans()
 
@@ -72,7 +76,10 @@ def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe
 
 
 @pytest.mark.slow
-def test_screening_needs_no_gpu_and_stores_no_winner(cache, recipe, tmp_path):
+def test_screening_needs_neither_a_gpu_nor_linux_and_stores_no_winner(cache, recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "MOST_COMPILERS", 2)
+    monkeypatch.delattr("os.sched_getaffinity")
+    monkeypatch.setattr("multiprocessing.get_context", {"spawn": multiprocessing.get_context("spawn")}.__getitem__)
     result = tkernels("tune", "--recipe", recipe, "--target", "sm_90", "--out", tmp_path / "out")
     assert result.exit_code == 0
     assert "Screened for sm_90, not timed" in result.output
@@ -90,6 +97,7 @@ def test_a_spent_budget_leaves_candidates_unreached_and_stores_nothing(cache):
 
 @pytest.mark.slow
 def test_a_key_that_was_cut_short_is_swept_again_and_a_timed_record_is_spared(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker.Worker, "call", lambda self, function, *arguments: function(*arguments))
     job = Job("target_assign", "shared rows", torch.float32, (2, 37, 4))
     with monkeypatch.context() as patch:
         patch.setattr(sweep, "race", lambda outcome, race=sweep.race, **how: race(outcome, **{**how, "deadline": 0}))
@@ -116,17 +124,54 @@ def test_a_cache_that_cannot_be_written_is_refused_before_the_work(cache):
         sweep.run([NEGATIVES], FakeGpuTimer(), None, None, lambda *step: pytest.fail("the work began"))
 
 
-def test_a_shape_that_cannot_fit_is_refused_before_anything_is_allocated():
+def test_a_small_old_gpu_sweeps_what_fits_in_float16_and_names_the_rest(monkeypatch):
+    monkeypatch.setattr("tkernels.tuning.api.local_timer", T4)
+    swept = []
+    monkeypatch.setattr(sweep.tasks, "discover", lambda jobs, gpu: swept.extend(jobs) or {})
+    record = tune("linear_cross_entropy")
+    assert {(job.dtype, job.shape[1]) for job in swept} == {(torch.float16, 768), (torch.float16, 1024)}
+    assert "Skipped: linear_cross_entropy at shape [4096, 3584, 256000] needs about" in summary.for_console(record)
+    tune("linear_cross_entropy", shapes=[(8, 8, 8)], dtypes="bf16")
+    assert swept[-1].dtype == torch.bfloat16
+
+
+def test_an_earlier_sweep_of_a_recipe_has_all_the_time_before_a_later_one_starts(tmp_path, monkeypatch):
+    (tmp_path / "recipe.toml").write_text("shapes = [[8]]\n[[sweep]]\nops = 'mean'\n[[sweep]]\nops = 'gammainc'")
+    steps = []
+    monkeypatch.setattr(sweep, "_screen", lambda worker, task, *_: steps.append((task.job.op, None)))
+    monkeypatch.setattr(
+        sweep, "race", lambda outcome, check, deadline, **_: steps.append((check.args[1].job.op, deadline))
+    )
+    monkeypatch.setattr(sweep, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("tkernels.tuning.api.local_timer", FakeGpuTimer)
+    tune(recipe=tmp_path / "recipe.toml", budget=100)
+    names = [name for name, _ in steps]
+    assert steps[names.index("gammainc") - 1] == ("mean", 100)
+    assert "mean" not in names[names.index("gammainc") :]
+
+
+def test_a_screening_adds_to_one_for_its_target_and_sets_another_targets_aside(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "write_page", lambda record, folder: None)
+    stored = shutil.copy(ROOT / "tests" / "stored" / "sweep-1.json", tmp_path / "sweep.json")
+    (old,) = Record.load(stored).outcomes
+    for target, place in (("sm_90", stored), ("sm_75", tmp_path / "earlier" / "1" / "sweep.json")):
+        sweep.run([NEGATIVES], TARGETS[target], 1e-9, tmp_path, lambda *step: None)
+        assert old in Record.load(place).outcomes
+    assert old not in Record.load(stored).outcomes
+
+
+def test_a_sweep_of_which_nothing_fits_is_refused_before_anything_is_allocated():
     with pytest.raises(ValueError, match=r"mean at shape \[1099511627776\] needs about .* GiB .* has 1.0 GiB free"):
         sweep.run([Job("mean", "whole", torch.float32, (2**40,))], FakeGpuTimer(), None, None, lambda *step: None)
 
 
 def test_timing_without_a_gpu_points_to_screening(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(ValueError, match=r"timing needs a GPU.*sm_90"):
+    with pytest.raises(ValueError, match=r"timing needs a GPU.* --target sm_90"):
         tune("mean")
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_is_replaced(monkeypatch):
     with worker.Worker() as process:
         with monkeypatch.context() as patch:

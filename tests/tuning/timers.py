@@ -1,10 +1,19 @@
-"""Stand-ins with planted faults. They are here so that a worker process can import them."""
+"""Stand-ins with planted faults or limits. They are here so that a worker process can import them."""
 
 import os
 from contextlib import contextmanager
 
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from tkernels.launcher.execute import executing_with
+from tkernels.offline.compiler import TARGETS
+
+
+class T4(FakeGpuTimer):
+    def target(self):
+        return TARGETS["sm_75"]
+
+    def free_bytes(self):
+        return 14 * 2**30
 
 
 class Faulty(FakeGpuTimer):

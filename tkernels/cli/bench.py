@@ -34,9 +34,9 @@ def bench(
     """Check each op against its reference, and measure it beside its peers: timed on a GPU, counted without one."""
     chosen = {op.name: op for op in (choose("op", name, OPS) for name in ops or OPS)}
     require_triton()
-    from tkernels.perf import benchmark, summary
+    from tkernels.perf import benchmark, folders, summary
     from tkernels.perf.compare import regressions, require_comparable
-    from tkernels.perf.results import OURS, Report
+    from tkernels.perf.results import Report
     from tkernels.perf.timer import local_timer
     from tkernels.tuning import recipes
 
@@ -44,19 +44,19 @@ def bench(
     with refusing():
         if recipe or shape or dtype or case:
             own = recipes.choose_jobs(ops or (), recipe, parse_shapes(shape, ops), dtype or (), case or ())
-            jobs = [benchmark.Job(job.spec, job.workload, job.shape) for job in dict.fromkeys(own)]
+            jobs = [benchmark.Job(job.spec, job.workload, job.shape) for job in recipes.distinct(own)]
         else:
             jobs = benchmark.plan_jobs(list(chosen.values()), timer, quick)
         old = Report.load(compare) if compare else None
         if old and compare:
             require_comparable(old, *benchmark.identity(timer))
-            if compare.resolve() in (out.resolve(), (out / "results.json").resolve()):
-                refuse(f"this run would overwrite {compare}, which it is compared with; choose another --out")
             if not {(r.op, r.case, r.shape) for r in old.results} & {
                 (j.op.name, j.workload.name, j.shape) for j in jobs
             }:
                 refuse(f"{compare} shares no workload and size with this run")
         summary.claim(out, with_results=True)
+        if (out / "results.json").exists():
+            typer.echo(f"The earlier results are now in {folders.set_aside(out / 'results.json')}.")
 
     with progress_bar() as progress:
         for report in benchmark.run(jobs, timer):
@@ -66,12 +66,7 @@ def bench(
     page, *pictures = summary.write_page(report, out)
     typer.echo(f"\nWrote {page}, and beside it {', '.join(['results.json', *(x.name for x in pictures)])}.")
 
-    problems = [
-        f"{result.workload}, {run.passes}: {run.status}: {run.note}"
-        for result in report.results
-        for run in result.runs
-        if run.implementation == OURS and run.status in ("differs", "failed")
-    ]
+    problems = report.faults
     if old:
         shared, worse = regressions(old, report)
         typer.echo(f"Compared {shared} runs with {compare}: {len(worse)} regressions.")

@@ -14,13 +14,17 @@ if TYPE_CHECKING:
 
 def explain(
     op_name: Annotated[str, typer.Argument(metavar="OP")],
-    shape: Annotated[str, typer.Option(help=SHAPE_HELP)],
-    dtype: Annotated[str, typer.Option(help=", ".join(DTYPES))] = "float32",
-    case: Annotated[str | None, typer.Option(help="One of the op's cases. Default: the plainest.")] = None,
+    shape: Annotated[str, typer.Option(metavar="SIZES", help=SHAPE_HELP)],
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help=", ".join(DTYPES))] = "float32",
+    case: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of the op's cases. Default: the plainest.")
+    ] = None,
     target: Annotated[
         str | None, typer.Option(metavar="ARCH", help="Also compile for this GPU, such as sm_90.")
     ] = None,
-    memory_budget: Annotated[str | None, typer.Option(help="For an op on a head, such as 1GB.")] = None,
+    memory_budget: Annotated[
+        str | None, typer.Option(metavar="BYTES", help="For an op on a head, such as 1GB.")
+    ] = None,
     frozen: Annotated[list[str] | None, typer.Option(metavar="ARGUMENT", help="One that gets no gradient.")] = None,
 ) -> None:
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""

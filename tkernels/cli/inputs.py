@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _AXES = "; ".join(f"{op.name}: {op.axes}" for op in OPS.values() if op.shape_of)
 SHAPE_HELP = f"Sizes, such as 4096,1000. Their axes, unless they are simply the input's, are these. {_AXES}."
-Ops = Annotated[list[str] | None, typer.Argument(metavar="[OP]...", help="Default: all of them.")]
+Ops = Annotated[list[str] | None, typer.Argument(metavar="OP", help="Default: all of them.")]
 Recipe = Annotated[Path | None, typer.Option(metavar="FILE", help="Ops, shapes, types and options, in TOML.")]
 Shapes = Annotated[list[str] | None, typer.Option(metavar="SIZES", help=f"{SHAPE_HELP} It may be repeated.")]
 Dtypes = Annotated[list[str] | None, typer.Option(metavar="TYPE", help="Such as bf16 or float32. It may be repeated.")]
@@ -38,7 +38,7 @@ def refusing() -> Iterator[None]:
 
 def require_triton() -> None:
     if not HAS_TRITON:
-        refuse("this command needs Triton, which is not installed; it exists for Linux only")
+        refuse("this command needs Triton, which is not installed; it is for Linux, and triton-windows for Windows")
 
 
 def choose(what: str, given: str, choices: Mapping[str, T]) -> T:

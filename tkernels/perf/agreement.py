@@ -37,9 +37,13 @@ def _float_fault(got: Tensor, wanted: Tensor, peer_dtype: torch.dtype | None) ->
     if peer_dtype is None:
         orders, tolerance = [2, math.inf], max(2 * torch.finfo(wanted.dtype).eps, 1e-5)
     else:
-        orders, tolerance = [2], max(16 * torch.finfo(peer_dtype).eps, 1e-3)
+        # A peer's gradient of many small probabilities underflows in float16, which costs it as much as bfloat16 does.
+        eps = torch.finfo(torch.bfloat16 if peer_dtype == torch.float16 else peer_dtype).eps
+        orders, tolerance = [2], max(16 * eps, 1e-3)
+    # One step of a subnormal number is a rounding, however large a share of that number it is.
+    step = torch.finfo(wanted.dtype).smallest_normal * torch.finfo(wanted.dtype).eps
     got, wanted = got.to(wide(wanted.dtype)), wanted.to(wide(wanted.dtype))
-    alike = (got == wanted) | (got.isnan() & wanted.isnan())
+    alike = (got == wanted) | ((got - wanted).abs() <= step) | (got.isnan() & wanted.isnan())
     errors, values = torch.where(alike, 0, got - wanted), wanted.nan_to_num(0, 0, 0)
     for order in orders:
         error, size = (float(torch.linalg.vector_norm(part, order, dtype=torch.float64)) for part in (errors, values))

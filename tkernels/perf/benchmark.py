@@ -16,8 +16,8 @@ from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
-from tkernels.perf import provenance, sketch
+from tkernels.ops.spec import Arguments, Goal, Op, Sampler, Workload
+from tkernels.perf import provenance, sketch, third_call
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
 from tkernels.perf.launches import launches_of
@@ -39,18 +39,23 @@ class Job(NamedTuple):
     op: Op
     workload: Workload
     shape: tuple[int, ...]
+    # The passes to measure. By default, all that the op has.
+    passes: tuple[str, ...] = ()
 
-    def arguments(self, device: torch.device | str) -> Arguments:
-        return self.op.make(self.workload.case, Sampler(self.workload.dtype, device), self.shape, self.workload.options)
+    def arguments(self, device: torch.device | str, seed: int = 0) -> Arguments:
+        draw = Sampler(self.workload.dtype, device, seed)
+        return self.op.make(self.workload.case, draw, self.shape, self.workload.options)
 
 
 def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
-    jobs = {}
+    jobs, half = {}, timer.half_type() if timer else torch.bfloat16
     for size, op in itertools.product(timed if timer else counted, ops):
         for workload in op.workloads:
             if not timer and quick and workload.most_counted == 0:
                 continue
+            if workload.dtype == torch.bfloat16:
+                workload = workload._replace(dtype=half)
             shape = workload.shape(size if timer else min(size, workload.most_counted or size))
             shape = shape if timer or quick else workload.real or shape
             jobs[op.name, workload, shape] = Job(op.with_frozen(workload.frozen), workload, shape)
@@ -58,17 +63,17 @@ def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Jo
 
 
 def one_for_each_goal(jobs: Sequence[Job]) -> list[Job]:
-    firsts = {(job.op.name, goal): index for index, job in reversed([*enumerate(jobs)]) for goal in _goals_of(job)}
+    firsts = {(job.op.name, goal): index for index, job in reversed([*enumerate(jobs)]) for goal in goals_of(job)}
     return [jobs[index] for index in sorted(set(firsts.values()))]
 
 
 def _goals_first(jobs: list[Job]) -> list[Job]:
     """In case the run is cut short: one job for each timed target, then the targets' other sizes, then the rest."""
     firsts = one_for_each_goal(jobs)
-    return sorted(jobs, key=lambda job: (job not in firsts, not _goals_of(job)))
+    return sorted(jobs, key=lambda job: (job not in firsts, not goals_of(job)))
 
 
-def _goals_of(job: Job) -> list[Goal]:
+def goals_of(job: Job) -> list[Goal]:
     elements = job.op.elements(job.shape)
     return [goal for goal in job.op.goals if goal.case == job.workload.name and elements in goal.elements]
 
@@ -109,7 +114,7 @@ def run(jobs: Sequence[Job], timer: GpuTimer | None, earlier: Sequence[Report] =
 
 def blank_result(job: Job, timer: GpuTimer | None) -> Result:
     """All that is known of a job before it runs."""
-    op, workload, shape = job
+    op, workload, shape, _ = job
     meta = job.arguments("meta")
     with planning_for(timer.gpu if timer else H100), configure(backend="triton", check=False, autotune=False):
         sources = sorted({_source(launch.plan) for _, launch in launches_of(op, meta)})
@@ -122,25 +127,28 @@ def _source(plan: Plan) -> str:
     return f"{plan.source} (nearest entry)" if plan.borrowed else plan.source
 
 
+def fits(job: Job, timer: GpuTimer) -> bool:
+    floor = floor_bytes(job.op, job.arguments("meta"), job.workload.frozen)
+    return bytes_to_check(floor, job.workload.dtype) <= timer.free_bytes()
+
+
 def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
-    (op, workload, shape), result = job, dataclasses.replace(blank, runs=[])
-    too_large = Run(OURS, FORWARD, "out of memory", "too large to check on this device")
-    if timer and bytes_to_check(max(blank.floor_bytes.values()), workload.dtype) > timer.free_bytes():
+    op, shape, result = job.op, job.shape, dataclasses.replace(blank, runs=[])
+    too_large = Run(OURS, FORWARD, "out of memory", "skipped: too large to check on this device")
+    if timer and not fits(job, timer):
         return dataclasses.replace(result, runs=[too_large])
     checked, device = job, timer.device if timer else torch.device("cpu")
     if not timer and op.elements(shape) > sketch.MOST_INTERPRETED:
-        checked = job._replace(shape=op.few_rows(shape))
+        checked = job._replace(shape=sketch.small_shape(op, shape))
         result = dataclasses.replace(result, few_rows=checked.shape)
-        if op.elements(checked.shape) > 4 * sketch.MOST_INTERPRETED:
-            return dataclasses.replace(result, runs=[dataclasses.replace(too_large, note="rows too long to interpret")])
     try:
         with configure(backend="reference"):
             passes = BOTH if op.differentiable else FORWARD
             expected = make_step(op, op.function, passes, checked.arguments(device), UPSTREAM)()
     except torch.OutOfMemoryError:
         return dataclasses.replace(result, runs=[too_large])
-    for name, load in _implementations(op, timer).items():
-        for passes in passes_of(op):
+    for name, load in _implementations(job, timer).items():
+        for passes in job.passes or passes_of(op):
             # At a real shape, only a step of training is counted.
             if (passes != FUSED or name == OURS) and (checked is job or passes != FORWARD or not op.differentiable):
                 with adopting_kernels() if device.type == "cpu" else contextlib.nullcontext():
@@ -162,13 +170,20 @@ def _floors(op: Op, meta: Arguments, frozen: Sequence[str]) -> dict[str, int]:
     return {FORWARD: fused - sum(footprint(meta[name]) for name in op.differentiable), BOTH: whole, FUSED: fused}
 
 
-def _implementations(op: Op, timer: GpuTimer | None) -> dict[str, Callable[[], Callable[..., Any]]]:
+def _implementations(job: Job, timer: GpuTimer | None) -> dict[str, Callable[[], Callable[..., Any]]]:
+    op = job.op
     loaders = {OURS: lambda: op.function, EAGER: lambda: op.eager, **op.peers}
     if timer:
         # Each size gets code of its own, which is torch.compile at its best.
         torch.compiler.reset()
-        loaders[COMPILED] = lambda: torch.compile(op.eager, dynamic=False, backend=timer.compiler)
+        loaders[COMPILED] = lambda: _compiled(job, timer)
     return loaders
+
+
+def _compiled(job: Job, timer: GpuTimer) -> Callable[..., Any]:
+    if job.workload.dtype == torch.bfloat16 and not timer.target().has_bfloat16:
+        raise NotImplementedError("it would leave bfloat16 uncompiled on this GPU")
+    return torch.compile(job.op.eager, dynamic=False, backend=timer.compiler)
 
 
 def _attempt(
@@ -194,6 +209,8 @@ def _attempt(
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
         if timer:
+            if run.is_ours and (fault := _replay_fault(run, function, job, timer)):
+                return dataclasses.replace(run, status="differs", note=fault)
             return _timed(run, step, job, timer)
         whole = meter if checked is job else _meter_whole(run, function, job)
         scale = job.op.elements(job.shape) / job.op.elements(checked.shape)
@@ -206,9 +223,19 @@ def _attempt(
     except torch.OutOfMemoryError:
         return dataclasses.replace(run, status="out of memory")
     except Exception as error:
-        if isinstance(error, InterpreterError) and not run.implementation.startswith((OURS, BUDGETED)):
+        if isinstance(error, InterpreterError) and not run.is_ours:
             return dataclasses.replace(run, status="unsupported", note="by Triton's interpreter; a GPU may run it")
         return dataclasses.replace(run, status="failed", note=first_line(error))
+
+
+def _replay_fault(run: Run, function: Callable[..., Any], job: Job, timer: GpuTimer) -> str:
+    """What is timed is a repeated call, so that must be right too."""
+    calls = third_call.first_and_third(
+        lambda arguments: make_step(job.op, function, run.passes, arguments, UPSTREAM),
+        lambda seed: job.arguments(timer.device, seed),
+        timer,
+    )
+    return third_call.difference(*calls)
 
 
 def _options_missing(function: Callable[..., Any], arguments: Arguments) -> str:

@@ -1,11 +1,13 @@
 """Check a report's folder before any work is done: it must be writable, and hold nothing that would be destroyed."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 PAGE = "README.md"
+EARLIER = "earlier"
 # Starts a line of each page, and is in the metadata of each picture.
 SIGNATURE = "Written by tkernels"
 PICTURE_METADATA = {"Software": SIGNATURE}
@@ -33,6 +35,14 @@ def claim(folder: Path, command: str, pictures: Iterable[str], data: Mapping[str
             raise ValueError(f"cannot write to {path}: Permission denied")
         if not is_ours(name):
             raise ValueError(f"this would overwrite {path}, which {command} did not write; choose another folder")
+
+
+def set_aside(path: Path) -> Path:
+    """Move figures that a new run cannot add to into a numbered folder of their own, and give their new path."""
+    numbered = (path.parent / EARLIER / str(number) for number in itertools.count(1))
+    folder = next(folder for folder in numbered if not os.path.lexists(folder))
+    require_writable(folder)
+    return path.rename(folder / path.name)
 
 
 def require_writable(folder: Path) -> None:

@@ -12,7 +12,7 @@ import triton
 from tkernels._version import __version__
 
 CHECKOUT = Path(__file__).parents[2]
-PEER_PACKAGES = ("liger-kernel", "torchvision")
+PEER_PACKAGES = ("liger-kernel", "torchvision", "trl")
 
 
 def versions() -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from tkernels import _stored
+from tkernels.ops.spec import BUDGETED
 
 VERSION = 1
 
@@ -26,6 +27,7 @@ class Spread:
 class Ceilings:
     copy_gigabytes_per_second: float
     matmul_teraflops: float
+    matmul_dtype: str = "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Run:
     @property
     def label(self) -> str:
         return f"{self.implementation} fused" if self.passes == FUSED else self.implementation
+
+    @property
+    def is_ours(self) -> bool:
+        """The op as it is, in place, or within a budget."""
+        return self.implementation.startswith((OURS, BUDGETED))
 
     @property
     def cost(self) -> float | None:
@@ -155,6 +162,16 @@ class Report:
     @property
     def title(self) -> str:
         return "Counted, not timed" if self.kind == "counted" else f"Timed on {self.gpu}"
+
+    @property
+    def faults(self) -> list[str]:
+        """A line for each run of ours that gave a wrong answer or an error. Work that does not fit is no fault."""
+        return [
+            f"{result.workload}, {run.implementation}, {run.passes}: {run.status}: {run.note}"
+            for result in self.results
+            for run in result.runs
+            if run.is_ours and run.status in ("differs", "failed")
+        ]
 
     def by_workload(self) -> dict[str, list[Result]]:
         """Each workload's results, from its smallest size to its largest."""

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.meter import Meter
+from tkernels.ops.spec import Op, Shape
 from tkernels.perf.results import Counts
 
 MOST_INTERPRETED = 2**19
@@ -22,6 +23,16 @@ MOST_INTERPRETED = 2**19
 SMALL_GPU = Gpu(H100.name, 1)
 # Off CUDA, these peers take a path with wide temporaries, which would triple Liger's peak.
 _ASK_FOR_CUDA = ("liger_kernel.", "torch.nn.modules.linear_cross_entropy", "torch.nn.functional")
+
+
+def small_shape(op: Op, shape: Shape) -> Shape:
+    """A few rows. If those are still too many elements, the further axes of an image are cut, and then the rows."""
+    sizes = list(op.few_rows(shape))
+    while op.elements(sizes) > MOST_INTERPRETED:
+        further = [axis for axis in range(2, len(sizes)) if sizes[axis] > 16]
+        longest = max(further or range(len(sizes)), key=sizes.__getitem__)
+        sizes[longest] = -(-sizes[longest] // 2)
+    return tuple(sizes)
 
 
 class _Answering(TorchDispatchMode):

@@ -16,14 +16,16 @@ _COUNTED = (
 )
 _TIMED = (
     "Device times are medians of graph replays from a cold L2, with the 20th to 80th percentile. Wall times are "
-    "of calls made back to back. This run's ceilings: a copy moves {copy:.0f} GB/s, and a bfloat16 matrix product "
+    "of calls made back to back. This run's ceilings: a copy moves {copy:.0f} GB/s, and a {dtype} matrix product "
     "does {matmul:.0f} TFLOP/s. 'Of copy' counts only the least bytes that the work can move."
 )
 
 
 def for_console(report: Report) -> str:
-    """Each workload's whole job at its largest size, and whatever did not run. The page has the rest."""
-    largest = [results[-1] for results in report.by_workload().values()]
+    """Each workload's whole job at the largest size that ran, and whatever did not run. The page has the rest."""
+    largest = []
+    for results in report.by_workload().values():
+        largest += results[max((index for index, result in enumerate(results) if result.whole_runs), default=0) :]
     shown = [
         (result, [run for run in result.runs if run.status != "ok" or run in result.whole_runs]) for result in largest
     ]
@@ -61,7 +63,8 @@ def _method(report: Report) -> str:
     if ceilings is None:
         own = _COUNTED.format(gpu=report.gpu)
     else:
-        own = _TIMED.format(copy=ceilings.copy_gigabytes_per_second, matmul=ceilings.matmul_teraflops)
+        copy, matmul = ceilings.copy_gigabytes_per_second, ceilings.matmul_teraflops
+        own = _TIMED.format(copy=copy, matmul=matmul, dtype=ceilings.matmul_dtype)
     sources = ", ".join(sorted({source for result in report.results for source in result.sources}))
     cut = f" The run ended after {len(report.results)} of {report.planned} results." * (
         len(report.results) < report.planned

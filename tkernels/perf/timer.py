@@ -1,8 +1,8 @@
 """The GPU that is measured on. Every line of the sweep and the benchmark that needs one is here."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,14 @@ import triton.testing
 
 from tkernels.launcher.plan import gpu_for
 from tkernels.offline.compiler import Target
+from tkernels.ops.spec import dtype_name
 from tkernels.perf.results import Ceilings, Spread
 
 Step = Callable[[], object]
 
 FEWEST_SAMPLES = 10
+# About 20 ms, which is longer than the host takes to make a call.
+DELAY_CYCLES = 2**25
 
 
 class GpuTimer:
@@ -43,6 +46,9 @@ class GpuTimer:
         shared_bytes = self.driver.active.utils.get_device_properties(self.device.index)["max_shared_mem"]
         return Target(f"sm_{gpu.arch}" if gpu.backend == "cuda" else gpu.arch, gpu, shared_bytes)
 
+    def half_type(self) -> torch.dtype:
+        return torch.bfloat16 if self.target().has_bfloat16 else torch.float16
+
     def free_bytes(self) -> int:
         self.cuda.empty_cache()
         return int(self.cuda.mem_get_info()[0])
@@ -62,6 +68,15 @@ class GpuTimer:
         finally:
             self.cuda.set_sync_debug_mode("default")
         return False
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """It starts late, so that a launch that strays to another stream runs before the work that it needs."""
+        self.cuda.synchronize()
+        with self.cuda.stream(self.cuda.Stream()):
+            self.cuda._sleep(DELAY_CYCLES)
+            yield
+        self.cuda.synchronize()
 
     def capture(self, step: Step) -> tuple[Step, Any]:
         """A replay of `step`, free of the host's share, and the results that each replay overwrites."""
@@ -102,13 +117,14 @@ class GpuTimer:
     def ceilings(self) -> Ceilings:
         source = torch.rand(self.copy_bytes // 4, device=self.device)
         destination = torch.empty_like(source)
-        matrix = torch.randn(self.matrix_size, self.matrix_size, dtype=torch.bfloat16, device=self.device)
+        matrix = torch.randn(self.matrix_size, self.matrix_size, dtype=self.half_type(), device=self.device)
         return Ceilings(
             copy_gigabytes_per_second=2
             * self.copy_bytes
             / self.device_us(lambda: destination.copy_(source)).median
             / 1e3,
             matmul_teraflops=2 * self.matrix_size**3 / self.device_us(lambda: matrix @ matrix).median / 1e6,
+            matmul_dtype=dtype_name(matrix.dtype),
         )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,19 +11,20 @@ from typing import Any, NamedTuple
 import torch
 
 from tkernels._settings import configure
+from tkernels.offline.compiler import Target
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import DTYPES, Arguments, Op, Options, Sampler, Shape, Workload, dtype_name
 
 # Version 2 added "options" and "frozen".
 VERSIONS = (1, 2)
-HEADER = "# Recorded by tkernels.tuning.recording"
+HEADER = f"# Recorded by tkernels.tuning.recording\nversion = {VERSIONS[-1]}\n"
 # Elements: within the L2 cache, and far past it.
 DEFAULT_SIZES = (2**26, 2**20)
 _KEYS = ("ops", "cases", "dtypes", "shapes", "options", "frozen")
 
 
 class Job(NamedTuple):
-    """One call of an op, by names, so that it can be sent to a worker."""
+    """One call of an op, by names, so that it can be sent to a worker. Jobs of an earlier `turn` are tuned first."""
 
     op: str
     case: str
@@ -30,6 +32,7 @@ class Job(NamedTuple):
     shape: Shape
     options: Options = ()
     frozen: tuple[str, ...] = ()
+    turn: int = 0
 
     @property
     def spec(self) -> Op:
@@ -58,20 +61,56 @@ def choose_jobs(
     return list(_sweep_jobs(given | {"ops": [_choice("op", name, OPS) for name in names or OPS]}))
 
 
+def distinct(jobs: Iterable[Job]) -> list[Job]:
+    """Each call once, whatever its turn."""
+    return list(dict.fromkeys(job._replace(turn=0) for job in jobs))
+
+
+def in_own_half_type(jobs: Iterable[Job], target: Target) -> list[Job]:
+    """For jobs whose type no user chose."""
+    half = torch.bfloat16 if target.has_bfloat16 else torch.float16
+    return [job._replace(dtype=half) if job.dtype == torch.bfloat16 else job for job in jobs]
+
+
 def is_option(value: object) -> bool:
     items = value if isinstance(value, (list, tuple)) else [value]
     return all(type(item) in (bool, int, float, str) for item in items)
 
 
-def as_toml(jobs: Iterable[Job]) -> str:
+def add(path: Path, jobs: Iterable[Job]) -> None:
+    """Append the jobs that the recipe at `path` lacks, or start one. What is in it stays, byte for byte."""
+    text, known = (path.read_bytes(), load(path)) if path.exists() else (HEADER.encode(), [])
+    new = distinct([*known, *jobs])[len(distinct(known)) :]
+    # A reader, such as another rank, sees the old file or the new one.
+    draft = path.resolve().with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(text + _as_sweeps(new).encode())
+        if not _holds(draft, [*known, *new]):
+            raise ValueError(
+                f"adding a [[sweep]] to {path} would change what it or the sweep means; choose another name"
+            )
+        draft.replace(path.resolve())
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _holds(path: Path, jobs: Iterable[Job]) -> bool:
+    """It may not, since the keys at the top of a file are either its only sweep or the defaults of all."""
+    try:
+        return distinct(load(path)) == distinct(jobs)
+    except ValueError:
+        return False
+
+
+def _as_sweeps(jobs: Iterable[Job]) -> str:
     """These values are written alike in JSON and in TOML."""
-    lines = [HEADER, f"version = {VERSIONS[-1]}"]
+    lines = []
     for job in jobs:
         keys = {"ops": job.op, "cases": job.case, "dtypes": dtype_name(job.dtype), "shapes": [job.shape]}
         lines += ["", f"# {job.spec.describe_shape(job.shape)}", "[[sweep]]"]
         lines += [f"{key} = {json.dumps(value)}" for key, value in (*keys.items(), ("frozen", job.frozen)) if value]
         lines += [f"options.{name} = {json.dumps(value)}" for name, value in job.options]
-    return "\n".join(lines) + "\n"
+    return "".join(f"{line}\n" for line in lines)
 
 
 def default_jobs(names: Sequence[str]) -> list[Job]:
@@ -106,7 +145,7 @@ def _jobs(document: Mapping[str, Any]) -> Iterator[Job]:
     for number, sweep in enumerate(sweeps, start=1):
         try:
             # What stands at the top of the file is a default for every sweep.
-            yield from _sweep_jobs(top | _table(sweep, _KEYS))
+            yield from (job._replace(turn=number - 1) for job in _sweep_jobs(top | _table(sweep, _KEYS)))
         except ValueError as error:
             raise ValueError(f"sweep {number}: {error}" if len(sweeps) > 1 else str(error)) from None
 

@@ -60,8 +60,11 @@ class Outcome:
         return heuristic.median / best.median if heuristic and best else None
 
     @property
-    def is_timed(self) -> bool:
-        return any(candidate.device_us for candidate in self.candidates)
+    def progress(self) -> tuple[bool, int]:
+        """Whether anything was timed, or else how many candidates were screened."""
+        if any(candidate.device_us for candidate in self.candidates):
+            return True, 0
+        return False, sum(candidate.status != "not reached" for candidate in self.candidates)
 
     @property
     def complete(self) -> bool:
@@ -79,7 +82,10 @@ class Outcome:
 
 @dataclass
 class Record:
-    """`gpu` is None for a screening. `table` is the cache's file of winners, if they could be stored."""
+    """`gpu` is None for a screening. `table` is the cache's file of winners, if they could be stored.
+
+    `skipped` has a line for each job that was too large for the device.
+    """
 
     gpu: str | None
     target: str
@@ -87,17 +93,18 @@ class Record:
     commit: str | None
     table: str | None
     outcomes: list[Outcome]
+    skipped: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
         return f"Timed on {self.gpu}" if self.gpu else f"Screened for {self.target}, not timed"
 
     def after(self, earlier: "Record | None") -> "Record":
-        """With the `earlier` timings of this GPU, for each key that this sweep has not timed."""
+        """With what an `earlier` sweep for this GPU found, for each key on which that one got further."""
         outcomes = {outcome.key: outcome for outcome in self.outcomes}
-        if earlier and earlier.gpu == self.gpu:
+        if earlier and (earlier.gpu, earlier.target) == (self.gpu, self.target):
             for old in earlier.outcomes:
-                if old.is_timed and not (old.key in outcomes and outcomes[old.key].is_timed):
+                if old.key not in outcomes or old.progress > outcomes[old.key].progress:
                     outcomes[old.key] = old
         return replace(self, outcomes=list(outcomes.values()))
 

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tkernels
@@ -37,47 +38,54 @@ Call = tuple[Op, Callable[..., Any], Arguments]
 def recording(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write a recipe for the ops that this thread calls in the block, with their shapes, types and options.
 
-    Give it to `tkernels tune --recipe` or `tkernels bench --recipe`. Compiled code runs eagerly in the block. A launch
-    that no recipe can reach gives a warning.
+    Give it to `tkernels tune --recipe` or `tkernels bench --recipe`. If `path` holds a recipe, the calls that it lacks
+    are added. Compiled code runs eagerly in the block. A launch that no recipe can reach gives a warning.
 
     Raises:
-        ValueError: If `path` cannot be written, holds a file that was not recorded, or the block calls no op.
+        ValueError: If `path` cannot be written, holds a file that is no recipe, or the block calls no op.
     """
     path = Path(path)
     folders.require_writable(path.parent)
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(recipes.HEADER.encode())):
-        raise ValueError(f"this would overwrite {path}, which was not recorded; choose another name")
-    functions = [(op, getattr(home, op.name, None)) for op in OPS.values() for home in (tkernels, tkernels.fused)]
-    watched = {inspect.unwrap(function).__code__: (op, function) for op, function in functions if function}
-    calls: dict[str, Call] = {}
-
-    # A patch or a model may hold the functions themselves, so they are known by their code.
-    def watch(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and frame.f_code in watched:
-            op, function = watched[frame.f_code]
-            given = {name: frame.f_locals[name] for name in inspect.signature(function).parameters}
-            arguments = tree_map_only(Tensor, lambda tensor: _on_meta(op, tensor), given)
-            arguments |= {"skip_ignored": False} if "skip_ignored" in given else {}
-            calls[repr((function, {x: y for x, y in arguments.items() if x not in _LEFT_OUT}))] = (
-                op,
-                function,
-                arguments,
-            )
-
-    previous = sys.getprofile()
-    with torch.compiler.set_stance("force_eager"), operator_calls(most=0):
-        sys.setprofile(watch)
-        try:
-            yield
-        finally:
-            sys.setprofile(previous)
-    if not calls:
+    if path.exists():
+        recipes.load(path)
+    with torch.compiler.set_stance("force_eager"), operator_calls(most=0), _Watcher() as watcher:
+        yield
+    if not watcher.calls:
         raise ValueError(f"the block called no op of tkernels on this thread, so {path} was not written")
     jobs: dict[Job, set[Key]] = {}
-    for call in calls.values():
+    for call in watcher.calls.values():
         _cover(call, jobs)
     if jobs:
-        path.write_text(recipes.as_toml(jobs), encoding="utf-8")
+        recipes.add(path, jobs)
+
+
+class _Watcher(TorchFunctionMode):
+    """A patch or a model may hold the ops themselves, so each is found on the stack as it first looks at a tensor.
+
+    Python's hooks for calls would do too, but only by taking the place of a profiler or a debugger.
+    """
+
+    def __init__(self) -> None:
+        functions = [(op, getattr(home, op.name, None)) for op in OPS.values() for home in (tkernels, tkernels.fused)]
+        self._watched = {inspect.unwrap(function).__code__: (op, function) for op, function in functions if function}
+        self._entered: list[FrameType] = []
+        self.calls: dict[str, Call] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code in self._watched]
+        for frame in frames:
+            if frame not in self._entered:
+                self._note(frame)
+        self._entered = frames
+        return function(*args, **(kwargs or {}))
+
+    def _note(self, frame: FrameType) -> None:
+        op, function = self._watched[frame.f_code]
+        given = {name: frame.f_locals[name] for name in inspect.signature(function).parameters}
+        arguments = tree_map_only(Tensor, lambda tensor: _on_meta(op, tensor), given)
+        arguments |= {"skip_ignored": False} if "skip_ignored" in given else {}
+        kind = repr((function, {name: value for name, value in arguments.items() if name not in _LEFT_OUT}))
+        self.calls[kind] = op, function, arguments
 
 
 def _on_meta(op: Op, tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _KEY = "H heuristic, * winner; fell: " + ", ".join(f"{mark} {status}" for status
 
 
 def for_console(record: Record) -> str:
-    return f"{record.title}\n\n{for_terminal(_outcomes(record))}"
+    return "\n\n".join(filter(None, [record.title, for_terminal(_outcomes(record)), "\n".join(record.skipped)]))
 
 
 def write_page(record: Record, folder: Path) -> None:
@@ -32,6 +32,7 @@ def write_page(record: Record, folder: Path) -> None:
         f"# {escaped(record.title)}",
         escaped(f"{folders.SIGNATURE} tune, with {versions}, at commit {record.commit or 'unknown'}."),
         for_markdown(_outcomes(record)),
+        *map(escaped, record.skipped),
         "## Candidates that fell",
         for_markdown((["kernel", "problem", "configuration", "why", "detail"], fallen)) if fallen else "None.",
         "## Search spaces",

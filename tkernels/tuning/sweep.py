@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from tkernels.tuning.tasks import Task
 from tkernels.tuning.worker import Worker
 
 Progress = Callable[[str, int, int], None]
+Work = dict[Task, Outcome]
 
 MOST_COMPILERS = 16
 RECORD = "sweep.json"
@@ -35,33 +37,41 @@ def run(
     jobs: Sequence[Job], hardware: GpuTimer | Target, budget: float | None, out: Path | None, progress: Progress
 ) -> Record:
     """With a mere Target, stop after screening. The record in `out` is saved as each key is finished."""
-    start, seconds = time.monotonic(), budget or math.inf
+    deadline = time.monotonic() + (budget or math.inf)
     if isinstance(hardware, Target):
         timer, gpu, target = None, H100, hardware
+        skipped: tuple[str, ...] = ()
     else:
         with hardware.session():
-            _require_room(jobs, hardware)
             timer, gpu, target = hardware, hardware.gpu, hardware.target()
+            jobs, skipped = _those_that_fit(jobs, hardware)
     work = tasks.discover(jobs, gpu)
-    record = Record(
-        gpu.name if timer else None, target.name, provenance.versions(), provenance.commit(), None, list(work.values())
-    )
-    earlier = _claim(out, record) if out else None
+    origin = gpu.name if timer else None, target.name, provenance.versions(), provenance.commit()
+    record = Record(*origin, None, list(work.values()), skipped)
     if timer:
         folders.require_writable(tables.user_table(gpu).parent)
-        known = {outcome.key: outcome for outcome in earlier.outcomes} if earlier and earlier.gpu else {}
-        work = _resume(work, record, tables.user_table(gpu), known)
+    earlier = _claim(out, record) if out else None
+    turns = _by_turn(work)
+    if timer:
+        known = {outcome.key: outcome for outcome in earlier.outcomes} if earlier else {}
+        turns = [part for left in _resume(work, record, tables.user_table(gpu), known) for part in _by_turn(left)]
 
     def save() -> None:
         if out:
             record.after(earlier).save(out / RECORD)
 
-    try:
-        _screen_all(work, target, gpu, start + (seconds / 2 if timer else seconds), progress)
-        if timer:
-            _race_all(work, timer, target, record, start + seconds, save, progress)
-    finally:
-        save()
+    screened = _counting(progress, "Screening", sum(len(each.candidates) for turn in turns for each in turn.values()))
+    timed = _counting(progress, "Timing", sum(map(len, turns)))
+    with contextlib.ExitStack() as stack:
+        stack.callback(save)
+        workers = [stack.enter_context(Worker()) for _ in range(min(os.cpu_count() or 1, MOST_COMPILERS))]
+        for turn in turns:
+            halfway = (time.monotonic() + deadline) / 2
+            _screen_all(turn, workers, target, gpu, halfway if timer else deadline, screened)
+            if timer:
+                for _ in _race_all(turn, workers[-1], timer, target, record, deadline):
+                    save()
+                    timed()
     if out:
         from tkernels.tuning import summary
 
@@ -69,30 +79,47 @@ def run(
     return record
 
 
-def _require_room(jobs: Sequence[Job], timer: GpuTimer) -> None:
-    free = timer.free_bytes()
+def _those_that_fit(jobs: Sequence[Job], timer: GpuTimer) -> tuple[list[Job], tuple[str, ...]]:
+    """And a line for each of the others."""
+    free, fitting, reasons = timer.free_bytes(), [], []
     for job in jobs:
-        if (needed := bytes_to_check(OPS[job.op].floor_bytes(job.arguments("meta")), job.dtype)) > free:
-            raise ValueError(
+        if (needed := bytes_to_check(OPS[job.op].floor_bytes(job.arguments("meta")), job.dtype)) <= free:
+            fitting.append(job)
+        else:
+            reasons.append(
                 f"{job.op} at shape {list(job.shape)} needs about {needed / 2**30:.1f} GiB to be checked against "
                 f"its reference, and {timer.gpu.name} has {free / 2**30:.1f} GiB free"
             )
+    if reasons and not fitting:
+        raise ValueError("; ".join(dict.fromkeys(reasons)))
+    return fitting, tuple(f"Skipped: {reason}." for reason in dict.fromkeys(reasons))
 
 
 def _claim(out: Path, record: Record) -> Record | None:
-    """Make the folder ready, and give the record that it holds."""
+    """Make the folder ready, and give the record in it that this sweep adds to."""
     folders.claim(out, "tune", [], {RECORD: Record.load})
     earlier = Record.load(out / RECORD) if (out / RECORD).exists() else None
     folders.claim(out, "tune", {f"{outcome.kernel}.png" for outcome in record.after(earlier).outcomes}, {})
     if earlier and earlier.gpu not in (None, record.gpu):
         raise ValueError(f"{out / RECORD} holds a sweep timed on {earlier.gpu}; choose another folder")
+    if earlier and (earlier.gpu, earlier.target) != (record.gpu, record.target):
+        folders.set_aside(out / RECORD)
+        return None
     return earlier
 
 
-def _resume(
-    work: dict[Task, Outcome], record: Record, table: Path, earlier: dict[tables.Key, Outcome]
-) -> dict[Task, Outcome]:
-    """The tasks that are left: first those with no entry, then those whose sweep a deadline cut short."""
+def _by_turn(work: Work) -> list[Work]:
+    turns = sorted({task.job.turn for task in work})
+    return [{task: outcome for task, outcome in work.items() if task.job.turn == turn} for turn in turns]
+
+
+def _counting(progress: Progress, stage: str, total: int) -> Callable[[], None]:
+    done = itertools.count(1)
+    return lambda: progress(stage, next(done), total)
+
+
+def _resume(work: Work, record: Record, table: Path, earlier: dict[tables.Key, Outcome]) -> tuple[Work, Work]:
+    """The tasks that are left: those with no entry, and those whose sweep a deadline cut short."""
     stored, missing, partial = tables.refresh(table), {}, {}
     for task, outcome in work.items():
         entry = stored.get(task.key, {})
@@ -109,15 +136,18 @@ def _resume(
             if rank := configs.index(entry["config"]):
                 outcome.candidates.insert(1, outcome.candidates.pop(rank))
             partial[task] = outcome
-    return missing | partial
+    return missing, partial
 
 
-def _screen_all(work: dict[Task, Outcome], target: Target, gpu: Gpu, deadline: float, progress: Progress) -> None:
+def _screen_all(
+    work: Work, workers: Sequence[Worker], target: Target, gpu: Gpu, deadline: float, screened: Callable[[], None]
+) -> None:
     """Every task's nearest candidates go before any task's farther ones, so a deadline cuts the least promising."""
     slots = [(task, rank) for task, outcome in work.items() for rank in range(len(outcome.candidates))]
     slots.sort(key=lambda slot: slot[1])
-    count = min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
     idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+    for worker in workers:
+        idle.put(worker)
 
     def screen(slot: tuple[Task, int]) -> None:
         task, rank = slot
@@ -128,13 +158,12 @@ def _screen_all(work: dict[Task, Outcome], target: Target, gpu: Gpu, deadline: f
             finally:
                 idle.put(worker)
 
-    with contextlib.ExitStack() as stack:
-        for _ in range(count):
-            idle.put(stack.enter_context(Worker()))
-        threads = ThreadPoolExecutor(count)
-        stack.callback(threads.shutdown, cancel_futures=True)
-        for done, _ in enumerate(threads.map(screen, slots), start=1):
-            progress("Screening", done, len(slots))
+    threads = ThreadPoolExecutor(len(workers))
+    try:
+        for _ in threads.map(screen, slots):
+            screened()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Candidate) -> None:
@@ -147,29 +176,22 @@ def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Can
 
 
 def _race_all(
-    work: dict[Task, Outcome],
-    timer: GpuTimer,
-    target: Target,
-    record: Record,
-    deadline: float,
-    save: Callable[[], None],
-    progress: Progress,
-) -> None:
+    work: Work, worker: Worker, timer: GpuTimer, target: Target, record: Record, deadline: float
+) -> Iterator[None]:
+    """The tasks share the time equally. It yields as each one's winner is stored."""
     table = tables.user_table(timer.gpu)
-    with Worker() as worker:
-        for done, (task, outcome) in enumerate(work.items()):
-            now = time.monotonic()
-            if now > deadline:
-                break
-            race(
-                outcome,
-                check=functools.partial(worker.call, tasks.check, task, timer),
-                clock=functools.partial(worker.call, tasks.clock, task, timer),
-                deadline=now + (deadline - now) / (len(work) - done),
-                screen=functools.partial(_screen, worker, task, target, timer.gpu),
-            )
-            if outcome.winner is not None:
-                record.table = table.name if tables.store(table, [outcome.table_entry()]) else None
-                forget_plans()
-            save()
-            progress("Timing", done + 1, len(work))
+    for done, (task, outcome) in enumerate(work.items()):
+        now = time.monotonic()
+        if now > deadline:
+            break
+        race(
+            outcome,
+            check=functools.partial(worker.call, tasks.check, task, timer),
+            clock=functools.partial(worker.call, tasks.clock, task, timer),
+            deadline=now + (deadline - now) / (len(work) - done),
+            screen=functools.partial(_screen, worker, task, target, timer.gpu),
+        )
+        if outcome.winner is not None:
+            record.table = table.name if tables.store(table, [outcome.table_entry()]) else None
+            forget_plans()
+        yield

@@ -22,6 +22,8 @@ from tkernels.tuning.race import Config, line_up
 from tkernels.tuning.recipes import Job
 from tkernels.tuning.record import Candidate, Outcome
 
+FLOAT16_LOSS_SCALE = 1024
+
 
 class Task(NamedTuple):
     """`key` is launched by operator call number `call` of the job's `passes`."""
@@ -78,8 +80,10 @@ def untuned(gpu: Gpu) -> Iterator[None]:
 
 
 def _step(job: Job, passes: str, device: torch.device | str) -> Step:
-    # Not 1, with which a candidate that forgot to multiply would pass.
-    return make_step(job.spec, job.spec.function, passes, job.arguments(device), 0.75)
+    # Not 1, with which a candidate that forgot to multiply would pass. Unscaled, a large mean's gradient is all zeros
+    # in float16.
+    upstream = 0.75 * (FLOAT16_LOSS_SCALE if job.dtype == torch.float16 else 1)
+    return make_step(job.spec, job.spec.function, passes, job.arguments(device), upstream)
 
 
 def _sketched_calls(job: Job, passes: str) -> Sequence[Call]:

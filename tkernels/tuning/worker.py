@@ -51,9 +51,8 @@ class Worker:
             pipe.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
-        # A fork server has never touched CUDA, and has done the slow imports once.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "triton"])
+        # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
