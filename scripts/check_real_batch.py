@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     logits: Tensor
     target: Tensor
 
+    def to(self, dtype: torch.dtype) -> "Batch":
+        return Batch(self.hidden.to(dtype), self.head.to(dtype), self.logits.to(dtype), self.target)
+
 
 class Check(NamedTuple):
     """`steps` has the arguments of each call. One that `replays` fails unless its last call is a replay."""
@@ -63,7 +66,7 @@ def in_chunks(batch: Batch) -> Arguments:
 
 def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
     def steps(arguments: Callable[[Batch], Arguments], dtype: torch.dtype, count: int = STEPS) -> list[Arguments]:
-        return [arguments(Batch(*(x.to(dtype) for x in batch[:-1]), batch.target)) for batch in batches[:count]]
+        return [arguments(batch.to(dtype)) for batch in batches[:count]]
 
     for dtype in (torch.bfloat16, torch.float16):
         yield Check("cross_entropy", "cross_entropy", steps(from_logits, dtype), replays=True)
