@@ -35,7 +35,7 @@ def test_a_patched_detector(name):
     model = load(name)
     assert_as_stored(name, model(*pickles.detector_arguments()))
     with tk.configure(check=False):
-        with pytest.raises(RuntimeError, match="labels of targets"):
+        with pytest.raises(RuntimeError, match=r"tkernels: .*label"):
             model(*pickles.detector_arguments(label=3))
         with pytest.raises(RuntimeError, match="boxes of targets"):
             model(*pickles.detector_arguments(box=(5.0, 4.0, 5.0, 20.0)))
@@ -54,7 +54,7 @@ def test_a_patched_language_model():
     output = model(**pickles.language_arguments())
     assert output.logits is None
     assert_as_stored("granite", output.loss)
-    with tk.configure(check=False), pytest.raises(RuntimeError, match="labels must be"):
+    with tk.configure(check=False), pytest.raises(RuntimeError, match=r"tkernels: .*label"):
         model(**pickles.language_arguments(label=-1))
     transformers.unpatch(model)
     assert model(**pickles.language_arguments()).logits is not None

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.contract.test_bad_input import GIVE_NAN, spoil
+from tests.contract.test_bad_input import spoil
 from tests.emulator import AssertionFailed
 from tests.emulator.adapter import emulating
 from tests.support import ROOT, each_op, leads_family, plainest
@@ -41,8 +41,7 @@ torch.cuda.synchronize()
 
 def has_labels(op):
     arguments = plainest(op).make(Sampler(torch.float32, "meta"), plainest(op).shape)
-    is_done = op.function.__module__.split(".")[2] not in GIVE_NAN
-    return is_done and leads_family(op) and any(name in arguments for name, _ in op.labels)
+    return leads_family(op) and any(name in arguments for name, _ in op.labels)
 
 
 @pytest.mark.compiled

@@ -55,18 +55,8 @@ def test_checked_bad_label_raises_with_its_value_and_position(backend, op, case,
             function(**arguments)
 
 
-# The families whose kernels do not assert yet.
-GIVE_NAN = {"nll", "target_assign", "detection", "gamma"}
-
-
-def skip_if_it_gives_nan(op):
-    if op.function.__module__.split(".")[2] in GIVE_NAN:
-        pytest.skip("it gives NaN")
-
-
 @pytest.mark.parametrize(("op", "case", "name", "bad"), BAD_LABELS)
 def test_unchecked_bad_label_stops_the_forward(backend, op, case, name, bad):
-    skip_if_it_gives_nan(op)
     clean = backend.arguments(case)
     # Cut to 32 bits, 2^32 would be 0, which is a good label.
     for function, label in [(op.function, bad), (op.fused or op.function, 2**32)]:
@@ -84,7 +74,6 @@ def test_an_unsigned_label_does_not_wrap_to_a_good_one(backend, op, case, name, 
     wrapped = -100 if "ignore_index" in inspect.signature(op.function).parameters else -1
     arguments, _ = spoil(clean, name, wrapped)
     arguments[name] = arguments[name].view(torch.uint64)
-    skip_if_it_gives_nan(op)
     with backend.stops():
         backend.run(op.function, **arguments)
     with (
@@ -146,7 +135,7 @@ def test_unchecked_bad_normalizer_stops_the_step(backend, op):
 @each_op(has_normalizer)
 def test_nothing_counted_gives_no_gradient_whatever_the_upstream_is(backend, op):
     """A caller that divides by its own count of 0 sends infinity or NaN."""
-    if op.function.__module__.split(".")[2] in {"nll", "gamma", "linear_cross_entropy"} or has_matmul(op):
+    if op.function.__module__.split(".")[2] in {"linear_cross_entropy"} or has_matmul(op):
         pytest.skip("not yet")
     clean = backend.arguments(plainest(op))
     calls = [clean | {"normalizer": 0}, clean | {"normalizer": backend.tensor(0)}]

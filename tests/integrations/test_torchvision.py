@@ -203,7 +203,7 @@ def test_a_bad_box_or_label_stops_a_step_with_checks_off(make, fault):
     key, position, value = FAULTS[fault]
     images, targets = batch()
     targets[0][key][position] = value
-    with tk.configure(check=False), pytest.raises(RuntimeError, match=f"^the {key} of targets must"):
+    with tk.configure(check=False), pytest.raises(RuntimeError, match=f"^tkernels: .*{key}"):
         patch(make())(images, targets)
 
 
@@ -221,7 +221,7 @@ def test_it_stops_a_compiled_step_too(make):
     with tk.configure(check=False):
         torch.testing.assert_close(compiled(images, targets), make()(images, targets))
         targets[0]["labels"][1] = 4
-        with pytest.raises(RuntimeError, match="the labels of targets must"):
+        with pytest.raises(RuntimeError, match=r"tkernels: .*labels"):
             compiled(images, targets)
 
 
@@ -234,7 +234,7 @@ def test_a_uint64_label_does_not_wrap_into_a_good_one(make):
     torch.testing.assert_close(model(images, targets), expected)
     for label in (2**64 - 1, 2**63 + 1, 2**32 + 1):
         targets[0]["labels"] = torch.tensor([1, label, 2], dtype=torch.uint64)
-        with tk.configure(check=False), pytest.raises(RuntimeError, match=r"^the labels of targets must"):
+        with tk.configure(check=False), pytest.raises(RuntimeError, match=r"^tkernels: .*labels"):
             model(images, targets)
 
 

@@ -33,21 +33,13 @@ def test_agrees_with_paddle_and_torch(backend, golden, reduction, dtype, suffix)
 @pytest.mark.parametrize("label", [3, -(10**12), -1])
 def test_labels_outside_the_classes_are_bad(backend, label):
     input, target = backend.tensor(-torch.ones(2, 3)), backend.tensor([0, label])
-    loss, grad = backend.value_and_grad(tk.nll_loss, input, target, backend.tensor([1.0, 1, 1]), reduction="none")
-    assert loss.isnan().tolist() == [False, True]
-    assert grad[0].tolist() == [-1, 0, 0]
-    assert grad[1].isnan().all()
     with (
         tk.configure(check=True),
         pytest.raises(IndexError, match=rf"target\[1\] is {label}, .* class count, 3"),
     ):
         tk.nll_loss(input, target)
-
-
-def test_a_bad_label_shows_even_when_no_row_counts(backend):
-    loss, grad = backend.value_and_grad(tk.nll_loss, backend.tensor([[-1.0], [-1.0]]), backend.tensor([-100, 1]))
-    assert loss.isnan()
-    assert grad.isnan().tolist() == [[False], [True]]
+    with backend.stops("a label"):
+        backend.run(tk.nll_loss, input, target, backend.tensor([1.0, 1, 1]), reduction="none")
 
 
 @pytest.mark.parametrize("log_input", [True, False])

@@ -20,8 +20,7 @@ def boxes(backend):
 
 
 def weights(backend, **arguments):
-    """With -1 for NaN, which would compare unequal."""
-    return backend.run(tk.target_assign, **arguments)[1].nan_to_num(-1).squeeze(2).tolist()
+    return backend.run(tk.target_assign, **arguments)[1].squeeze(2).tolist()
 
 
 @golden("target_assign")
@@ -62,42 +61,37 @@ def test_repeats_are_harmless_even_across_programs(backend):
 def test_a_match_past_its_own_images_rows_is_bad(backend, boxes):
     """Row 2 exists, but belongs to the next image."""
     boxes["match_indices"][0, 1] = 2
-    assert weights(backend, **boxes) == [[1, -1, 0], [0, 1, 0]]
     message = r"match_indices\[0, 1\] is 2, but a match is below its image's row count, 2"
     with tk.configure(check=True), pytest.raises(IndexError, match=message):
         tk.target_assign(**boxes)
+    with backend.stops("a match"):
+        weights(backend, **boxes)
 
 
-def test_a_bad_negative_overwrites_no_priors_target(backend, boxes):
-    negatives = {"negative_indices": backend.tensor([-1]), "negative_offsets": [0, 1, 1]}
-    out, weight = backend.run(tk.target_assign, **boxes, **negatives)
-    assert weight[0, 0].isnan()
-    assert torch.equal(out, tk.target_assign(**boxes)[0])
-
-
-def test_a_negative_never_hides_a_bad_index(backend, boxes):
-    boxes["match_indices"][0, 1] = 2
-    negatives = {"negative_indices": backend.tensor([1, 3, 2]), "negative_offsets": [0, 1, 3]}
-    assert weights(backend, **boxes, **negatives) == [[1, -1, 0], [0, 1, -1]]
+@pytest.mark.parametrize("index", [-1, 3])
+def test_a_negative_outside_the_priors_stops_the_step(backend, boxes, index):
+    with backend.stops("a negative"):
+        weights(backend, **boxes, negative_indices=backend.tensor([index]), negative_offsets=[0, 1, 1])
 
 
 @pytest.mark.parametrize(
     ("offsets", "position"), [([0, 2, 1], 2), ([0, 2, 4], 2), ([0, 2, 2**32 + 3], 2), ([-1, 2, 3], 0)]
 )
 @pytest.mark.parametrize("name", ["offsets", "negative_offsets"])
-def test_bad_offsets_raise_or_mark_their_image(backend, boxes, name, offsets, position):
+def test_bad_offsets_stop_the_step(backend, boxes, name, offsets, position):
     arguments = {
         **boxes,
         "negative_indices": backend.tensor([0, 0, 1]),
         "negative_offsets": [0, 2, 3],
         name: offsets,
     }
-    assert [-1 in image for image in weights(backend, **arguments)] == [position == 0, position == 2]
     with (
         tk.configure(check=True),
         pytest.raises(ValueError, match=rf"^{name}\[{position}\] is {offsets[position]}"),
     ):
         tk.target_assign(**arguments)
+    with backend.stops("offsets"):
+        weights(backend, **arguments)
 
 
 def test_rows_outside_the_offsets_are_padding(backend, boxes):

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import stop_if
+
 
 @triton.jit
 def image_span(offsets, image, rows):
@@ -15,6 +17,14 @@ def image_span(offsets, image, rows):
 
 
 @triton.jit
-def matched_rows(match, live, first, owned, sound):
-    """The row that each match names in its image's span, whether it may be gathered, and whether the match is bad."""
-    return first + match, live & (match >= 0) & (match < owned), live & (~sound | (match >= owned))
+def checked_span(offsets, image, rows):
+    """The image's first row and row count. Offsets that are not sound stop the step."""
+    first, owned, sound = image_span(offsets, image, rows)
+    stop_if(~sound, "tkernels: offsets must never decrease, and must lie from 0 to the row count")
+    return first, owned
+
+
+@triton.jit
+def matched_rows(match, live, first, owned):
+    """The row that each match names in its image's span, whether it may be gathered, and whether it is past it."""
+    return first + match, live & (match >= 0) & (match < owned), live & (match >= owned)

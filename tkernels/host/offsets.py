@@ -27,10 +27,3 @@ def parse_offsets(
         rule = "offsets never decrease, and lie from 0 to the row count, {}"
         offsets = reject(offsets, bad, "ValueError", name, rule, torch.full((), rows, device="cpu"))
     return arguments.on_device_of(input, name, offsets, whose)
-
-
-def spans(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each image's first row and row count, and whether its offsets are sound. If not, it has no rows."""
-    first, end = offsets.long()[:-1], offsets.long()[1:]
-    sound = (first >= 0) & (first <= end) & (end <= rows)
-    return first, torch.where(sound, end - first, 0), sound

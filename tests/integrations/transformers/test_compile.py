@@ -38,7 +38,7 @@ def test_one_graph_through_inductor_and_the_kernels(kernels):
         if kernels.device == "cpu":
             arguments = batch()
             arguments["labels"][1, 3] = -1
-            with pytest.raises(RuntimeError, match="labels must be"):
+            with pytest.raises(RuntimeError, match=r"tkernels: .*label"):
                 compiled(**arguments)
 
 

@@ -126,5 +126,5 @@ def test_an_unsigned_label_that_would_wrap_to_the_ignore_index_stops_the_step():
     tokens, labels = batch().values()
     with tk.configure(check=False):
         assert patched(tokens, labels=tokens.to(torch.uint64)).loss.isfinite()
-        with pytest.raises(RuntimeError, match="labels must be"):
+        with pytest.raises(RuntimeError, match=r"tkernels: .*label"):
             patched(tokens, labels=labels.view(torch.uint64))

@@ -122,7 +122,7 @@ def test_a_bad_label_stops_a_step_as_it_does_unpatched(label):
         stock(**arguments)
     with pytest.raises(IndexError, match=f"is {label}, but a label"):
         patched(**arguments)
-    with tk.configure(check=False), pytest.raises(RuntimeError, match="labels must be from 0 to below the vocabulary"):
+    with tk.configure(check=False), pytest.raises(RuntimeError, match=r"^tkernels: .*label"):
         patched(**arguments)
 
 

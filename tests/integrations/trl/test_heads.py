@@ -133,7 +133,7 @@ def test_a_second_backward(kernels):
 @pytest.mark.parametrize("label", [-1, CLASSES])
 def test_a_bad_label_stops_the_step(label):
     patch()
-    with tk.configure(check=False), pytest.raises(RuntimeError, match="labels and score ids must be"):
+    with tk.configure(check=False), pytest.raises(RuntimeError, match=r"^tkernels: .*label"):
         functions()[0].apply(*head(), torch.full((TOKENS,), label), 1.0, 16)
 
 

@@ -1,4 +1,5 @@
 import math
+import pickle
 import re
 
 import pytest
@@ -47,10 +48,9 @@ def test_checked_bad_input_raises_with_its_value_and_position(loss, fault):
         for turn, fault in enumerate(FAULTS)
     ],
 )
-def test_unchecked_bad_input_makes_its_image_nan_and_no_other(backend, loss, fault):
-    for result in backend.run(step, loss, spoiled(*FAULTS[fault][:3], backend.device), reduction="none"):
-        assert result[0].isfinite().all()
-        assert result[1].isnan().all()
+def test_unchecked_bad_input_stops_the_step(backend, loss, fault):
+    with backend.stops(fault.split()[-1]):
+        backend.run(loss, *spoiled(*FAULTS[fault][:3], backend.device))
 
 
 def test_a_bad_anchor_raises():
@@ -78,6 +78,7 @@ def test_a_wrong_anchor_count_names_both_counts(loss, module):
         (tk.nn.SSDLoss, {"threshold": 50}, "threshold must be above 0 and at most 1; got 50"),
         (tk.nn.SSDLoss, {"background_threshold": 0.6}, "background_threshold must be from 0 to threshold, 0.5"),
         (tk.nn.RetinaNetLoss, {"rule": "bipartite"}, "background_threshold must be None for rule='bipartite'"),
+        (tk.nn.SSDLoss, {"rule": "bipartite", "threshold": 0.3}, "threshold has no effect with rule='bipartite'"),
         (tk.nn.SSDLoss, {"negative_ratio": -1}, "negative_ratio must not be negative"),
         (tk.nn.SSDLoss, {"min_negatives": -1}, "min_negatives must not be negative"),
         (tk.nn.SSDLoss, {"background": -1}, "background must not be negative"),
@@ -94,6 +95,12 @@ def test_a_wrong_anchor_count_names_both_counts(loss, module):
 def test_bad_options_are_refused_when_a_module_is_made(module, options, message):
     with pytest.raises(ValueError, match=message):
         module(**options)
+
+
+def test_a_stored_module_with_an_idle_threshold_keeps_its_loss():
+    scene, module = generate([1], cells=2), tk.nn.SSDLoss(rule="bipartite")
+    expected, module.threshold = module(*scene[:2], *scene[3:]), 0.3
+    assert pickle.loads(pickle.dumps(module))(*scene[:2], *scene[3:]) == expected
 
 
 def test_arguments_that_do_not_fit_each_other():
@@ -125,12 +132,23 @@ def test_from_lists_names_the_image_at_fault(boxes, labels, message):
 
 
 @each_loss
-def test_an_unchecked_bad_anchor_spoils_an_image_in_which_it_is_a_positive(backend, loss):
-    scene = spoiled("matches", (0, 5), 0, backend.device)
+def test_a_bad_anchor_stops_a_loss_only_where_it_is_a_positive(backend, loss):
+    scene = spoiled("matches", (0, 5), -1, backend.device)
     scene.anchors[5, 3] = -99
-    for result in backend.run(step, loss, scene, reduction="none"):
-        assert result[0].isnan().all()
-        assert result[1].isfinite().all()
+    with tk.configure(check=True):
+        assert all(term.isfinite() for term in loss(*scene))
+    scene.matches[0, 5] = 0
+    with backend.stops("anchor"):
+        backend.run(loss, *scene)
+
+
+@each_loss
+def test_anchors_that_do_not_count_get_no_gradient_whatever_the_upstream_is(backend, loss):
+    scene = generate([1], cells=2).to(backend.device)
+    scene.matches.fill_(-2)
+    leaves = [prediction.requires_grad_() for prediction in scene[:2]]
+    grads = torch.autograd.grad(loss(*scene), leaves, [backend.tensor(math.inf), backend.tensor(math.nan)])
+    assert not any(grad.any() for grad in grads)
 
 
 @pytest.mark.parametrize(("name", "image", "gradient"), [("class_logits", 1, 2), ("box_deltas", 0, 3)])
@@ -169,28 +187,46 @@ def test_boxes_that_declare_corners_are_taken(backend):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+UNIT, PIXELS, FRACTION = [0, 0, 1, 1], [40, 60, 200, 220], [0.1, 0.2, 0.7, 0.7]
+
+
 @pytest.mark.parametrize(
-    ("box", "anchor"),
-    [([40, 60, 200, 220], [0, 0, 1, 1]), ([0, 0, 200, 220], [0, 0, 1, 1]), ([0.1, 0.2, 0.7, 0.7], [0, 0, 32, 32])],
+    ("box", "anchor", "which"),
+    [(PIXELS, UNIT, "boxes"), ([0, 0, 200, 220], [-0.2, 0, 1.3, 1], "boxes"), (FRACTION, [0, 0, 32, 32], "anchors")],
     ids=["apart", "touching at the origin", "boxes in fractions"],
 )
-def test_with_checks_on_anchors_at_another_scale_warn(backend, box, anchor):
+def test_anchors_at_another_scale_stop_the_step(backend, box, anchor, which):
     truth, anchors = truth_of([[], [box]], backend.device), backend.tensor([anchor], torch.float32)
-    with tk.configure(check=True), pytest.warns(UserWarning, match=f"no box .* anchors run from 0 to {anchor[3]}:"):
-        tk.match_boxes(truth, anchors, rule="ssd")
+    with tk.configure(check=True), pytest.raises(ValueError, match=rf"^truth.boxes\[0\] is .* {which} are in pixels"):
+        tk.match_boxes(truth, anchors)
+    with backend.stops(f"{which} are in pixels"):
+        backend.run(tk.match_boxes, truth, anchors)
 
 
-@pytest.mark.filterwarnings("error")
-def test_one_box_near_an_anchor_no_boxes_or_no_checks_give_no_warning():
-    far, near, anchors = [40, 60, 200, 220], [0, 0, 5, 5], torch.tensor([[0.0, 0, 1, 1]])
-    for boxes, check in (([[far], [far, near]], True), ([[], []], True), ([[far], [far]], False)):
-        with tk.configure(check=check):
-            assert tk.match_boxes(truth_of(boxes), anchors).tolist() == [[-1], [-1]]
+VALID_SCALES = {
+    "tiny boxes": ([[[100, 100, 100.5, 100.5]], []], [[0, 0, 512, 512]]),
+    "slivers and placeholders in the first pixel": ([[[0, 0.2, 0.5, 0.9]], [UNIT, [0.5] * 4]], [PIXELS]),
+    "a speck beside a real box": ([[FRACTION], [PIXELS]], [PIXELS]),
+    "fractions": ([[FRACTION], [[-0.5, 0, 1.5, 1]]], [[-0.4, -0.4, 1.4, 1.4]]),
+    "no boxes": ([[], []], [UNIT]),
+    "anchors that are padding": ([[PIXELS], []], [[0] * 4]),
+    "one anchor in pixels, last of all": ([[PIXELS], []], [[UNIT] * 257, [UNIT] * 256 + [PIXELS]]),
+}
+
+
+@pytest.mark.parametrize(("boxes", "anchors"), VALID_SCALES.values(), ids=VALID_SCALES)
+def test_a_valid_batch_at_an_odd_scale_goes_on(backend, boxes, anchors):
+    truth = truth_of(boxes, backend.device)
+    # Rows past the last offset are padding, and have no say.
+    padding = backend.tensor([PIXELS, FRACTION])
+    truth = tk.GroundTruth(torch.cat([truth.boxes, padding]), truth.labels.new_zeros(len(truth.boxes) + 2), truth[2])
+    assert backend.run(tk.match_boxes, truth, backend.tensor(anchors, torch.float32)).min() >= -1
 
 
 @pytest.mark.slow
-def test_the_warning_stays_in_a_compiled_graph():
+@pytest.mark.parametrize("check", [False, True])
+def test_the_check_of_the_scale_stays_in_a_compiled_graph(check):
     torch.compiler.reset()
     compiled = torch.compile(tk.match_boxes, backend="aot_eager", fullgraph=True)
-    with pytest.warns(UserWarning, match="no box"):
-        compiled(truth_of([[[40, 60, 200, 220]]]), torch.tensor([[0.0, 0, 1, 1]]))
+    with tk.configure(check=check), pytest.raises(ValueError if check else RuntimeError, match="boxes are in pixels"):
+        compiled(truth_of([[PIXELS]]), torch.tensor([UNIT], dtype=torch.float32))

@@ -96,19 +96,6 @@ def test_a_nan_delta_shows_at_a_positive_and_nowhere_else(backend, coordinate):
     assert [loss.isfinite(), grad[0, 0].isfinite().all(), grad[0, 1].any()] == [True, True, False]
 
 
-@pytest.mark.parametrize("fault", ["box", "anchor"])
-def test_unchecked_bad_input_makes_its_image_nan_and_no_other(backend, fault):
-    scene = generate([1, 1], cells=2)
-    scene.matches[1] = -1
-    if fault == "box":
-        scene.truth.boxes[0, 2] = -1
-    else:
-        scene.anchors[scene.matches[0] >= 0, 3] = math.inf
-    for result in ours(backend, scene, "ciou", reduction="none"):
-        assert result[0].isnan().all()
-        assert not result[1].any()
-
-
 def test_a_module_passes_it_on():
     logits, deltas, _, truth, anchors = scene = generate([3], matcher=torchvision_matcher("low_quality", 0.5, 0.4))
     criterion = tk.nn.RetinaNetLoss(box_loss="diou")

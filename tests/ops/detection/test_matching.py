@@ -21,7 +21,6 @@ from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
 from tkernels.ops.detection.reference import matching as reference
 
-SPOILED = 2**31 - 1
 each_rule = pytest.mark.parametrize("rule", RULES)
 
 
@@ -68,7 +67,8 @@ def test_paddles_rules_pair_from_the_highest_iou_down(backend, rule, counts, cel
     threshold = 0.3 if rule == "per_prediction" else math.inf
     expected = [greedy_matches(box_iou(own["boxes"], scene.anchors), threshold) for own in targets_of(scene.truth)]
     scene = scene.to(backend.device)
-    matches = backend.run(tk.match_boxes, scene.truth, scene.anchors, rule=rule, threshold=0.3)
+    options = {} if rule == "bipartite" else {"threshold": 0.3}
+    matches = backend.run(tk.match_boxes, scene.truth, scene.anchors, rule=rule, **options)
     assert torch.equal(matches.cpu(), torch.stack(expected))
 
 
@@ -142,20 +142,15 @@ def test_rows_outside_the_offsets_are_padding(backend):
         assert [float(loss) for loss in losses] == pytest.approx([math.log(2) / 4, 0])
 
 
-@pytest.mark.parametrize("rule", ["ssd", "bipartite"])
-def test_unchecked_bad_input_spoils_only_the_anchors_that_it_concerns(backend, rule):
+@pytest.mark.parametrize("rule", ["threshold", "bipartite"])
+@pytest.mark.parametrize("fault", ["box", "anchor", "offsets"])
+def test_unchecked_bad_input_stops_the_step(backend, rule, fault):
     good, inverted, lost = [0, 0, 4, 4], [4, 0, 0, 4], [0, math.nan, 4, 4]
-    matches = match(backend, [[good, lost], [good], [inverted]], [good, inverted], rule=rule)
-    assert matches == [[SPOILED] * 2, [0, SPOILED], [SPOILED] * 2]
-
-
-def test_unchecked_offsets_never_give_one_box_to_two_images(backend):
-    boxes, labels, _ = truth_of([[[0, 0, 4, 4]] * 3], backend.device)
-    truth = tk.GroundTruth(boxes, labels, backend.tensor([0, 2, 1, 3, 2**32 + 3]))
-    matches = backend.run(tk.match_boxes, truth, boxes[:1], rule="bipartite")
-    assert matches.tolist() == [[SPOILED], [SPOILED], [0], [SPOILED]]
-    _, weights = tk.target_assign(boxes[:, None], matches, [0, 1, 1, 3, 3])
-    assert weights.isnan().flatten().tolist() == [True, True, False, True]
+    truth = truth_of([[good], [good], [lost if fault == "box" else good]], backend.device)
+    truth = truth._replace(offsets=backend.tensor([0, 2, 1, 3])) if fault == "offsets" else truth
+    anchors = backend.tensor([good, inverted if fault == "anchor" else good], torch.float32)
+    with backend.stops(fault):
+        backend.run(tk.match_boxes, truth, anchors, rule=rule)
 
 
 def launches(rule, dtype=torch.float32):

@@ -14,7 +14,7 @@ from tkernels.ops.catalog import OPS
 
 INF, NAN = math.inf, math.nan
 each_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
-BAD = [("concentration", 0.0), ("concentration", -1.0), ("rate", 0.0), ("rate", -2.0), ("time", -0.5)]
+BAD = [("concentration", -1.0), ("rate", -2.0), ("time", -0.5), ("time", NAN)]
 
 
 def unreduced(backend, rows, dtype):
@@ -69,7 +69,7 @@ def test_edge_values(backend, dtype):
         **{(3, INF, 5, event): (INF, -INF, 5) for event in (0, 1)},
         **{
             (*point, event): (NAN, NAN, NAN)
-            for point in [(NAN, 1, 0), (1, NAN, 1), (1, 1, NAN), (1, INF, 0), (INF, 1, INF)]
+            for point in [(NAN, 1, 0), (1, NAN, 1), (0, 1, 1), (1, 0, 1), (1, -INF, 1), (1, INF, 0), (INF, 1, INF)]
             for event in (0, 1)
         },
     }
@@ -85,8 +85,14 @@ def test_a_value_out_of_range(backend, name, bad):
     arguments[name][1:] = bad
     with tk.configure(check=True), pytest.raises(ValueError, match=re.escape(f"{name}[1] is {bad}, but")):
         tk.gamma_nll_loss(**arguments)
-    for result in tk.fused.gamma_nll_loss(**arguments, event=backend.tensor([1, 1, 0]), reduction="none"):
-        assert result.isnan().tolist() == [False, True, True]
+    with backend.stops(name):
+        tk.fused.gamma_nll_loss(**arguments, event=backend.tensor([1, 1, 0]), reduction="none")
+
+
+def test_a_parameter_of_0_is_refused_as_a_number_but_is_nan_from_a_model_even_with_checks_on():
+    with pytest.raises(ValueError, match=r"^rate is 0\.0, but"):
+        tk.gamma_nll_loss(1.0, 0.0, torch.ones(2))
+    assert tk.gamma_nll_loss(1.0, torch.zeros(2), torch.ones(2)).isnan()
 
 
 def test_a_parameters_check_stays_in_a_compiled_graph(backend):
@@ -124,12 +130,19 @@ def test_weights_scale_each_sample_and_the_mean_divides_by_the_count(backend, re
     assert torch.equal(tk.nn.GammaNLLLoss(reduction=arguments.pop("reduction"))(**arguments), expected)
 
 
-def test_a_weight_of_0_cancels_an_infinite_loss_but_not_a_bad_value(backend):
-    two, time = backend.tensor([2.0] * 4), backend.tensor([0.0, math.inf, -1, 0])
-    weight = backend.tensor([False, False, False, True])
-    results = evaluate(tk.gamma_nll_loss, two, two, time, weight=weight, reduction="none")
-    expected = torch.tensor([[0, 0, NAN, INF], [0, 0, NAN, INF], [0, 0, NAN, -1]])
-    torch.testing.assert_close(torch.stack(results), expected, equal_nan=True)
+@pytest.mark.parametrize("check", [False, True])
+def test_a_sample_of_weight_0_may_hold_anything(backend, check):
+    rows = [(2, 2, 0, 1), (2, 2, INF, 1), (-1, -1, -1, 7), (NAN, NAN, NAN, NAN), (2, 2, 0, 1)]
+    weight = backend.tensor([False] * 4 + [True])
+    with tk.configure(check=check):
+        results = evaluate(tk.gamma_nll_loss, *backend.tensor(rows).unbind(1), weight=weight, reduction="none")
+    assert torch.stack(results).tolist() == [[0] * 4 + [last] for last in (INF, INF, -1)]
+
+
+def test_a_bad_time_that_two_samples_share_stops_if_either_has_weight(backend):
+    rate, weight = backend.tensor([[1.0], [1.0]]), backend.tensor([[0, 1], [1, 1]])
+    with backend.stops("time"):
+        tk.gamma_nll_loss(1.0, rate, backend.tensor([[-1.0, 1.0]]), weight=weight)
 
 
 def test_a_weight_neither_enlarges_the_loss_nor_gets_a_gradient():
@@ -159,14 +172,13 @@ def test_a_negative_integer_time_is_bad_and_bool_times_are_refused():
 
 @pytest.mark.parametrize("function", [tk.gamma_nll_loss, tk.fused.gamma_nll_loss], ids=["loss", "fused"])
 @pytest.mark.parametrize(("column", "row"), [("rate", "time"), ("concentration", "rate"), ("time", "event")])
-def test_a_column_against_a_row_warns_with_both_shapes(function, column, row):
+def test_a_column_against_a_row_raises_with_both_shapes(function, column, row):
     arguments = {name: torch.ones(()) for name in ("concentration", "rate", "time")}
-    message = f"{column} has shape [5, 1] and {row} has shape [5], so they broadcast to [5, 5]"
-    with pytest.warns(UserWarning, match=re.escape(message)):
+    message = f"{column} has shape [5, 1] and {row} has shape [5], so they would broadcast to [5, 5]"
+    with pytest.raises(ValueError, match=re.escape(message)):
         function(**arguments | {column: torch.ones(5, 1), row: torch.ones(5)})
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -179,14 +191,13 @@ def test_a_column_against_a_row_warns_with_both_shapes(function, column, row):
     ],
     ids=str,
 )
-def test_other_broadcasts_do_not_warn(shapes):
+def test_other_broadcasts_are_taken(shapes):
     assert tk.gamma_nll_loss(*map(torch.ones, shapes)) == pytest.approx(1)
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize(("dynamic", "size"), [(False, "5"), (True, "N")])
-def test_it_warns_under_fullgraph_too(interpreted, dynamic, size):
+def test_it_raises_in_compiled_code_too():
     torch.compiler.reset()
-    compiled = torch.compile(tk.gamma_nll_loss, backend="eager", fullgraph=True, dynamic=dynamic)
-    with pytest.warns(UserWarning, match=re.escape(f"rate has shape [{size}, 1] and time has shape [{size}]")):
-        assert compiled(torch.ones(()), torch.ones(5, 1), torch.ones(5)) == pytest.approx(1)
+    compiled = torch.compile(tk.gamma_nll_loss, backend="eager", dynamic=True)
+    with pytest.raises(ValueError, match=r"rate has shape \[5, 1\] and time has shape"):
+        compiled(torch.ones(()), torch.ones(5, 1), torch.ones(5))

@@ -147,12 +147,12 @@ def test_an_ignored_token_may_hold_anything_and_ignore_index_is_no_padding(backe
 
 
 @pytest.mark.parametrize("mistake", ["logits", "probabilities", "a class twice", "a class", "a label"])
-def test_unchecked_a_bad_teacher_or_label_stops_the_step(interpreted, mistake):
-    (indices, log_probs), target = top_k("cpu"), labels((TOKENS,), CLASSES)
+def test_unchecked_a_bad_teacher_or_label_stops_the_step(backend, mistake):
+    (indices, log_probs), target = top_k(backend.device), labels((TOKENS,), CLASSES, backend.device)
     log_probs = {"logits": log_probs + 3, "probabilities": log_probs.exp()}.get(mistake, log_probs)
     indices[0, 1] = {"a class twice": indices[0, 3], "a class": CLASSES}.get(mistake, indices[0, 1])
     target[3] = -1 if mistake == "a label" else target[3]
-    with pytest.raises(RuntimeError, match="check=True"):
+    with backend.stops():
         tk.distill_loss(normal(TOKENS, CLASSES), tk.TopKTeacher(indices, log_probs), target)
 
 
@@ -182,6 +182,10 @@ def test_it_compiles_to_one_graph(backend):
     leaves, teacher = {"input": normal(TOKENS, CLASSES, device=backend.device)}, top_k(backend.device)
     with tk.configure(check=True):
         assert_close(step(compiled, leaves, teacher=teacher), exactly(leaves, teacher, None))
+        # From its second value, the weight is a tensor.
+        for weight in (0.25, 0.5, 1.0):
+            given = {"teacher": teacher, "target": backend.tensor([3, -100, 1, 0, 7, 7]), "hard_weight": weight}
+            assert_close(step(compiled, leaves, **given), exactly(leaves, **given))
 
 
 @pytest.mark.parametrize(

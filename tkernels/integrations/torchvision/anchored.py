@@ -13,7 +13,7 @@ from torchvision.models.detection.ssd import SSD
 
 import tkernels as tk
 from tkernels.integrations.torchvision.stock import require_stock
-from tkernels.integrations.torchvision.targets import Target, assert_sound, truth_of
+from tkernels.integrations.torchvision.targets import Target, assert_boxes_have_area, truth_of
 
 _DISTANCES, _OVERLAPS = ("l1", "smooth_l1"), ("giou", "diou", "ciou")
 _MOST_GROWTH = math.log(1000 / 16)
@@ -37,7 +37,7 @@ def compute_loss(
     predictions = head_outputs["cls_logits"], head_outputs["bbox_regression"]
     classification, regression = _loss_for(model)(*predictions, matches, truth, stacked)
     # After the losses, whose own checks, if they are on, can say more.
-    assert_sound(truth, predictions[0].shape[-1], ". tkernels.configure(check=True) names the label at fault")
+    assert_boxes_have_area(truth)
     # In each model's own order, for code that unpacks the values.
     if isinstance(model, SSD):
         return {"bbox_regression": regression, "classification": classification}

@@ -10,7 +10,12 @@ from torchvision.models.detection.fcos import FCOS, FCOSHead
 
 import tkernels as tk
 from tkernels.integrations.torchvision.stock import require_stock
-from tkernels.integrations.torchvision.targets import Target, assert_sound, truth_of
+from tkernels.integrations.torchvision.targets import (
+    Target,
+    assert_boxes_have_area,
+    assert_labels_are_classes,
+    truth_of,
+)
 
 
 def require_supported(model: Any) -> None:
@@ -27,7 +32,8 @@ def compute_loss(
     require_supported(model)
     truth, logits, distances = truth_of(targets), head_outputs["cls_logits"], head_outputs["bbox_regression"]
     # Before the losses, which see only the labels that are matched, and take -1 for background.
-    assert_sound(truth, logits.shape[-1])
+    assert_labels_are_classes(truth, logits.shape[-1])
+    assert_boxes_have_area(truth)
     matches = torch.stack(FCOS.compute_loss(_MatchingOnly(model), targets, {}, anchors, num_anchors_per_level))
     positive = matches >= 0
     count = positive.sum().clamp(min=1)

@@ -11,8 +11,8 @@ import tkernels as tk
 
 Target = dict[str, Tensor]
 
-_BAD_BOXES = "the boxes of targets must be (x1, y1, x2, y2), finite, and have a positive width and height"
-_BAD_LABELS = "the labels of targets must be from 0 to below the class count"
+_BAD_BOXES = "tkernels: the boxes of targets must be (x1, y1, x2, y2), finite, and have a positive width and height"
+_BAD_LABELS = "tkernels: the labels of targets must be from 0 to below the class count"
 
 
 def require_corners(targets: Any) -> None:
@@ -33,9 +33,13 @@ def truth_of(targets: Sequence[Target]) -> tk.GroundTruth:
     return tk.GroundTruth.from_lists(boxes, labels)
 
 
-def assert_sound(truth: tk.GroundTruth, classes: int, advice: str = "") -> None:
-    """With checks off, bad input only makes the losses NaN, and a training loop would go on into NaN weights."""
-    # A uint64 label from 2^63 turns negative, and so is refused too.
-    sizes, labels = truth.boxes[:, 2:] - truth.boxes[:, :2], truth.labels.long()
+def assert_boxes_have_area(truth: tk.GroundTruth) -> None:
+    """torchvision refuses a box without one, which the ops take."""
+    sizes = truth.boxes[:, 2:] - truth.boxes[:, :2]
     torch._assert_async(((sizes > 0) & (sizes < torch.inf)).all(), _BAD_BOXES)
-    torch._assert_async(((labels >= 0) & (labels < classes)).all(), _BAD_LABELS + advice)
+
+
+def assert_labels_are_classes(truth: tk.GroundTruth, classes: int) -> None:
+    # A uint64 label from 2^63 turns negative, and so is refused too.
+    labels = truth.labels.long()
+    torch._assert_async(((labels >= 0) & (labels < classes)).all(), _BAD_LABELS)

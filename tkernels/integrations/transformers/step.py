@@ -13,10 +13,6 @@ from tkernels.integrations.transformers.options import Options
 from tkernels.integrations.transformers.recipe import IGNORE_INDEX, Recipe
 from tkernels.integrations.transformers.stand_in import KeyedStandIn, Request, Scaling, StandIn
 
-_BAD_LABELS = (
-    "labels must be from 0 to below the vocabulary size, or be ignore_index, which is -100 by default."
-    " tkernels.configure(check=True) names the label at fault"
-)
 _CHANGED_LABELS = "it changed the labels on their way to the loss"
 _CHANGED_BIAS = "a hook adds to its logits, or the bias that follows its head has changed: then patch it again"
 _IN_FULL = {reason: str(NotFusableError(reason)) for reason in (_CHANGED_LABELS, _CHANGED_BIAS)}
@@ -52,8 +48,6 @@ class Step:
             memory_budget=self.options.memory_budget,
             skip_ignored=self.options.skip_ignored,
         )
-        # With checks off a bad label only makes the loss NaN, and Trainer would log that as 0 and train on.
-        torch._assert_async(_are_valid(target, len(weight), ignore_index), _BAD_LABELS)
         # Trainer's smoothing divides by this count even where the model's own loss does not, as in BART and T5.
         denominator = self.arguments.get("num_items_in_batch") if self.options.label_smoothing else None
         computed = _Computed(loss, self.recipe, later_bias, target, ignore_index, denominator)
@@ -115,13 +109,6 @@ def _whole_bias(own: Tensor | None, later: Tensor | None, weight: Tensor) -> Ten
         raise NotFusableError(f"the bias that follows its head is a {type(later).__name__}")
     later = later.reshape(-1).to(weight.device, weight.dtype)
     return later if own is None else own + later
-
-
-def _are_valid(target: Tensor, classes: int, ignore_index: int) -> Tensor:
-    label = target.long()
-    is_valid = (label == ignore_index) | ((label >= 0) & (label < classes))
-    # From 2^63 a uint64 wraps to a negative number, which may be ignore_index.
-    return (is_valid & (label >= 0) if target.dtype == torch.uint64 else is_valid).all()
 
 
 def _require(condition: Tensor, reason: str) -> None:

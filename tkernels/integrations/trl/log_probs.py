@@ -11,10 +11,6 @@ from tkernels.integrations.trl.replacement import IGNORE_INDEX, Replacement, obs
 # The statistic behind each of TRL's optional outputs, in the order in which it returns them.
 _STATS = {"entropy": "entropy", "log_sum_sq_probs": "log_sum_squares", "mean_logits": "mean_logit", "is_top1": "argmax"}
 _MOST_LABELS = 1024
-_BAD_LABELS = (
-    "labels and score ids must be below the vocabulary size, and a label that is not -100 must not be negative."
-    " tkernels.configure(check=True) names the one at fault"
-)
 
 
 class LogProbs(Replacement):
@@ -61,8 +57,6 @@ class LogProbs(Replacement):
             temperature=temperature,
             memory_budget=self.memory_budget,
         )
-        # With checks off a bad label only makes the loss NaN, and Trainer would log that as 0 and train on.
-        torch._assert_async((labels < len(weight)).all() & (targets >= 0).all(), _BAD_LABELS)
         assert stats.log_prob is not None
         log_probs, scores = (
             (stats.log_prob, None) if score_ids is None else (stats.log_prob[:, 0], stats.log_prob[:, 1:])

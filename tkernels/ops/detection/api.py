@@ -3,8 +3,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
-from tkernels.ops.detection import parsing, scale
+from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels.ops.detection import parsing
 from tkernels.ops.detection.reference import losses as reference_losses
 from tkernels.ops.detection.reference import matching as reference_matching
 from tkernels.ops.detection.truth import GroundTruth
@@ -39,15 +39,15 @@ def match_boxes(
 
     A box that overlaps no anchor matches nothing. IoUs are in float32, or in float64 if boxes or anchors are.
 
-    A NaN, infinite or inverted box or anchor, or offsets that decrease, raise ValueError. With checks off, the
-    anchors concerned get 2^31 - 1 instead, which the losses and `target_assign` turn into NaN. With checks on,
-    a batch whose boxes all but miss every anchor gives a warning. Boxes that declare another format are refused.
+    A NaN, infinite or inverted box or anchor stops the step, with ValueError if checks are on. So do offsets that
+    decrease, and boxes and anchors of which one is in pixels and the other in fractions of the image. Boxes that
+    declare another format are refused.
 
     Args:
         truth: The boxes of N images.
         anchors: [M, 4] as (x1, y1, x2, y2), or [N, M, 4] if the images do not share them.
         rule: One of the five above.
-        threshold: Above 0 and at most 1.
+        threshold: Above 0 and at most 1. "bipartite" has none, and refuses any but the default.
         background_threshold: An unmatched anchor whose best IoU is at least this is ignored. By default none is.
 
     Returns:
@@ -62,10 +62,8 @@ def match_boxes(
     options = parsing.match_options(rule, threshold, background_threshold)
     inputs = parsing.match_inputs(truth, anchors)
     if uses_kernels(anchors):
-        matches = matching.match_boxes(*inputs, options)[0]
-    else:
-        matches = reference_matching.match_boxes(*inputs, options)
-    return scale.checked(matches, *inputs) if checks_values(anchors) else matches
+        return matching.match_boxes(*inputs, options)[0]
+    return reference_matching.match_boxes(*inputs, options)
 
 
 def ssd_loss(
@@ -87,8 +85,8 @@ def ssd_loss(
     Each image keeps its negative_ratio * positives background anchors with the highest cross entropy: at least
     `min_negatives`, at most all of them, and the lowest anchors on ties. Ignored anchors take no part.
 
-    A bad box, label, offset or match raises ValueError or IndexError. With checks off, it makes both losses of
-    its image NaN, and that image's gradients.
+    A bad box, label, offset or match stops the step, as does a bad anchor that is a positive. With checks on, that is
+    a ValueError or an IndexError.
 
     Args:
         class_logits: [N, M, C], with the background among the classes.

@@ -1,6 +1,7 @@
 """Modules that match and then compute a loss."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +18,11 @@ class _MatchingLoss(Loss):
         self.rule = rule
         self.threshold = threshold
         self.background_threshold = background_threshold
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored module may have a threshold beside the rule that takes none."""
+        threshold = 0.5 if state["rule"] == "bipartite" else state["threshold"]
+        super().__setstate__({**state, "threshold": threshold})  # type: ignore[no-untyped-call]
 
     def _match(self, class_logits: Tensor, box_deltas: Tensor, truth: GroundTruth, anchors: Tensor) -> Tensor:
         parsing.require_predictions(class_logits, box_deltas, anchors)

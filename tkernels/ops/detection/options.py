@@ -7,9 +7,12 @@ from tkernels.ops.box_iou.reference import KINDS
 
 BACKGROUND = -1
 IGNORED = -2
-# What an anchor is matched with when its input is bad and checks are off. No image has such a box, so whatever
-# gathers by this index gives NaN.
-SPOILED = 2**31 - 1
+
+# No coordinate in fractions of an image is beyond the first, though an anchor may hang over the edge. A length in
+# pixels soon reaches the second, and one does among the first anchors.
+MOST_FRACTION = 2.0
+LEAST_PIXELS = 8.0
+SAMPLED_ANCHORS = 256
 
 RULES = ("threshold", "low_quality", "ssd", "bipartite", "per_prediction")
 PADDLE_RULES = ("bipartite", "per_prediction")

@@ -1,18 +1,18 @@
-"""Validate the arguments of matching and of the losses. Values are looked at only when checks are on."""
+"""Validate the arguments of matching and of the losses. The kernels look at values themselves if checks are off."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.host import arguments
 from tkernels.host.offsets import parse_offsets
 from tkernels.host.reduction import parse_reduction
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.ops.box_iou.reference import KINDS
 from tkernels.ops.detection.options import BOX_LOSSES, IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
+from tkernels.ops.detection.scale import checked_scale
 from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
 
 
@@ -22,6 +22,10 @@ def match_options(rule: str, threshold: float, background_threshold: float | Non
     high = arguments.number("threshold", threshold)
     if not 0 < high <= 1:
         raise ValueError(f"threshold must be above 0 and at most 1; got {threshold}")
+    if rule == "bipartite" and high != 0.5:
+        raise ValueError(
+            f"threshold has no effect with rule='bipartite'; got {threshold}. For one, use rule='per_prediction'"
+        )
     if background_threshold is None:
         return MatchOptions(rule, high, high)
     if rule == "bipartite":
@@ -66,10 +70,15 @@ def retinanet_options(
 def match_inputs(truth: GroundTruth, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Boxes, offsets and anchors. The anchors are [N, M, 4], expanded if the images share them."""
     arguments.require_tensor("anchors", anchors, arguments.FLOATS)
-    boxes, _, offsets = _truth(truth, None, anchors, "anchors")
+    boxes, labels, offsets = _truth(truth, None, anchors, "anchors")
     if boxes.shape[0] >= 2**31:
         raise ValueError(f"truth.boxes must have under 2^31 rows, as matches are int32; got {boxes.shape[0]}")
-    return boxes, offsets, _anchors(anchors, offsets.shape[0] - 1)
+    images = offsets.shape[0] - 1
+    anchors = _anchors(anchors, images)
+    if checks_in_torch(anchors):
+        anchors = _checked_boxes("anchors", anchors, None)
+        boxes = checked_scale(boxes, _owned_rows(offsets, labels), anchors)
+    return boxes, offsets, anchors.expand(images, -1, -1)
 
 
 def loss_inputs(
@@ -82,7 +91,8 @@ def loss_inputs(
     arguments.require_tensor("matches", matches, arguments.INTEGERS, class_logits, "class_logits")
     if not arguments.same_shape(matches.shape, (images, count)):
         raise ValueError(f"matches must have shape {[images, count]}, as class_logits has; got {list(matches.shape)}")
-    if checks_values(matches):
+    anchors = _anchors(anchors, images)
+    if checks_in_torch(matches):
         bad = _owned_rows(offsets, labels) & ((labels.long() < 0) | (labels.long() >= classes))
         rule = "a label is from 0 to below the class count, {}"
         labels = reject(labels, bad, "IndexError", "truth.labels", rule, torch.full((), classes, device="cpu"))
@@ -91,7 +101,9 @@ def loss_inputs(
         bad = (match < IGNORED) | (match >= owned)
         rule = "a match is from -2 to below its image's box count, {}"
         matches = reject(matches, bad, "IndexError", "matches", rule, owned)
-    return Batch(class_logits, box_deltas, arguments.signed(matches), boxes, labels, offsets, _anchors(anchors, images))
+        anchors = _checked_boxes("anchors", anchors, match >= 0 if anchors.ndim == 3 else (match >= 0).any(0))
+    anchors = anchors.expand(images, -1, -1)
+    return Batch(class_logits, box_deltas, arguments.signed(matches), boxes, labels, offsets, anchors)
 
 
 def require_predictions(class_logits: Tensor, box_deltas: Tensor, anchors: Tensor) -> tuple[int, int, int]:
@@ -128,7 +140,7 @@ def _truth(truth: GroundTruth, images: int | None, same_device_as: Tensor, whose
         images = offsets.shape[0] - 1
     offsets = parse_offsets("truth.offsets", offsets, images, boxes.shape[0], same_device_as, whose)
     boxes = boxes.detach()
-    if checks_values(boxes):
+    if checks_in_torch(boxes):
         boxes = _checked_boxes("truth.boxes", boxes, _owned_rows(offsets, labels))
     return GroundTruth(boxes, labels, offsets)
 
@@ -140,10 +152,7 @@ def _anchors(anchors: Tensor, images: int) -> Tensor:
             f"anchors must have shape [anchors, 4], or [{images}, anchors, 4] for {images} images; "
             f"got {list(anchors.shape)}"
         )
-    anchors = anchors.detach()
-    if checks_values(anchors):
-        anchors = _checked_boxes("anchors", anchors, None)
-    return anchors.expand(images, -1, -1)
+    return anchors.detach()
 
 
 def _checked_boxes(name: str, boxes: Tensor, wanted: Tensor | None) -> Tensor:

@@ -1,36 +1,30 @@
-"""Warn of boxes and anchors at different scales, such as pixels against fractions of the image."""
+"""Stop for boxes and anchors of which one is in pixels and the other in fractions of the image.
 
-import itertools
-import warnings
+Overlaps cannot tell, as a valid batch of tiny boxes has none either. Each rule needs the whole batch to look wrong.
+`kernels/scale.py` is the twin of this.
+"""
 
-import torch
 from torch import Tensor
 
 from tkernels.host.arguments import wide
-from tkernels.ops.detection.reference.geometry import pairwise_iou
-
-# Not 0: whatever is given in fractions lies within the first pixel, and so still touches what covers that.
-LEAST_IOU = 1e-3
+from tkernels.host.values import reject
+from tkernels.ops.detection.options import LEAST_PIXELS, MOST_FRACTION, SAMPLED_ANCHORS
 
 
-@torch.library.custom_op("tkernels::check_scale", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def checked(matches: Tensor, boxes: Tensor, offsets: Tensor, anchors: Tensor) -> Tensor:
-    """Use the result in place of `matches`: under torch.compile, that is what keeps the check in the graph."""
-    dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
-    starts = offsets.tolist()
-    # Lazily, since the first box nearly always settles it.
-    peaks = (
-        pairwise_iou(box[None].to(dtype), own_anchors.to(dtype), 0.0).max()
-        for own_anchors, (first, end) in zip(anchors, itertools.pairwise(starts), strict=True)
-        for box in boxes[first:end]
-    )
-    if matches.numel() and starts[0] < starts[-1] and all(peak < LEAST_IOU for peak in peaks):
-        warnings.warn(
-            f"no box of this batch overlaps any anchor by an IoU of {LEAST_IOU}. The coordinates of anchors run from "
-            f"{anchors.amin().item():g} to {anchors.amax().item():g}: are truth.boxes at the same scale?",
-            stacklevel=1,
-        )
-    return matches.clone()
+def checked_scale(boxes: Tensor, owned: Tensor, anchors: Tensor) -> Tensor:
+    """Use the result in place of `boxes`, of which the `owned` rows are no padding. `anchors` are not expanded."""
+    corners = boxes.to(wide(boxes.dtype))
+    sides = corners[:, 2:] - corners[:, :2]
+    # Anchors that are all 0 are padding.
+    anchors_are_fractions = (anchors.abs() <= MOST_FRACTION).all() & (anchors != 0).any()
+    bad = owned & (sides >= LEAST_PIXELS).any(1) & anchors_are_fractions
+    rule = f"no anchor reaches past {MOST_FRACTION:g}: the boxes are in pixels, and the anchors are not"
+    boxes = reject(boxes, bad, "ValueError", "truth.boxes", rule)
 
-
-checked.register_fake(lambda matches, *rest: torch.empty_like(matches))
+    sample = (anchors[:1] if anchors.ndim == 3 else anchors)[..., :SAMPLED_ANCHORS, :]
+    boxes_are_fractions = (~owned | (corners.abs() <= MOST_FRACTION).all(1)).all()
+    # A crop can leave a sliver in the first pixel, and a placeholder may fill it. Both touch the image's edge.
+    is_inside = ((corners[:, :2] > 0) & (sides > 0) & (corners[:, 2:] <= 1)).all(1)
+    bad = owned & is_inside & boxes_are_fractions & (sample.abs() >= LEAST_PIXELS).any()
+    rule = f"no box reaches past {MOST_FRACTION:g}: the anchors are in pixels, and the boxes are not"
+    return reject(boxes, bad, "ValueError", "truth.boxes", rule)

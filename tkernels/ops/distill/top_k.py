@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.frames.rows.batch import Batch, Common
 from tkernels.host import arguments
 from tkernels.host.reduction import reduce
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.launcher.layout import Number
-from tkernels.ops.cross_entropy.reference import log_softmax
+from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.distill.declaration import DISTILL
 from tkernels.ops.distill.options import Options
 from tkernels.ops.distill.teachers import TopKTeacher
@@ -25,10 +24,6 @@ LEAST_OTHER = torch.finfo(torch.float32).eps
 MASS_SLACK = 0.05
 # Only a mask puts a logit this far below the largest.
 MASKED = -1000.0
-_BAD_DATA = (
-    "tkernels: a label or a class of a TopKTeacher is out of range, a token's classes repeat, or its log_probs are no"
-    " log-probabilities. tkernels.configure(check=True) names the value at fault"
-)
 
 # Takes [..., K] labels, the frame's options and some names, and gives those of the student's token statistics.
 StatsAt = Callable[[Tensor, Common, Sequence[str]], list[Tensor]]
@@ -48,46 +43,48 @@ def loss(
     divisor, common = parsed
     _require_shapes(teacher, input)
     indices = arguments.signed(teacher.indices).long()
-    label = torch.zeros_like(indices[..., :1]) if target is None else target.long()[..., None]
-    wanted = torch.ones_like(label, dtype=torch.bool)
-    if target is not None and common.ignore_index is not None:
-        wanted = label != common.ignore_index
-    known = (indices >= 0) & wanted
+    known, label, wanted = indices >= 0, None if target is None else target.long()[..., None], None
+    if label is not None:
+        wanted = (
+            torch.ones_like(label, dtype=torch.bool) if common.ignore_index is None else label != common.ignore_index
+        )
+        # A label that is negative, and so bad, must not pass for padding.
+        known, label = known & wanted, torch.where(wanted, torch.where(label < 0, classes, label), PADDING)
     indices = torch.where(known, indices, PADDING)
     log_q = torch.where(known, teacher.log_probs.detach().to(arguments.wide(input.dtype)), -math.inf)
-    mass = log_q.exp().sum(-1, keepdim=True)
+    indices, mass = _checked(indices, log_q.exp().sum(-1), classes)
 
-    # A label that the K leave out is an outcome of its own, so that its log-probability keeps its digits.
-    reads_label, listed = options.hard_weight is not None or "log_prob" in names, indices
-    if reads_label:
-        is_new = wanted & (indices != label).all(-1, keepdim=True)
-        listed = torch.cat([indices, torch.where(is_new, label, PADDING)], -1)
-    ascending, order = listed.sort(dim=-1, stable=True)
-    ascending = _checked(ascending, order, indices, mass, torch.where(wanted, label, 0), classes)
-
+    # A label that the K leave out is an outcome of its own at first, so that its log-probability keeps its digits.
+    own = label if options.hard_weight is not None or "log_prob" in names else None
+    if own is not None:
+        indices = torch.cat([indices, torch.where((indices == own).any(-1, keepdim=True), PADDING, own)], -1)
+        log_q = F.pad(log_q, (0, 1), value=-math.inf)
+    ascending, order = indices.sort(dim=-1)
     others = [name for name in names if name != "log_prob"]
     unreduced = Common._make((common.dim, PADDING, "none", *common[3:]))
-    with_mark = torch.cat([ascending, torch.where(wanted, 0, PADDING)], -1)
-    z, *values = stats_at(with_mark, unreduced, ["log_prob", "remainder", *others])
-    z, other = torch.zeros_like(z[..., :-1]).scatter(-1, order, z[..., :-1]), z[..., -1:]
-    if reads_label:
-        log_p = log_softmax(torch.cat([z, other], -1))[..., :-1]
-        log_prob = torch.where((listed == label) & wanted, log_p, 0.0).sum(-1)
-        values = [log_prob, *values] if "log_prob" in names else values
-        z, other = z[..., :-1], _log_add_exp(z[..., -1:], other)
+    listed = F.pad(ascending, (0, 1)) if label is None else torch.cat([ascending, label], -1)
+    z, *values = stats_at(listed, unreduced, ["log_prob", "remainder", *others])
+    if own is not None:
+        place = torch.where(own == PADDING, PADDING, torch.searchsorted(ascending.contiguous(), own.contiguous()))
+        hard = cross_entropy(z, place[..., 0], dim=-1, ignore_index=PADDING, reduction="none")
+        values = [-hard, *values] if "log_prob" in names else values
+        z = _joined_with_last(z, order == indices.shape[-1] - 1)
 
     # Where the student has no other class, what the teacher's mass lacks of 1 is its rounding.
-    is_whole = (other < MASKED) & (mass > 1 - MASS_SLACK)
-    z = torch.cat([z, torch.where(is_whole, -math.inf, other)], -1)
-    log_q = torch.cat([log_q, torch.where(is_whole, -math.inf, (1 - mass).clamp(min=LEAST_OTHER).log())], -1)
-    if options.hard_weight is None:
+    is_whole = F.pad(((z[..., -1] < MASKED) & (mass > 1 - MASS_SLACK))[..., None], (indices.shape[-1], 0))
+    log_q = torch.cat([log_q.gather(-1, order), (1 - mass).clamp(min=LEAST_OTHER).log()[..., None]], -1)
+    z, log_q = torch.where(is_whole, -math.inf, z), torch.where(is_whole, -math.inf, log_q)
+    share = options.hard_weight
+    if share is None:
         losses = _divergence(z, log_q, common, options)
+    elif not isinstance(share, Tensor):
+        losses = hard if share == 1 else (1 - share) * _divergence(z, log_q, common, options) + share * hard
     else:
-        share = z.new_ones(()) * options.hard_weight
+        share = share.to(z.dtype)
         # A divergence with no share may have infinite slopes, which a factor of 0 would not stop.
         losses = _divergence(torch.where(share == 1, z.detach(), z), log_q, common, options)
-        losses = torch.where(share == 1, 0.0, (1 - share) * losses) - share * log_prob
-    total = reduce(losses, common.reduction, divisor, losses.numel() if target is None else wanted.sum())
+        losses = torch.where(share == 1, 0.0, (1 - share) * losses) + share * hard
+    total = reduce(losses, common.reduction, divisor, losses.numel() if wanted is None else wanted.sum())
     return [total, *[value.detach() for value in values]]
 
 
@@ -96,10 +93,12 @@ def _divergence(z: Tensor, log_q: Tensor, common: Common, options: Options) -> T
     return DISTILL(Batch(z, None, None, 1.0, plain, Options(1.0, options.odds, None, options.divergence), log_q))
 
 
-def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    """Torch's has NaN slopes where both are -inf."""
-    is_empty = (a == -math.inf) & (b == -math.inf)
-    return torch.where(is_empty, -math.inf, torch.logaddexp(a, torch.where(is_empty, 0.0, b)))
+def _joined_with_last(z: Tensor, joins: Tensor) -> Tensor:
+    """The outcomes with one of each row moved into the last."""
+    joins, lowest = F.pad(joins, (0, 1), value=True), torch.finfo(z.dtype).min
+    # A logsumexp of only -inf has slopes of NaN.
+    last = torch.where(joins, z, lowest).clamp(min=lowest).logsumexp(-1, keepdim=True)
+    return torch.cat([torch.where(joins, -math.inf, z)[..., :-1], torch.where(last == lowest, -math.inf, last)], -1)
 
 
 def _require_shapes(teacher: TopKTeacher, input: Tensor) -> None:
@@ -118,18 +117,17 @@ def _require_shapes(teacher: TopKTeacher, input: Tensor) -> None:
         )
 
 
-def _checked(ascending: Tensor, order: Tensor, indices: Tensor, mass: Tensor, label: Tensor, classes: int) -> Tensor:
-    """Stop the step for a bad teacher or label, or return `ascending`, through which a graph keeps the checks."""
-    repeats = F.pad((ascending[..., 1:] == ascending[..., :-1]) & (ascending[..., 1:] != PADDING), (1, 0))
-    is_heavy = mass > 1 + MASS_SLACK
-    if not checks_values(indices):
-        is_bad = repeats | (ascending >= classes) | (is_heavy | (label < 0) | (label >= classes))
-        torch._assert_async(~is_bad.any(), _BAD_DATA)
-        return ascending
-    rule, limit = "a class is below the class count, {}, and padding is negative", torch.full((), classes, device="cpu")
-    indices = reject(indices, indices >= classes, "IndexError", "teacher.indices", rule, limit)
-    repeats = torch.zeros_like(repeats).scatter(-1, order, repeats)[..., : indices.shape[-1]]
-    indices = reject(indices, repeats, "ValueError", "teacher.indices", "a token's classes must be distinct")
+def _checked(indices: Tensor, mass: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The kernels can vet the classes, but never see the teacher's mass."""
+    if checks_in_torch(indices):
+        rule = "a class is below the class count, {}, and padding is negative"
+        limit = torch.full((), classes, device="cpu")
+        indices = reject(indices, indices >= classes, "IndexError", "teacher.indices", rule, limit)
+        ascending, order = indices.sort(dim=-1, stable=True)
+        repeats = F.pad(ascending[..., 1:] == ascending[..., :-1], (1, 0))
+        repeats = torch.zeros_like(repeats).scatter(-1, order, repeats) & (indices != PADDING)
+        indices = reject(indices, repeats, "ValueError", "teacher.indices", "a token's classes must be distinct")
     rule = "they must be log-probabilities over the whole vocabulary, not logits"
-    mass = reject(mass[..., 0], is_heavy[..., 0], "ValueError", "the summed probability of teacher.log_probs", rule)
-    return torch.where((mass[..., None] < 0) | (indices[..., :1] < PADDING), PADDING, ascending)
+    return indices, reject(
+        mass, mass > 1 + MASS_SLACK, "ValueError", "the summed probability of teacher.log_probs", rule
+    )

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels._settings import HAS_TRITON, uses_kernels
 from tkernels.host import arguments
 from tkernels.host.blockwise import Result
 from tkernels.host.fused import split_grad_output
 from tkernels.host.reduction import parse_normalizer, parse_reduction, reduce
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.ops.gamma.operands import Operands, parse_operands
 from tkernels.ops.gamma.options import LossOptions, TailOptions
 from tkernels.ops.gamma.reference import calls as reference
@@ -21,11 +21,12 @@ if HAS_TRITON:
 Operand = Tensor | float
 Fused = tuple[Tensor, Tensor | None, Tensor | None]
 
-# Each argument of the loss, what is bad for it, and the rule. A NaN parameter or time passes, and gives a NaN loss.
+# Each argument of the loss, what is bad for it, and the rule. A model's parameter may underflow to 0 or overflow, which
+# gives a NaN loss for a loss scaler to skip.
 _RANGES: tuple[tuple[str, Callable[[Any], Any], str], ...] = (
-    ("concentration", lambda value: value <= 0, "a concentration is positive"),
-    ("rate", lambda value: value <= 0, "a rate is positive"),
-    ("time", lambda value: _signed(value) < 0, "a time is not negative"),
+    ("concentration", lambda value: (value < 0) & (value > -math.inf), "a concentration is positive"),
+    ("rate", lambda value: (value < 0) & (value > -math.inf), "a rate is positive"),
+    ("time", lambda value: (_signed(value) < 0) | (value != value), "a time is a number that is not negative"),
     ("event", lambda value: (value != 0) & (value != 1), "an event is 1 or True if observed, and 0 or False if not"),
 )
 
@@ -118,8 +119,8 @@ def gamma_nll_loss(
     """The negative log likelihood of times that follow a gamma distribution and may be right-censored.
 
     An observed time costs -log pdf(time), and a censored one -log Q(concentration, rate * time). The four
-    arguments broadcast, with a warning if one of shape [N, 1] meets one of shape [N]. A value outside the ranges
-    below raises ValueError or, in a tensor and with checks off, makes that element's loss and gradients NaN.
+    arguments broadcast, but one of shape [N, 1] against one of shape [N] raises ValueError. A negative value, a time of
+    NaN or any other event stops the step, with ValueError if checks are on. A parameter of 0 or NaN gives NaN.
 
     Args:
         concentration: The shape, which is positive: a floating-point tensor or a number.
@@ -129,7 +130,7 @@ def gamma_nll_loss(
         event: 1 or True where the event was observed, and 0 or False where it had not come by `time`.
             None means that all were observed.
         weight: A factor for each sample's loss, which broadcasts to the shape of the losses and gets no gradient.
-            A weight of 0 also cancels an infinite loss.
+            A sample of weight 0 may hold anything.
         reduction: "none", "sum" or "mean". The mean divides by the element count, whatever the weights, and is 0
             if that is 0.
         normalizer: A number or 0-d tensor that replaces the mean's divisor, for gradient accumulation.
@@ -178,9 +179,9 @@ def fused_gamma_nll_loss(
     reducing = options.reduction, divisor, math.prod(operands.shape)
     factor = operands.lead.new_ones((), dtype=options.dtype) * scale if upstream is None else upstream.to(options.dtype)
     # An element's share of the loss is what the reduction makes of it alone.
-    total, *grads = reference.value_and_gradients(
-        operands, _loss_formula(weight), Result(tuple(shape), options.dtype), reduce(factor, *reducing)
-    )
+    factor = torch.where(reduce(torch.ones_like(factor), *reducing) == 0, 0.0, reduce(factor, *reducing))
+    result = Result(tuple(shape), options.dtype)
+    total, *grads = reference.value_and_gradients(operands, _loss_formula(weight), result, factor)
     return _by_argument(reduce(total, *reducing), grads, concentration, rate)
 
 
@@ -207,13 +208,16 @@ def _parse_loss(
         arguments.require_constant("time", time)
     reduction = parse_reduction(reduction)
     divisor = parse_normalizer(normalizer, reduction, operands.lead)
-    checking = checks_values(operands.lead)
+    checking = checks_in_torch(operands.lead)
     for index, (name, is_bad, rule) in enumerate(_RANGES[: 3 if event is None else 4]):
         tensor, number = operands.tensors[index], operands.numbers[index]
-        if tensor is None and is_bad(number):
+        if tensor is None and (is_bad(number) or (name != "time" and number <= 0)):
             raise ValueError(f"{name} is {number}, but {rule}")
         if tensor is not None and checking:
-            operands.tensors[index] = reject(tensor, is_bad(tensor), "ValueError", name, rule)
+            bad = is_bad(tensor)
+            if weight is not None:
+                bad = (bad & (operands.tensors[-1] != 0)).sum_to_size(tensor.shape) != 0
+            operands.tensors[index] = reject(tensor, bad, "ValueError", name, rule)
     numbers, dtype = operands.numbers, arguments.wide(operands.dtype)
     return operands, divisor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels.host import arguments
-from tkernels.ops.gamma.mistakes import warn_of_column_against_row
+from tkernels.ops.gamma.mistakes import refuse_column_against_row
 
 _TIMES = arguments.Types(
     f"an integer type, {arguments.FLOATS.description}", arguments.INTEGERS.members | arguments.FLOATS.members
@@ -48,7 +48,7 @@ def parse_operands(
         tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.wide(dtype))
     shape = _broadcast_shape(tensors)
     if "time" in given:
-        warn_of_column_against_row(tensors, shape)
+        refuse_column_against_row(tensors, shape)
     if weight is not None:
         arguments.require_tensor("weight", weight, arguments.REALS)
         arguments.require_broadcast("weight", weight, shape, "the losses'")

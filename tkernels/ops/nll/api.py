@@ -32,8 +32,8 @@ def nll_loss(
 
     Args:
         input: Log-probabilities, with the classes on axis `dim`.
-        target: Integer labels, shaped as `input` without that axis. A label outside the classes raises
-            IndexError or, with checks off, makes that row's loss and gradient NaN.
+        target: Integer labels, shaped as `input` without that axis. A label outside the classes stops the step,
+            with IndexError if checks are on.
         weight: One factor per class. They get no gradient.
         ignore_index: A label whose rows have no loss, no gradient and no share in the mean, or None.
         reduction: "none", "sum" or "mean". The mean divides by the summed weights of the rows that count,

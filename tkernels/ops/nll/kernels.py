@@ -1,12 +1,13 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.flat import has_part, part_lanes
 from tkernels.blocks.labels import read_labels
 from tkernels.blocks.matrix import body_tile, ends_tile, own_rows
 from tkernels.blocks.numerics import at_least, wide_scalar, widen
-from tkernels.blocks.reduction import averaged, store_partial
-from tkernels.blocks.strided import addresses, count_tiles, times
+from tkernels.blocks.reduction import grad_scale, store_partial, times_upstream
+from tkernels.blocks.strided import addresses, count_tiles
 from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import Gpu, Problem, clamp
 from tkernels.launcher.tilings import MATRIX, block_grid, block_space, config
@@ -42,11 +43,12 @@ def nll_forward(
         if has_part(count, BLOCK, EDGE):
             row, mask = part_lanes(count, BLOCK, EDGE)
             label, weight, counts, bad = read_labels(labels, weights, row, sizes, mask, classes, ignore_index)
+            stop_if(bad, BAD_LABEL)
             likelihood = at_label(values, class_stride, row, sizes, label, counts)
             if FLOOR is not None:
                 likelihood = tl.log(at_least(likelihood, FLOOR))
             weight = weight.to(likelihood.dtype)
-            loss = tl.where(counts, -weight * likelihood, tl.where(bad, float("nan"), 0.0))
+            loss = tl.where(counts, -weight * likelihood, 0.0)
             if losses is not None:
                 tl.store(losses + row, loss, mask)
             total += tl.sum(loss)
@@ -80,13 +82,13 @@ def nll_backward(
 ):
     """Write each gradient once: the slope at a row's label and 0 elsewhere, with no fill and scatter."""
     row, live, first = own_rows(rows, ROWS)
-    label, weight, counts, bad = read_labels(labels, weights, row, rows[1], live, columns[0], ignore_index)
-    factor = averaged(wide_scalar(scale, grads), divisor, divisor_pointer)
-    slope = times(-weight.to(factor.dtype) * factor, upstream, row, rows[1], live)
+    label, weight, counts, _ = read_labels(labels, weights, row, rows[1], live, columns[0], ignore_index)
+    factor = grad_scale(wide_scalar(scale, grads), divisor, divisor_pointer)
+    slope = -weight.to(factor.dtype) * times_upstream(factor, upstream, row, rows[1], live)
     if FLOOR is not None:
         slope /= at_least(at_label(values, class_stride, row, rows[1], label, counts), FLOOR)
     slope = slope.to(grads.dtype.element_ty)[:, None]
-    elsewhere = tl.where(bad, float("nan"), 0.0).to(grads.dtype.element_ty)[:, None]
+    elsewhere = tl.zeros_like(slope)
     # Checked in 64 bits, the label can now be compared in the columns' type, which is usually 32.
     hit = tl.where(counts, label, -1).to((tl.program_id(1) + columns[0]).dtype)[:, None]
 

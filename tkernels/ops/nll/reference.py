@@ -3,7 +3,6 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels._settings import checks_values
 from tkernels.host.arguments import wide
 from tkernels.host.labels import classify, weights_of
 from tkernels.host.reduction import reduce
@@ -13,16 +12,13 @@ from tkernels.ops.nll.options import Options, probability_floors
 
 def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, divisor: Number | None, options: Options) -> Tensor:
     dtype, dim = wide(input.dtype), options.dim
-    counts, bad = classify(target, input.shape[dim], options.ignore_index)
+    counts, _ = classify(target, input.shape[dim], options.ignore_index)
     label = torch.where(counts, target.long(), 0)
-    if not checks_values(target):
-        # The factor marks a bad row's whole gradient. It costs a pass, which checked labels do not need.
-        input = input * torch.where(bad, math.nan, 1.0).to(input.dtype).unsqueeze(dim)
     likelihood = torch.where(counts, input.gather(dim, label.unsqueeze(dim)).squeeze(dim).to(dtype), 1.0)
     if not options.log_input:
         likelihood = _floored_log(likelihood, *probability_floors(input.dtype))
     row_weight = counts.to(dtype) if weight is None else torch.where(counts, weights_of(label, weight.to(dtype)), 0.0)
-    losses = torch.where(counts, -row_weight * likelihood, torch.where(bad, math.nan, 0.0).to(dtype))
+    losses = torch.where(counts, -row_weight * likelihood, 0.0)
     return reduce(losses, options.reduction, divisor, row_weight.sum())
 
 

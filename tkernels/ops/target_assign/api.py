@@ -4,10 +4,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, checks_values, uses_kernels
+from tkernels._settings import HAS_TRITON, uses_kernels
 from tkernels.host import arguments
 from tkernels.host.offsets import parse_offsets
-from tkernels.host.values import reject
+from tkernels.host.values import checks_in_torch, reject
 from tkernels.ops.target_assign import reference
 from tkernels.ops.target_assign.options import Options
 
@@ -30,8 +30,7 @@ def target_assign(
     prior gets `mismatch_value` and weight 0. A prior listed as a negative gets `mismatch_value` and weight 1,
     even if it is matched. There is no gradient.
 
-    A bad index or offset raises IndexError or ValueError. With checks off it gives a NaN weight instead: to its
-    own prior for a match, to the nearest prior for a negative, and within its image for an offset.
+    A bad index or offset stops the step, with IndexError or ValueError if checks are on.
 
     Args:
         input: [R, P, K] of any real type: the rows of all images, stacked. P = 1 shares a row among all priors.
@@ -62,7 +61,7 @@ def target_assign(
         raise ValueError(f"input must have shape [rows, P, K] with P of at least 1; got {list(input.shape)}")
     options = _parse_mismatch_value(arguments.unboxed(mismatch_value), input.dtype)
     starts = parse_offsets("offsets", offsets, images, input.shape[0], input)
-    if checks_values(match_indices):
+    if checks_in_torch(match_indices):
         owned = starts.long().diff()[:, None]
         rule = "a match is below its image's row count, {}"
         bad = arguments.signed(match_indices).long() >= owned
@@ -99,7 +98,7 @@ def _parse_negatives(
         raise ValueError(f"negative_indices must have shape [L] or [L, 1]; got {list(indices.shape)}")
     indices = indices.flatten()
     starts = parse_offsets("negative_offsets", offsets, images, indices.shape[0], input)
-    if checks_values(indices):
+    if checks_in_torch(indices):
         position = torch.arange(indices.shape[0], device=indices.device)
         listed = (starts[0].long() <= position) & (position < starts[-1].long())
         bad = listed & ((indices.long() < 0) | (indices.long() >= priors))

@@ -1,16 +1,15 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import stop_if
 from tkernels.blocks.matrix import ends, peel
-from tkernels.blocks.ragged import image_span, matched_rows
+from tkernels.blocks.ragged import checked_span, matched_rows
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
 from tkernels.launcher.tilings import block_space, config
 
 WIDEST_SLICE = 64
-ONE_BITS = tl.constexpr(0x3F800000)
-NAN_BITS = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def assign_matches(
     """
     PRIORS: tl.constexpr = BLOCK // SLICE
     image = tl.program_id(0).to(tl.int64)
-    first_row, owned, sound = image_span(offsets, image, rows)
+    first_row, owned = checked_span(offsets, image, rows)
     fill = fill_value(out, integer_fill, float_fill)
     # With an odd number of priors an image starts anywhere, so its ragged ends are a part of their own.
     head, body = peel(image * priors, priors, 16)
@@ -63,8 +62,9 @@ def assign_matches(
             else:
                 match = tl.load(matches[0] + image * matches[1] + prior.to(tl.int64) * matches[2], mask)
                 match = match.to(tl.int64)
-            row, found, bad = matched_rows(match, mask, first_row, owned, sound)
-            tl.store(weights + at, tl.where(bad, float("nan"), found.to(tl.float32)), mask)
+            row, found, bad = matched_rows(match, mask, first_row, owned)
+            stop_if(bad, "tkernels: a match is past its image's rows")
+            tl.store(weights + at, found.to(tl.float32), mask)
 
             source = (row * table[1] + (prior % period).to(tl.int64) * table[2]) * VECTOR
             for start in range(0, WIDTH, SLICE):
@@ -79,7 +79,7 @@ def assign_negatives(
     negatives,
     offsets,
     out,
-    weight_bits,
+    weights,
     entries,
     priors,
     integer_fill: tl.int64,
@@ -90,25 +90,22 @@ def assign_negatives(
 ):
     """Give the listed priors the mismatch value and weight 1. Grid: images, by tiles of their entries.
 
-    As integers, the bits of 0, 1 and NaN are in that order. So an integer maximum sets a weight without ever
-    hiding a bad index's NaN, whichever program comes first. A repeated index stores the same values twice.
+    A repeated index stores the same values twice.
     """
     ENTRIES: tl.constexpr = BLOCK // SLICE
     image = tl.program_id(0).to(tl.int64)
-    first, listed, sound = image_span(offsets, image, entries)
+    first, listed = checked_span(offsets, image, entries)
     fill = fill_value(out, integer_fill, float_fill)
-    if not sound:
-        tl.atomic_max(weight_bits + image * priors, NAN_BITS, sem="relaxed")
     for tile in range(tl.program_id(1), count_tiles(listed, ENTRIES), tl.num_programs(1)):
         entry = positions(tile, listed, ENTRIES)
         mask = entry < listed
         index = tl.load(negatives[0] + (first + entry) * negatives[1], mask).to(tl.int64)
-        prior = tl.minimum(tl.maximum(index, 0), priors - 1)
-        at = image * priors + prior
-        tl.atomic_max(weight_bits + at, tl.where(prior == index, ONE_BITS, NAN_BITS), mask, sem="relaxed")
+        at, exists = image * priors + index, mask & (index >= 0) & (index < priors)
+        stop_if(mask & ~exists, "tkernels: a negative index is outside the priors")
+        tl.store(weights + at, 1.0, exists)
         for start in range(0, WIDTH, SLICE):
             k = (start + tl.arange(0, SLICE))[None, :]
-            tl.store(out + at[:, None] * WIDTH + k, fill, (mask & (prior == index))[:, None] & (k < WIDTH))
+            tl.store(out + at[:, None] * WIDTH + k, fill, exists[:, None] & (k < WIDTH))
 
 
 def slice_width(width: int) -> int:
@@ -134,5 +131,5 @@ MATCHES = Kernel(
 NEGATIVES = Kernel(
     assign_negatives,
     Tiling(block_space(256, 512, 1024), lambda problem, gpu: config(4, BLOCK=512), _image_grid),
-    sparse=lambda launch: {"out": launch["entries"] * launch["WIDTH"], "weight_bits": launch["entries"]},
+    sparse=lambda launch: {"out": launch["entries"] * launch["WIDTH"], "weights": launch["entries"]},
 )

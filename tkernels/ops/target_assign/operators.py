@@ -53,7 +53,7 @@ def target_assign(
             device,
             negatives=operand(negatives),
             offsets=operand(negative_offsets),
-            weight_bits=weights.view(torch.int32),
+            weights=weights,
             entries=entries,
             **common,
         )

@@ -8,6 +8,7 @@ a logsumexp is then that of the remainder, and `place_slopes` puts the labels ri
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import stop_if
 from tkernels.blocks.numerics import flushed_exp, log1p, read_numbers
 from tkernels.blocks.softmax import absorb, no_logits
 from tkernels.blocks.strided import addresses, count_tiles, positions
@@ -84,7 +85,9 @@ def remainder_gaps(
     others_max, rest = read_saved(saved, row, live)[:2]
     maxima = tl.broadcast_to(others_max[:, None], (ROWS, BLOCK))
     for step in range(count_tiles(labels.each, BLOCK)):
-        _, slot, _, _, counts = read_listed(labels, row, step, BLOCK)
+        place, slot, _, label, counts = read_listed(labels, row, step, BLOCK)
+        earlier = tl.load(at(labels.target, row, labels.sizes, place - 1), counts & (place > 0), other=-1)
+        stop_if(counts & (label == earlier), "tkernels: a token's classes must be distinct")
         maxima = tl.maximum(maxima, read_logits(picked + slot, counts, numbers, LAYOUT, "")[0])
     row_max = tl.max(maxima, 1)
     is_empty = (others_max == no_logits(ROWS, DTYPE)[0]) & (rest == rest)

@@ -9,7 +9,7 @@ from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.classes import addresses_in, class_tile
 from tkernels.ops.detection.kernels.mining import NOT_A_NEGATIVE
-from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+from tkernels.ops.detection.kernels.targets import gradient_factor, own_anchors, read_classes
 from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
 
 
@@ -78,7 +78,7 @@ def entropy_gradients(
     """softmax - one-hot for the positives and the mined negatives. No other anchor's logits are read."""
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
-    factor, elsewhere = gradient_factors(upstream, divisors, image)
+    factor = gradient_factor(upstream, divisors, image)
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
     # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
@@ -94,7 +94,7 @@ def entropy_gradients(
             )
             one_hot = (column == label[:, None]).to(factor.dtype)
             slope = excess(exp_below(logit, row_max[:, None]), rest[:, None], 1, one_hot) * softmax_scale[:, None]
-            tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * slope, elsewhere), mask)
+            tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * slope, 0.0), mask)
 
 
 def _only_chosen(launch):

@@ -8,7 +8,7 @@ from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection.kernels.background import all_background, background_gradient, background_loss
 from tkernels.ops.detection.kernels.classes import addresses_in, class_tile
-from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_classes
+from tkernels.ops.detection.kernels.targets import gradient_factor, own_anchors, read_classes
 from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
 
 NO_CLASS = tl.constexpr(-1)
@@ -77,7 +77,7 @@ def focal_gradients(
 ):
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, NO_CLASS)
-    factor, elsewhere = gradient_factors(upstream, divisors, image)
+    factor = gradient_factor(upstream, divisors, image)
     if FLAT and all_background(live, negative):
         weighted = (factor * (1 - alpha)).to(tl.float32)
         background_gradient(logits, grads, image, anchor, live, classes, weighted, 2 * ANCHORS * CLASSES)
@@ -89,7 +89,7 @@ def focal_gradients(
                 )
                 logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask).to(factor.dtype)
                 _, slope = focal_terms(logit, column == label[:, None], alpha, 1 - alpha, gamma, SQUARE)
-                tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, elsewhere), mask)
+                tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, 0.0), mask)
 
 
 FOCAL_LOSSES = Kernel(focal_losses, CLASSIFICATION)

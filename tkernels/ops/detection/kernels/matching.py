@@ -10,33 +10,25 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.boxes import load_boxes, pairwise_iou
-from tkernels.blocks.ragged import image_span
+from tkernels.blocks.checks import stop_if
+from tkernels.blocks.ragged import checked_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.detection import options
 from tkernels.ops.detection.kernels import tilings
+from tkernels.ops.detection.kernels.scale import check_scale
+from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, BAD_BOX
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
-SPOILED = tl.constexpr(options.SPOILED)
 PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
 PARTS = tl.constexpr(tilings.MOST_PARTS)
 
 
 @triton.jit
-def exclusive_span(offsets, image, images, rows):
-    """`image_span`, such that no two images get the same box, even from offsets that decrease somewhere else.
-
-    The span must lie within that of each aligned group of 2, 4, 8, ... images around it. Any two images fall into
-    the two halves of some group, and are then on either side of the offset between those halves.
-    """
-    first, owned, sound = image_span(offsets, image, rows)
-    size = 1 << tl.arange(0, 32).to(tl.int64)
-    start = image & -size
-    low = tl.load(offsets[0] + start * offsets[1]).to(tl.int64)
-    high = tl.load(offsets[0] + tl.minimum(start + size, images) * offsets[1]).to(tl.int64)
-    sound &= (tl.max(low) <= first) & (first + owned <= tl.min(high))
-    return first, tl.where(sound, owned, 0).to(tl.int32), sound
+def own_boxes(offsets, image, rows):
+    first, owned = checked_span(offsets, image, rows)
+    return first, owned.to(tl.int32)
 
 
 @triton.jit
@@ -83,7 +75,6 @@ def find_best_anchors(
     anchors,
     best_ious,
     best_anchors,
-    images,
     rows,
     count,
     EPSILON: tl.constexpr,
@@ -92,7 +83,7 @@ def find_best_anchors(
 ):
     """Grid: images, by parts of the anchors, by parts of the boxes."""
     image, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    first, owned, _ = exclusive_span(offsets, image, images, rows)
+    first, owned = own_boxes(offsets, image, rows)
     for tile in range(tl.program_id(2), count_tiles(owned, BOXES), tl.num_programs(2)):
         box = positions(tile, owned, BOXES)
         row, live = first + box, box < owned
@@ -126,8 +117,9 @@ def match_anchors(
     """Give each anchor its best box if they overlap enough, and honour the boxes' CLAIMS: "low_quality" or "ssd"."""
     tiles = count_tiles(count, ANCHORS)
     image = (tl.program_id(0) // tiles).to(tl.int64)
-    anchor, anchor_corners, spoiled = anchor_tile(anchors, image, tl.program_id(0) % tiles, count, ANCHORS, DTYPE)
-    first, owned, sound = exclusive_span(offsets, image, images, rows)
+    anchor, anchor_corners, bad_anchor = anchor_tile(anchors, image, tl.program_id(0) % tiles, count, ANCHORS, DTYPE)
+    stop_if(bad_anchor, BAD_ANCHOR)
+    first, owned = own_boxes(offsets, image, rows)
 
     best = tl.full((ANCHORS,), -1, DTYPE)
     best_box = tl.zeros((ANCHORS,), tl.int32)
@@ -149,10 +141,12 @@ def match_anchors(
     match = tl.where(best >= tl.full((), threshold, DTYPE), best_box, match)
     if CLAIMS is not None:
         match = tl.where(claimant >= 0, best_box if CLAIMS == "low_quality" else claimant, match)
-    spoiled |= ~sound | (tl.max(bad_boxes) != 0)
-    tl.store(matches + image * count + anchor, tl.where(spoiled, SPOILED, match), anchor < count)
+    stop_if(bad_boxes != 0, BAD_BOX)
+    tl.store(matches + image * count + anchor, match, anchor < count)
     if taken is not None:
-        tl.store(taken + image * count + anchor, spoiled, anchor < count)
+        tl.store(taken + image * count + anchor, 0, anchor < count)
+    if tl.program_id(0) == 0:
+        check_scale(boxes, offsets, anchors, images, rows, count, DTYPE)
 
 
 @triton.jit
@@ -181,7 +175,6 @@ def pair_greedily(
     best_anchors,
     matches,
     taken,
-    images,
     rows,
     count,
     parts,
@@ -195,7 +188,7 @@ def pair_greedily(
     """
     DTYPE: tl.constexpr = best_ious.dtype.element_ty
     image = tl.program_id(0).to(tl.int64)
-    first, owned, _ = exclusive_span(offsets, image, images, rows)
+    first, owned = own_boxes(offsets, image, rows)
     for tile in range(count_tiles(owned, BOXES)):
         each = positions(tile, owned, BOXES)
         best_iou, best_anchor = read_best(best_ious, best_anchors, first + each, each < owned, parts, count)

@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from tkernels.blocks.boxes import load_boxes
+from tkernels.blocks.checks import stop_if
 from tkernels.blocks.numerics import divide, precise_exp, quotient
-from tkernels.blocks.ragged import image_span
+from tkernels.blocks.ragged import checked_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.box_iou.formula import overlap_terms
 from tkernels.ops.detection import options
-from tkernels.ops.detection.kernels.targets import gradient_factors, own_anchors, read_matches
+from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, BAD_BOX, gradient_factor, own_anchors, read_matches
 from tkernels.ops.detection.kernels.tilings import REGRESSION
 
 MOST_GROWTH = tl.constexpr(options.MOST_GROWTH)
@@ -117,15 +118,14 @@ def decoded_terms(
 
 
 @triton.jit
-def count_bad_rows(boxes, labels, offsets, rows, image, classes, DTYPE: tl.constexpr, BOXES: tl.constexpr):
-    first, owned, _ = image_span(offsets, image, rows)
-    found = tl.zeros((BOXES,), tl.int32)
+def check_truth(boxes, labels, offsets, rows, image, classes, DTYPE: tl.constexpr, BOXES: tl.constexpr):
+    first, owned = checked_span(offsets, image, rows)
     for tile in range(count_tiles(owned, BOXES)):
         box = positions(tile, owned, BOXES)
         _corners, bad = load_boxes(boxes[0] + (first + box) * boxes[1], boxes[2], box < owned, DTYPE)
         label = tl.load(labels[0] + (first + box) * labels[1], box < owned, other=0).to(tl.int64)
-        found += (bad | (label < 0) | (label >= classes)).to(tl.int32)
-    return tl.sum(found)
+        stop_if(bad, BAD_BOX)
+        stop_if((label < 0) | (label >= classes), "tkernels: a label of the truth is outside the classes")
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def box_losses(
     KIND: tl.constexpr,
     ANCHORS: tl.constexpr,
 ):
-    """Each tile's loss and its count of positives. A count of NaN tells the later kernels of bad input.
+    """Each tile's loss and its count of positives.
 
     An image's first tile also vets all its boxes and labels, since one that no anchor matches would pass unseen.
     """
@@ -163,11 +163,11 @@ def box_losses(
     _corners, bad_anchor = load_boxes(
         anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE
     )
-    found = tl.sum(tl.where(bad | bad_anchor, float("nan"), positive.to(DTYPE)))
+    tl.store(positives + tl.program_id(0), tl.sum(positive.to(DTYPE)))
     if tl.program_id(0) % count_tiles(count, ANCHORS) == 0:
-        bad_rows = count_bad_rows(boxes, labels, offsets, rows, image, classes, DTYPE, ANCHORS)
-        found = tl.where(bad_rows > 0, float("nan"), found)
-    tl.store(positives + tl.program_id(0), found)
+        check_truth(boxes, labels, offsets, rows, image, classes, DTYPE, ANCHORS)
+    stop_if(bad, "tkernels: a match is not from -2 to below its image's box count")
+    stop_if(bad_anchor, BAD_ANCHOR)
 
 
 @triton.jit
@@ -194,14 +194,14 @@ def box_gradients(
     """PACKED says that `grads` is contiguous. Its strides would not tell Triton that an anchor's four are aligned."""
     image, anchor, live = own_anchors(count, ANCHORS)
     row, positive, _, _bad = read_matches(matches, offsets, rows, image, anchor, live)
-    factor, elsewhere = gradient_factors(upstream, divisors, image)
+    factor = gradient_factor(upstream, divisors, image)
     weights = (x_weight, y_weight, width_weight, height_weight)
     _loss, slope = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype, KIND)
     if PACKED:
         pointers = grads[0] + 4 * (image * count + anchor)[:, None] + coordinates()
     else:
         pointers = anchor_values(grads, image, anchor)
-    tl.store(pointers, tl.where(positive[:, None], factor * slope, elsewhere), live[:, None])
+    tl.store(pointers, tl.where(positive[:, None], factor * slope, 0.0), live[:, None])
 
 
 def _only_positives(launch):

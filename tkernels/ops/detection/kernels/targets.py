@@ -10,6 +10,8 @@ from tkernels.ops.detection import options
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
+BAD_BOX = tl.constexpr("tkernels: a box is not (x1, y1, x2, y2) with x1 <= x2, y1 <= y2 and a finite area")
+BAD_ANCHOR = tl.constexpr("tkernels: an anchor is not (x1, y1, x2, y2) with x1 <= x2, y1 <= y2 and a finite area")
 
 
 @triton.jit
@@ -23,9 +25,9 @@ def own_anchors(count, ANCHORS: tl.constexpr):
 @triton.jit
 def read_matches(matches, offsets, rows, image, anchor, live):
     """Each anchor's row of the truth, and whether it is a positive, a negative or bad. Only a positive has a row."""
-    first, owned, sound = image_span(offsets, image, rows)
+    first, owned, _ = image_span(offsets, image, rows)
     match = tl.load(matches[0] + image * matches[1] + anchor * matches[2], live).to(tl.int64)
-    row, positive, bad = matched_rows(match, live, first, owned, sound)
+    row, positive, bad = matched_rows(match, live, first, owned)
     return row, positive, live & (match == BACKGROUND), bad | (live & (match < IGNORED))
 
 
@@ -39,7 +41,7 @@ def read_classes(matches, labels, offsets, rows, image, anchor, live, classes, b
 
 
 @triton.jit
-def gradient_factors(upstream, divisors, image):
-    """What scales an image's slopes, and the gradient of whatever takes no part: 0, or NaN after bad input."""
+def gradient_factor(upstream, divisors, image):
+    """What scales an image's slopes."""
     divisor = tl.load(divisors + image)
-    return quotient(tl.load(upstream[0] + image * upstream[1]).to(divisor.dtype), divisor), 0 * divisor
+    return quotient(tl.load(upstream[0] + image * upstream[1]).to(divisor.dtype), divisor)

@@ -22,12 +22,10 @@ def image_sums(partials, parts, image, live, PARTS: tl.constexpr):
 
 @triton.jit
 def batch_positives(positives, parts, images, IMAGES: tl.constexpr, PARTS: tl.constexpr):
-    """An image with bad input is left out, so that it spoils only its own gradients."""
     total = tl.zeros((IMAGES,), positives.dtype.element_ty)
     for tile in range(count_tiles(images, IMAGES)):
         image = positions(tile, images, IMAGES)
-        found = image_sums(positives, parts, image, image < images, PARTS)
-        total += tl.where(found > 0, found, 0.0)
+        total += image_sums(positives, parts, image, image < images, PARTS)
     return tl.sum(total)
 
 
@@ -57,10 +55,9 @@ def total_losses(
     for tile in range(count_tiles(images, IMAGES)):
         image = positions(tile, images, IMAGES)
         live = image < images
-        found = image_sums(positives, box_parts, image, live, PARTS)
-        divisor = tl.where(
-            found >= 0, tl.maximum(found, 1.0) * images if REDUCTION == "image" else common, float("nan")
-        )
+        divisor = tl.broadcast_to(common, (IMAGES,))
+        if REDUCTION == "image":
+            divisor = tl.maximum(image_sums(positives, box_parts, image, live, PARTS), 1.0) * images
         tl.store(divisors + image, divisor, live)
 
         class_loss = image_sums(class_partials, class_parts, image, live, PARTS)

@@ -21,8 +21,6 @@ from tkernels.ops.detection.options import Batch, LossOptions, box_weights
 
 
 class Totals(NamedTuple):
-    """An image's divisor is NaN if its input is bad."""
-
     classification: Tensor
     regression: Tensor
     divisors: Tensor

@@ -1,6 +1,5 @@
 """Both losses, in blocks of anchors. Tensors have three axes: images, anchors, and classes, coordinates or 1."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,11 +10,9 @@ from torch.nn import functional
 from tkernels.host import blockwise
 from tkernels.host.arguments import wide
 from tkernels.host.blockwise import Result
-from tkernels.host.offsets import spans
 from tkernels.ops.box_iou import reference as overlap
 from tkernels.ops.detection.options import (
     BACKGROUND,
-    IGNORED,
     OVERLAP_EPSILON,
     Batch,
     LossOptions,
@@ -23,20 +20,16 @@ from tkernels.ops.detection.options import (
     SSDOptions,
     box_weights,
 )
-from tkernels.ops.detection.reference.geometry import decode, encode, is_box
+from tkernels.ops.detection.reference.geometry import decode, encode
 
 
 class Targets(NamedTuple):
-    """The boxes and labels, with one more row for anchors without a box to read. The rest is per image, [N].
-
-    `health` is 1, or NaN for an image with bad input, which then has no positives.
-    """
+    """The boxes and labels, with one more row for anchors without a box to read. The rest is per image, [N]."""
 
     boxes: Tensor
     labels: Tensor
     first_row: Tensor
     positives: Tensor
-    health: Tensor
 
 
 def ssd_loss(batch: Batch, options: SSDOptions) -> tuple[Tensor, ...]:
@@ -52,7 +45,7 @@ def ssd_loss(batch: Batch, options: SSDOptions) -> tuple[Tensor, ...]:
     classification = torch.where(chosen, losses, 0.0).sum(1)
     regression = _box_terms(batch, targets, options)
     divisor = targets.positives.sum().clamp(min=1)
-    return tuple(_reduce(sums * targets.health, divisor, options.reduction) for sums in (classification, regression))
+    return tuple(_reduce(sums, divisor, options.reduction) for sums in (classification, regression))
 
 
 def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...]:
@@ -71,7 +64,7 @@ def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...
     classification = _class_terms(batch, targets, focal_losses, 1)[:, 0]
     regression = _box_terms(batch, targets, options)
     divisors = targets.positives.clamp(min=1) * batch.logits.shape[0]
-    return tuple(_reduce(sums * targets.health, divisors, options.reduction) for sums in (classification, regression))
+    return tuple(_reduce(sums, divisors, options.reduction) for sums in (classification, regression))
 
 
 def _cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
@@ -110,29 +103,9 @@ def _overlap_losses(deltas: Tensor, boxes: Tensor, anchors: Tensor, positive: Te
 
 
 def _targets(batch: Batch) -> Targets:
-    class_logits, box_deltas, matches, boxes, labels, offsets, anchors = batch
-    dtype = wide(torch.promote_types(class_logits.dtype, box_deltas.dtype))
-    labels, boxes = labels.long(), boxes.to(dtype)
-    first, owned, sound = spans(offsets, boxes.shape[0])
-    first = torch.where(sound, first, 0)
-
-    def count(matches: Tensor, anchors: Tensor, owned: Tensor) -> list[Tensor]:
-        match = matches.long()
-        bad = (match < IGNORED) | (match >= owned) | ((match >= 0) & ~is_box(anchors.to(dtype))[..., None])
-        return [bad.long(), (match >= 0).long()]
-
-    tensors, counts = [matches[..., None], anchors, owned[:, None, None]], Result((first.shape[0], 1, 1), torch.long)
-    bad_matches, positives = blockwise.evaluate(count, tensors, [counts, counts], by_rows=True)
-    bad_rows = ~is_box(boxes) | (labels < 0) | (labels >= class_logits.shape[2])
-    bad_before = functional.pad(bad_rows.cumsum(0), (1, 0))
-    healthy = sound & (bad_before[first + owned] == bad_before[first]) & (bad_matches[:, 0, 0] == 0)
-    return Targets(
-        functional.pad(boxes, (0, 0, 0, 1)),
-        functional.pad(labels, (0, 1)),
-        first,
-        torch.where(healthy, positives[:, 0, 0], 0),
-        torch.where(healthy, 1.0, math.nan).to(dtype),
-    )
+    dtype = wide(torch.promote_types(batch.logits.dtype, batch.deltas.dtype))
+    boxes, labels = functional.pad(batch.boxes.to(dtype), (0, 0, 0, 1)), functional.pad(batch.labels.long(), (0, 1))
+    return Targets(boxes, labels, batch.offsets.long()[:-1], (batch.matches.long() >= 0).sum(1))
 
 
 def _class_terms(
@@ -140,39 +113,40 @@ def _class_terms(
 ) -> Tensor:
     """[N, width]: each anchor's `loss(logits, label, positive)`, or their sum if `width` is 1."""
 
-    def terms(logits: Tensor, matches: Tensor, first_row: Tensor, health: Tensor) -> Tensor:
-        row, positive = _matched_rows(matches, first_row, health)
+    def terms(logits: Tensor, matches: Tensor, first_row: Tensor) -> Tensor:
+        row, positive = _matched_rows(matches, first_row)
         counts = positive | (matches.long() == BACKGROUND)
-        logits = torch.where(counts, logits.to(health.dtype) * health, 0.0)
+        logits = torch.where(counts, logits.to(targets.boxes.dtype), 0.0)
         return torch.where(counts, loss(logits, targets.labels[row], positive), 0.0)
 
-    result = Result((batch.logits.shape[0], width, 1), targets.health.dtype)
+    result = Result((batch.logits.shape[0], width, 1), targets.boxes.dtype)
     return blockwise.differentiable(terms, [batch.logits, *_matching(batch, targets)], result, by_rows=True)[..., 0]
 
 
 def _box_terms(batch: Batch, targets: Targets, options: LossOptions) -> Tensor:
     """[N]: the sum of the box loss over each image's positives."""
 
-    def terms(deltas: Tensor, anchors: Tensor, matches: Tensor, first_row: Tensor, health: Tensor) -> Tensor:
-        row, positive = _matched_rows(matches, first_row, health)
-        deltas, boxes, anchors = deltas.to(health.dtype) * health, targets.boxes[row[..., 0]], anchors.to(health.dtype)
+    def terms(deltas: Tensor, anchors: Tensor, matches: Tensor, first_row: Tensor) -> Tensor:
+        row, positive = _matched_rows(matches, first_row)
+        boxes = targets.boxes[row[..., 0]]
+        deltas, anchors = deltas.to(boxes.dtype), anchors.to(boxes.dtype)
         if options.box_loss in overlap.KINDS:
             return _overlap_losses(deltas, boxes, anchors, positive, options)
         errors = torch.where(positive, deltas - encode(boxes, anchors, box_weights(options).values()), 0.0)
         return _l1(errors) if options.box_loss == "l1" else _smooth_l1(errors)
 
     tensors = [batch.deltas, batch.anchors, *_matching(batch, targets)]
-    result = Result((batch.deltas.shape[0], 1, 1), targets.health.dtype)
+    result = Result((batch.deltas.shape[0], 1, 1), targets.boxes.dtype)
     return blockwise.differentiable(terms, tensors, result, by_rows=True)[:, 0, 0]
 
 
 def _matching(batch: Batch, targets: Targets) -> list[Tensor]:
-    return [batch.matches[..., None], targets.first_row[:, None, None], targets.health[:, None, None]]
+    return [batch.matches[..., None], targets.first_row[:, None, None]]
 
 
-def _matched_rows(matches: Tensor, first_row: Tensor, health: Tensor) -> tuple[Tensor, Tensor]:
+def _matched_rows(matches: Tensor, first_row: Tensor) -> tuple[Tensor, Tensor]:
     """Each anchor's row of the targets, and whether it is a positive."""
-    positive = (matches.long() >= 0) & (health == 1)
+    positive = matches.long() >= 0
     return torch.where(positive, first_row + matches.long(), -1), positive
 
 

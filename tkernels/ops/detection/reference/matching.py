@@ -10,10 +10,9 @@ from tkernels.ops.detection.options import (
     PADDLE_EPSILON,
     PADDLE_LEAST_IOU,
     PADDLE_RULES,
-    SPOILED,
     MatchOptions,
 )
-from tkernels.ops.detection.reference.geometry import is_box, pairwise_iou
+from tkernels.ops.detection.reference.geometry import pairwise_iou
 
 # IoUs held at once, unless a single box has more.
 MOST_PAIRS = 2**20
@@ -31,12 +30,11 @@ def _as_one_node(
     """Its loops depend on values, which torch.compile cannot trace."""
     dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
     options = MatchOptions(rule, threshold, background_threshold)
-    matches = anchors.new_full(anchors.shape[:2], SPOILED, dtype=torch.int32)
+    matches = anchors.new_empty(anchors.shape[:2], dtype=torch.int32)
     starts = offsets.long().tolist()
     for image, own_anchors in enumerate(anchors if matches.numel() else ()):
         first, end = starts[image : image + 2]
-        if 0 <= first <= end <= len(boxes) and _is_exclusive(starts, image):
-            matches[image] = _match_image(boxes[first:end].to(dtype), own_anchors.to(dtype), options)
+        matches[image] = _match_image(boxes[first:end].to(dtype), own_anchors.to(dtype), options)
     return matches
 
 
@@ -45,17 +43,7 @@ _as_one_node.register_fake(
 )
 
 
-def _is_exclusive(starts: list[int], image: int) -> bool:
-    """The twin of the kernels' `exclusive_span`."""
-    images = len(starts) - 1
-    groups = [(image & -(1 << bit), 1 << bit) for bit in range(images.bit_length() + 1)]
-    first, end = starts[image : image + 2]
-    return all(starts[start] <= first and end <= starts[min(start + size, images)] for start, size in groups)
-
-
 def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tensor:
-    good = is_box(anchors) & is_box(boxes).all()
-    anchors = torch.where(good[:, None], anchors, 0.0)
     paddle = options.rule in PADDLE_RULES
     best = torch.full_like(anchors[:, 0], -1)
     best_box, claim = (torch.full_like(best, BACKGROUND, dtype=torch.long) for _ in range(2))
@@ -81,8 +69,7 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
         matches = torch.where(best >= threshold, best_box, matches)
     if paddle:
         claim = _pair_greedily(boxes, anchors, favourites, best_box)
-    matches = torch.where(claim >= 0, best_box if options.rule == "low_quality" else claim, matches)
-    return torch.where(good, matches, SPOILED)
+    return torch.where(claim >= 0, best_box if options.rule == "low_quality" else claim, matches)
 
 
 def _pair_greedily(boxes: Tensor, anchors: Tensor, favourites: list[int], best_box: Tensor) -> Tensor:

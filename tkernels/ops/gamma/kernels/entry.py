@@ -5,11 +5,11 @@ import triton.language as tl
 
 from tkernels.blocks.dense import load_block, store_block
 from tkernels.blocks.numerics import wide_scalar
-from tkernels.blocks.reduction import averaged, store_partial
+from tkernels.blocks.reduction import chained, grad_scale, store_partial
 from tkernels.blocks.strided import positions
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.tilings import STREAMING
-from tkernels.ops.gamma.kernels.likelihood import loss_terms, weigh
+from tkernels.ops.gamma.kernels.likelihood import check_sample, loss_terms, weigh
 from tkernels.ops.gamma.kernels.tails import tail_terms
 from tkernels.ops.gamma.kernels.tiling import ARITHMETIC
 
@@ -27,7 +27,7 @@ def tensor_or_number(operand, number, position, count, sizes):
 @triton.jit
 def store_gradient(grads, slope, factor, position, count):
     if grads is not None:
-        store_block(grads, slope * factor, position, count)
+        store_block(grads, chained(slope, factor), position, count)
 
 
 @triton.jit
@@ -86,16 +86,17 @@ def gamma_nll(
     rate = tensor_or_number(rates, wide_scalar(rate_number, losses), position, count, sizes)
     time = tensor_or_number(times, wide_scalar(time_number, losses), position, count, sizes)
     event = tensor_or_number(events, wide_scalar(1, losses), position, count, sizes)
+    weight = tensor_or_number(weights, wide_scalar(1, losses), position, count, sizes)
+    check_sample(a, rate, time, event, (position < count) & (weight != 0))
     loss, by_a, by_rate = loss_terms(a, rate, time, event, events is not None, first_grads is not None)
     if weights is not None:
-        weight = load_block(weights, position, count, sizes, loss.dtype)
         loss, by_a, by_rate = weigh(loss, weight), weigh(by_a, weight), weigh(by_rate, weight)
     if REDUCE:
         store_partial(losses, tl.sum(tl.where(position < count, loss, 0.0)), divisor, divisor_pointer)
     else:
         store_block(losses, loss, position, count)
     factor = tensor_or_number(upstream, wide_scalar(scale, losses), position, count, sizes)
-    factor *= averaged(wide_scalar(1, losses), divisor, divisor_pointer)
+    factor = chained(grad_scale(wide_scalar(1, losses), divisor, divisor_pointer), factor)
     store_gradient(first_grads, by_a, factor, position, count)
     store_gradient(second_grads, by_rate, factor, position, count)
 

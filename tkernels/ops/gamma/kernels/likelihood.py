@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tkernels.blocks.checks import stop_if
 from tkernels.blocks.dense import any_lane
 from tkernels.ops.gamma.kernels.branches import smaller_tail
 from tkernels.ops.gamma.kernels.elementary import INF, log_any, product_minus
@@ -38,13 +39,22 @@ def loss_limits(a, rate, log_rate, time, censored):
 
 @triton.jit
 def weigh(term, weight):
-    """A sample without weight costs nothing even if its term is infinite, as that of padding with time 0 is."""
-    return weight * tl.where((weight == 0) & (tl.abs(term) == INF), 0.0, term)
+    """A sample without weight costs nothing whatever it holds, as padding does."""
+    return tl.where(weight == 0, 0.0, weight * term)
+
+
+@triton.jit
+def check_sample(a, rate, time, event, counts):
+    is_negative = ((a < 0) & (a > -INF)) | ((rate < 0) & (rate > -INF)) | ~(time >= 0)
+    stop_if(
+        counts & (is_negative | ((event != 0) & (event != 1))),
+        "tkernels: a concentration, a rate or a time is negative, a time is NaN, or an event is neither 0 nor 1",
+    )
 
 
 @triton.jit
 def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, SLOPE: tl.constexpr):
-    """The loss and both slopes, all NaN for bad input."""
+    """The loss and both slopes, all NaN outside the ranges."""
     x, log_rate = rate * time, log_any(rate)
     censored = event == 0
     valid = (a > 0) & (rate > 0) & (time >= 0) & (censored | (event == 1))

@@ -1,5 +1,6 @@
 """Give the reference its slopes as gradients. Differentiating its value step by step would lose their accuracy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ def value(inputs: list[Tensor], formula: str) -> Tensor:
     views = [tensor.view_as(tensor) for tensor in inputs]
     result: Tensor = _WithSlopes.apply(formula, slope, *[*views, None, None, None][:5])[0]
     return result
+
+
+def chained(slope: Tensor, upstream: Tensor | float) -> Tensor:
+    """slope * upstream, where 0 stays 0. A finite `upstream` is left alone, for the second derivative."""
+    is_wild = ~upstream.isfinite() if isinstance(upstream, Tensor) else not abs(upstream) < math.inf
+    return torch.where((slope == 0) & is_wild, 0.0, slope * upstream)
 
 
 def value_and_slopes(inputs: list[Tensor], formula: str, slope: bool = True) -> list[Tensor]:
@@ -63,4 +70,4 @@ class _WithSlopes(torch.autograd.Function):
         # The saved slopes have no graph, and a second derivative needs one.
         if torch.is_grad_enabled() or (ctx.needs_input_grad[2] and not ctx.slope):
             _, first, second = value_and_slopes(inputs, ctx.formula)
-        return None, None, upstream * first, upstream * second, None, None, None
+        return None, None, chained(first, upstream), chained(second, upstream), None, None, None

@@ -26,7 +26,7 @@ def value_and_gradients(operands: Operands, formula: str, result: Result, factor
     def terms(*parts: Tensor) -> list[Tensor]:
         value, *slopes = autograd.value_and_slopes(_spread(parts[:-1], wide(operands.dtype)), formula, wanted[0])
         own_factor = parts[-1] if isinstance(factor, Tensor) else factor
-        return [value, *[slope * own_factor for slope in itertools.compress(slopes, wanted)]]
+        return [value, *[autograd.chained(slope, own_factor) for slope in itertools.compress(slopes, wanted)]]
 
     grads = [Result(tensor.shape, tensor.dtype) for tensor in operands.tensors[:2] if tensor is not None]
     tensors = [*_tensors(operands), factor if isinstance(factor, Tensor) else None]

@@ -84,7 +84,7 @@ def _loss_limits(*inputs: Tensor, censored: Tensor) -> list[Tensor]:
 
 
 def _weigh(term: Tensor, weight: Tensor) -> Tensor:
-    return weight * torch.where((weight == 0) & term.isinf(), 0.0, term)
+    return torch.where(weight == 0, 0.0, weight * term)
 
 
 def _or_nan(defined: Tensor, values: list[Tensor]) -> list[Tensor]:
