@@ -97,6 +97,14 @@ def test_a_batch_without_labelled_tokens_gives_0():
     assert not torch.cat([value.flatten() for value in found.values()]).any()
 
 
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+def test_trainers_count_of_0_leaves_a_gradient_of_0_as_in_the_stock_model(backend, label_smoothing):
+    tokens = batch(backend.device)["input_ids"]
+    for model in with_patched_copy(tiny("phi").to(backend.device), label_smoothing=label_smoothing):
+        _, found = step(model, tokens, labels=torch.full_like(tokens, -100), num_items_in_batch=backend.tensor(0))
+        assert not torch.cat([value.flatten() for value in found.values()]).any()
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "trocr"])
 @pytest.mark.versions
 def test_shift_labels_is_taken_as_the_stock_model_takes_it(name):

@@ -20,6 +20,7 @@ def survey(monkeypatch, folder, *model_types):
     return stop.value.code, page.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_table_gives_each_verdict_and_names_the_class(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path, "cohere", "marian", "prophetnet", "xmod")
     assert status == 0

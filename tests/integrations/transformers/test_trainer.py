@@ -80,6 +80,7 @@ def test_mixed_precision_which_wraps_forward(tmp_path):
     assert patched(**batch()).logits is not None
 
 
+@pytest.mark.slow
 def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
     stock, patched = pair()
     _, expected, _, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
@@ -90,7 +91,7 @@ def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:tkernels")
-@pytest.mark.parametrize("name", ["llama", "bart", "distilbert"])
+@pytest.mark.parametrize("name", ["llama", "bart", pytest.param("distilbert", marks=pytest.mark.exhaustive)])
 @pytest.mark.versions
 def test_the_patchs_label_smoothing_is_trainers(name, tmp_path):
     """The last two take Trainer's count of items, and leave it out of their own loss."""
@@ -126,7 +127,7 @@ def test_a_z_loss_that_trainer_would_leave_out_raises(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:tkernels")
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_ligers_forward_in_place_of_the_patch_is_named_with_advice_that_works(bf16, tmp_path):
     pytest.importorskip("liger_kernel")
     on_a_cpu = {"rope": False, "rms_norm": False, "swiglu": False}

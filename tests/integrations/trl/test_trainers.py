@@ -33,7 +33,7 @@ def test_loss_gradient_norm_and_metrics_are_the_stock_trainers(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=tier(ci=name in ("SFT", "GRPO", "Distillation"))) for name in TRAINERS]
+    "name", [pytest.param(name, marks=tier(ci=name in ("GRPO", "Distillation"))) for name in TRAINERS]
 )
 def test_lora_with_the_patch_put_on_after_the_trainer_is_built(name, tmp_path):
     assert_trains_as_stock(name, tmp_path, patch_first=False, lora=True)

@@ -6,6 +6,7 @@ import pytest
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_the_survival_example_reaches_scipys_fit(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["fit_survival.py", str(tmp_path / "fit.png")])
     runpy.run_path(str(ROOT / "examples" / "fit_survival.py"), run_name="__main__")

@@ -137,6 +137,8 @@ def test_a_sample_of_weight_0_may_hold_anything(backend, check):
     with tk.configure(check=check):
         results = evaluate(tk.gamma_nll_loss, *backend.tensor(rows).unbind(1), weight=weight, reduction="none")
     assert torch.stack(results).tolist() == [[0] * 4 + [last] for last in (INF, INF, -1)]
+    fused = tk.fused.gamma_nll_loss(*backend.tensor(rows).unbind(1), weight=weight, grad_output=INF)
+    assert not torch.stack(fused[1:])[:, :4].any()
 
 
 def test_a_bad_time_that_two_samples_share_stops_if_either_has_weight(backend):

@@ -93,12 +93,13 @@ class _Computed:
         _require((request.target == self.target).all(), _CHANGED_LABELS)
         # If FSDP2 has rounded it as it would the logits, it stays in the graph for its backward hook alone.
         mean = loss if loss.dtype == self.mean.dtype else self.mean + 0 * loss
-        if request.reduction == "sum":
-            return mean * (self.target != self.ignore_index).sum()
-        if self.denominator is not None:
-            return mean * (self.target != self.ignore_index).sum() / self.denominator
-        # A product even for a mean: models add to their loss in place, which a hook's output may not allow.
-        return mean * 1
+        if request.reduction != "sum" and self.denominator is None:
+            # A product even for a mean: models add to their loss in place, which a hook's output may not allow.
+            return mean * 1
+        count = (self.target != self.ignore_index).sum()
+        # A step without labels divides this by 0, and so sends back a gradient that is infinite.
+        total = torch.where(count == 0, 0.0, mean * count)
+        return total if request.reduction == "sum" or self.denominator is None else total / self.denominator
 
 
 def _whole_bias(own: Tensor | None, later: Tensor | None, weight: Tensor) -> Tensor | None:

@@ -10,6 +10,9 @@ from tkernels.host.arguments import wide
 from tkernels.host.values import reject
 from tkernels.ops.detection.options import LEAST_PIXELS, MOST_FRACTION, SAMPLED_ANCHORS
 
+_BOXES_IN_PIXELS = f"no anchor reaches past {MOST_FRACTION:g}: the boxes are in pixels, and the anchors are not"
+_ANCHORS_IN_PIXELS = f"no box reaches past {MOST_FRACTION:g}: the anchors are in pixels, and the boxes are not"
+
 
 def checked_scale(boxes: Tensor, owned: Tensor, anchors: Tensor) -> Tensor:
     """Use the result in place of `boxes`, of which the `owned` rows are no padding. `anchors` are not expanded."""
@@ -18,13 +21,11 @@ def checked_scale(boxes: Tensor, owned: Tensor, anchors: Tensor) -> Tensor:
     # Anchors that are all 0 are padding.
     anchors_are_fractions = (anchors.abs() <= MOST_FRACTION).all() & (anchors != 0).any()
     bad = owned & (sides >= LEAST_PIXELS).any(1) & anchors_are_fractions
-    rule = f"no anchor reaches past {MOST_FRACTION:g}: the boxes are in pixels, and the anchors are not"
-    boxes = reject(boxes, bad, "ValueError", "truth.boxes", rule)
+    boxes = reject(boxes, bad, "ValueError", "truth.boxes", _BOXES_IN_PIXELS)
 
     sample = (anchors[:1] if anchors.ndim == 3 else anchors)[..., :SAMPLED_ANCHORS, :]
     boxes_are_fractions = (~owned | (corners.abs() <= MOST_FRACTION).all(1)).all()
     # A crop can leave a sliver in the first pixel, and a placeholder may fill it. Both touch the image's edge.
     is_inside = ((corners[:, :2] > 0) & (sides > 0) & (corners[:, 2:] <= 1)).all(1)
     bad = owned & is_inside & boxes_are_fractions & (sample.abs() >= LEAST_PIXELS).any()
-    rule = f"no box reaches past {MOST_FRACTION:g}: the anchors are in pixels, and the boxes are not"
-    return reject(boxes, bad, "ValueError", "truth.boxes", rule)
+    return reject(boxes, bad, "ValueError", "truth.boxes", _ANCHORS_IN_PIXELS)

@@ -27,7 +27,7 @@ def tensor_or_number(operand, number, position, count, sizes):
 @triton.jit
 def store_gradient(grads, slope, factor, position, count):
     if grads is not None:
-        store_block(grads, chained(slope, factor), position, count)
+        store_block(grads, slope * factor, position, count)
 
 
 @triton.jit
@@ -97,6 +97,8 @@ def gamma_nll(
         store_block(losses, loss, position, count)
     factor = tensor_or_number(upstream, wide_scalar(scale, losses), position, count, sizes)
     factor = chained(grad_scale(wide_scalar(1, losses), divisor, divisor_pointer), factor)
+    if weights is not None:
+        factor = tl.where(weight == 0, 0.0, factor)
     store_gradient(first_grads, by_a, factor, position, count)
     store_gradient(second_grads, by_rate, factor, position, count)
 
@@ -109,9 +111,10 @@ def gamma_from_slopes(
     position = positions(tl.program_id(0), count, BLOCK)
     dtype: tl.constexpr = first_slopes[0].dtype.element_ty
     factor = load_block(upstream, position, count, sizes, dtype)
-    store_gradient(first_grads, load_block(first_slopes, position, count, sizes, dtype), factor, position, count)
+    store_block(first_grads, chained(load_block(first_slopes, position, count, sizes, dtype), factor), position, count)
     if second_slopes is not None:
-        store_gradient(second_grads, load_block(second_slopes, position, count, sizes, dtype), factor, position, count)
+        slope = load_block(second_slopes, position, count, sizes, dtype)
+        store_block(second_grads, chained(slope, factor), position, count)
 
 
 TAIL = Kernel(incomplete_gamma, ARITHMETIC)
