@@ -29,7 +29,7 @@ from tkernels.tuning import recipes, sweep
 from tkernels.tuning import summary as sweep_summary
 
 # Of a stage's time, the rest is for starting, for the job in hand at the deadline, and for the plots.
-HEADLINE_TEST_SECONDS = 120
+HEADLINE_TEST_SECONDS = 180
 HEADLINE_SECONDS = 400
 WORK_SECONDS = 360
 REHEARSAL_SECONDS = 20
