@@ -55,6 +55,9 @@ class Archive:
         if before.gpu != self.manifest.gpu:
             raise ValueError(f"{self.path} holds the results of {before.gpu}; choose another --out")
         self.folder.mkdir(exist_ok=True)
+        if stage != "sweep" and self.path.exists():
+            # Only a sweep keeps all that it found before.
+            folders.set_aside(self.path)
         if stage in ("headline", "tests"):
             # These run whole each time, and a page that stayed would pass for the new one.
             for page in self.folder.iterdir():

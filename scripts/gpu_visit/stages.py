@@ -1,6 +1,7 @@
 """The stages. Each keeps to its time by deadline, and returns whether all went well."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
@@ -17,6 +18,8 @@ from scripts.gpu_visit.archive import Archive
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from scripts.gpu_visit.testing import Step, pytest, run_queues
 from tkernels.launcher import tables
+from tkernels.launcher.kernel import Launch
+from tkernels.launcher.plan import Gpu
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Op
 from tkernels.perf import benchmark, summary
@@ -25,14 +28,14 @@ from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.results import Report
 from tkernels.perf.steps import passes_of
 from tkernels.perf.timer import GpuTimer
-from tkernels.tuning import recipes, sweep
+from tkernels.tuning import race, recipes, sweep, tasks
 from tkernels.tuning import summary as sweep_summary
+from tkernels.tuning.record import Outcome
 
 # Of a stage's time, the rest is for starting, for the job in hand at the deadline, and for the plots.
 HEADLINE_TEST_SECONDS = 180
 HEADLINE_SECONDS = 400
 WORK_SECONDS = 360
-REHEARSAL_SECONDS = 20
 RECIPE = CHECKOUT / "autotune" / "shipped.toml"
 # What most users come for.
 LANGUAGE_MODEL_OPS = (
@@ -95,23 +98,32 @@ def tests(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float)
 
 def tune(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:
     jobs = recipes.in_own_half_type(recipes.load(RECIPE, [op.name for op in ops]), timer.target())
-    seconds = patience * WORK_SECONDS
+    line_up = race.line_up
     if isinstance(timer, FakeGpuTimer):
         jobs = list({job.op: job._replace(shape=OPS[job.op].cases[job.case].shape) for job in reversed(jobs)}.values())
-        seconds = REHEARSAL_SECONDS
+        line_up = _heuristic_and_one_rival
 
     def progress(stage: str, done: int, total: int) -> None:
         if stage == "Timing":
             archive.save()
 
-    with mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(archive.folder / "table")):
+    with (
+        mock.patch.dict(os.environ, TKERNELS_CACHE_DIR=str(archive.folder / "table")),
+        mock.patch.object(tasks, "line_up", line_up),
+    ):
         # What is filed need not be swept again.
         (_, own), (_, shipped) = tables.search_path(timer.gpu)
         tables.store(own, (tables.read(shipped) | tables.read(own)).values())
-        record = sweep.run(jobs, timer, seconds, archive.folder / "record", progress)
+        record = sweep.run(jobs, timer, patience * WORK_SECONDS, archive.folder / "record", progress)
     print(sweep_summary.for_console(record))
     fallen = [each for outcome in record.outcomes for each in outcome.candidates if each.status in ("crashed", "wrong")]
     return record.table is not None and all(each.note.startswith(torch.OutOfMemoryError.__name__) for each in fallen)
+
+
+def _heuristic_and_one_rival(launch: Launch, gpu: Gpu, *, survives_a_hang: bool) -> Outcome:
+    """This keeps a rehearsal short. A deadline could pass on a busy machine before any worker had started."""
+    outcome = race.line_up(launch, gpu, survives_a_hang=survives_a_hang)
+    return dataclasses.replace(outcome, candidates=outcome.candidates[:2])
 
 
 def bench(timer: GpuTimer, archive: Archive, ops: Sequence[Op], patience: float) -> bool:

@@ -90,6 +90,13 @@ def test_a_test_step_that_goes_wrong_is_reported(tmp_path, command, seconds, ver
         assert run_logged(Step("step", command, seconds), archive) == verdict
 
 
+def test_a_second_run_starts_afresh_and_keeps_the_firsts_archive(tmp_path):
+    first = archive_of("headline", CARD, tmp_path).read_bytes()
+    with Archive("headline", CARD, tmp_path) as archive:
+        assert [path.name for path in archive.folder.iterdir()] == ["manifest.json"]
+    assert (tmp_path / "earlier" / "1" / "headline.zip").read_bytes() == first
+
+
 def test_a_file_that_is_no_archive_is_not_overwritten(tmp_path):
     (tmp_path / "bench.zip").write_text("mine")
     with pytest.raises(ValueError, match=r"bench\.zip is not a stage's archive"):
