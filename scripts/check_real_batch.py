@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 
 class Check(NamedTuple):
-    """`steps` has the arguments of each call. One that `replays` fails unless its last call is a replay."""
+    """`steps` has the arguments of each call. One that `replays` fails unless all of its last call is replayed."""
 
     title: str
     op: str
@@ -71,8 +71,7 @@ def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
     for dtype in (torch.bfloat16, torch.float16):
         yield Check("cross_entropy", "cross_entropy", steps(from_logits, dtype), replays=True)
         yield Check("fused.cross_entropy", "cross_entropy", steps(from_logits, dtype), fused=True, replays=True)
-        # Launches between matrix products are never replayed, so one step shows all.
-        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(from_head, dtype, 1))
+        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(from_head, dtype))
     # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
     yield Check("the same, chunked", "linear_cross_entropy", steps(in_chunks, torch.float32, 1))
 
@@ -115,13 +114,13 @@ def call(check: Check, arguments: Arguments, upstream: Tensor) -> tuple[tuple[Te
 
 
 def judge(check: Check) -> Iterator[list[object]]:
-    """A row for each result of the first step and of the last."""
+    """A row for each result of the last step, and of the first too if the last is all replay."""
     op, upstream = OPS[check.op], torch.tensor(UPSTREAM, device=DEVICE)
     lead = check.steps[0][op.lead]
     with compiled_kernels(lead.dtype):
         calls = [call(check, arguments, upstream) for arguments in check.steps]
     launches = calls[0][1]
-    for step in sorted({0, len(calls) - 1}):
+    for step in [0] * check.replays + [len(calls) - 1]:
         results, planned = calls[step]
         took_its_path = launches > 0 and not (step and check.replays and planned)
         heading = [check.title, dtype_name(lead.dtype), list(lead.shape), 1 + step, launches, launches - planned]
