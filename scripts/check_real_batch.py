@@ -22,6 +22,8 @@ import tkernels as tk
 from examples import train_svm
 from tests.emulator.adapter import as_the_gpu
 from tests.support import errors_and_limits
+from tkernels.frames.linear_head.operators import planning
+from tkernels.frames.linear_head.planner import EARLY, LATE, ROWS
 from tkernels.launcher import execute
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Arguments, dtype_name
@@ -43,13 +45,17 @@ class Batch(NamedTuple):
 
 
 class Check(NamedTuple):
-    """`steps` has the arguments of each call. One that `replays` fails unless all of its last call is replayed."""
+    """`steps` has the arguments of each call. One that `replays` fails unless all of its last call is replayed.
+
+    A linear head fails unless it takes its `schedule`.
+    """
 
     title: str
     op: str
     steps: Sequence[Arguments]
     fused: bool = False
     replays: bool = False
+    schedule: str = ""
 
 
 def from_logits(batch: Batch) -> Arguments:
@@ -60,8 +66,28 @@ def from_head(batch: Batch) -> Arguments:
     return {"input": batch.hidden, "linear_weight": batch.head, "target": batch.target}
 
 
-def in_chunks(batch: Batch) -> Arguments:
+def in_tiles(batch: Batch) -> Arguments:
     return from_head(batch) | {"memory_budget": batch.logits.nbytes // 2}
+
+
+def with_common_classes(batch: Batch) -> Arguments:
+    """The emulator takes long over the heavier formulas. A tokenizer's first classes are its most frequent ones."""
+    classes = len(batch.head) if DEVICE == "cuda" else 4096
+    target = batch.target.masked_fill(batch.target >= classes, -100)
+    return in_tiles(Batch(batch.hidden, batch.head[:classes], batch.logits[:, :classes], target))
+
+
+def with_entropy(batch: Batch) -> Arguments:
+    return with_common_classes(batch) | {"stats": ("entropy",)}
+
+
+def from_a_colder_teacher(batch: Batch) -> Arguments:
+    student = with_common_classes(batch)
+    return student | {"teacher_input": batch.hidden * 1.125, "teacher_linear_weight": student["linear_weight"]}
+
+
+def with_room_for_whole_rows(batch: Batch) -> Arguments:
+    return from_a_colder_teacher(batch) | {"memory_budget": 2**32}
 
 
 def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
@@ -71,9 +97,16 @@ def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
     for dtype in (torch.bfloat16, torch.float16):
         yield Check("cross_entropy", "cross_entropy", steps(from_logits, dtype), replays=True)
         yield Check("fused.cross_entropy", "cross_entropy", steps(from_logits, dtype), fused=True, replays=True)
-        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(from_head, dtype))
+        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(in_tiles, dtype, 1), schedule=EARLY)
+    yield Check("linear_token_stats", "linear_token_stats", steps(with_entropy, torch.bfloat16, 1), schedule=LATE)
+    for arguments, schedule in ((from_a_colder_teacher, LATE), (with_room_for_whole_rows, ROWS)):
+        yield Check(
+            "linear_distill_loss", "linear_distill_loss", steps(arguments, torch.bfloat16, 1), schedule=schedule
+        )
     # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
-    yield Check("the same, chunked", "linear_cross_entropy", steps(in_chunks, torch.float32, 1))
+    yield Check(
+        "linear_cross_entropy", "linear_cross_entropy", steps(with_common_classes, torch.float32, 1), schedule=EARLY
+    )
 
 
 @torch.no_grad()
@@ -82,7 +115,7 @@ def language_model_batches(name: str, tokens: int) -> list[Batch]:
     text = "\n".join(topics[topic] for topic in sorted(topics))
     ids = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[: STEPS * (tokens + 1)]
     texts = torch.tensor(ids, device=DEVICE).view(STEPS, tokens + 1)
-    output, head = model(texts[:, :-1], output_hidden_states=True), model.get_output_embeddings().weight.detach()
+    output, head = model(texts[:, :-1], output_hidden_states=True), model.get_output_embeddings().weight.clone()
     # As in fine-tuning, where the prompt has no loss.
     texts[:, : 1 + tokens // 8] = -100
     parts = zip(output.hidden_states[-1], output.logits, texts[:, 1:], strict=True)
@@ -115,16 +148,25 @@ def call(check: Check, arguments: Arguments, upstream: Tensor) -> tuple[tuple[Te
 
 def judge(check: Check) -> Iterator[list[object]]:
     """A row for each result of the last step, and of the first too if the last is all replay."""
-    op, upstream = OPS[check.op], torch.tensor(UPSTREAM, device=DEVICE)
-    lead = check.steps[0][op.lead]
-    with compiled_kernels(lead.dtype):
+    op = OPS[check.op]
+    lead, is_per_token = check.steps[0][op.lead], "per token" in op.traits
+    upstream = torch.full(check.steps[0]["target"].shape * is_per_token, UPSTREAM, device=DEVICE)
+    with compiled_kernels(lead.dtype), planning() as plans:
         calls = [call(check, arguments, upstream) for arguments in check.steps]
     launches = calls[0][1]
     for step in [0] * check.replays + [len(calls) - 1]:
         results, planned = calls[step]
         took_its_path = launches > 0 and not (step and check.replays and planned)
-        heading = [check.title, dtype_name(lead.dtype), list(lead.shape), 1 + step, launches, launches - planned]
-        names = [f"loss {float(results[0]):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
+        took_its_path &= all(plan.schedule == check.schedule for _, plan in plans)
+        heading = [
+            f"{check.title} {check.schedule}",
+            dtype_name(lead.dtype),
+            list(lead.shape),
+            1 + step,
+            launches,
+            launches - planned,
+        ]
+        names = [f"loss {float(results[0].mean()):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
         errors = errors_and_limits(op, check.steps[step], upstream, results, True)
         for name, (error, limit) in zip(names, errors, strict=True):
             yield [*heading, name, error, limit, "ok" if took_its_path and error <= limit else "FAILED"]

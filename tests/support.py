@@ -229,6 +229,16 @@ def typical_float32_error(op, arguments, upstream, index):
     return math.hypot(*errors) / len(errors) ** 0.5
 
 
+def typical_16_bit_error(op, arguments):
+    """The same for a head's loss. Ours never rounds a label's logit, and so does not share torch's luck."""
+    errors, on_cpu = [], map_tensors(torch.Tensor.cpu, arguments)
+    for step in range(4):
+        nearby = on_cpu | {"input": on_cpu["input"] * (1 + step / 64)}
+        wanted = oracle(op)(**map_tensors(lambda x: x.double() if x.is_floating_point() else x, nearby))
+        errors.append(float((op.eager(**nearby).double() - wanted).norm().nan_to_num(0, 0)))
+    return math.hypot(*errors) / len(errors) ** 0.5
+
+
 def float64_error(op, arguments, upstream, index):
     """The error of torch's float64 result, which no wider type shows. It is float32's, 29 bits further down."""
     return 2**-29 * typical_float32_error(op, arguments, upstream, index)
@@ -270,6 +280,8 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         if has_matmul(op) and dtype == torch.float32:
             # A product's long sums round as the machine's BLAS orders them, with luck of their own on each side.
             allowed = max(2 * typical_float32_error(op, arguments, upstream, index), floor)
+        elif has_matmul(op) and dtype.itemsize == 2 and got.ndim == 0:
+            allowed = max(2 * typical_16_bit_error(op, arguments), floor)
         else:
             allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
         if ("softmax" in op.traits or "box_loss" in arguments) and dtype == torch.float64:

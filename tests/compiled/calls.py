@@ -79,6 +79,10 @@ def split_rows(others):
     return with_new_kernels(long, filter(has_rows, others), torch.float32)
 
 
+def with_a_tensor_normalizer():
+    return [Call(OPS["hinge_loss"], "float labels", (40,), options=(("normalizer", torch.tensor(3)),))]
+
+
 def stretched_shapes():
     """Each case with one axis in turn made long and odd, and the others cut to 3."""
     calls = []

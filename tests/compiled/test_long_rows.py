@@ -8,6 +8,7 @@ import torch
 import tkernels as tk
 from tests.emulator import Fault, Interleaving, machine
 from tests.emulator.adapter import emulating
+from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import assert_close, assert_rivals_torch, doubled, error, exact, normal, step
 from tkernels.frames.rows.kernels.tilings import WHOLE_ROWS
 from tkernels.launcher.choose import choosing
@@ -39,14 +40,22 @@ def test_a_program_that_trails_by_less_than_a_row_would_hang(monkeypatch):
         tk.fused.cross_entropy(*long_rows())
 
 
-@pytest.mark.parametrize(("mode", "options"), [("high", {"logit_scale": 12.0}), ("low", {"softcap": 30.0})])
-def test_one_sweep_with_hopeless_tokens_or_a_cap(mode, options):
-    leaves = {"input": normal(4, 8), "linear_weight": normal(32801, 8, seed=2)}
-    leaves = {name: leaf.bfloat16() for name, leaf in leaves.items()}
-    options = {"target": torch.tensor([32800, -100, 0, 9000]), **options}
+@pytest.mark.parametrize(
+    ("mode", "dtype", "options"),
+    [
+        ("high", torch.bfloat16, {"logit_scale": 12.0, "reduction": "none"}),
+        ("low", torch.bfloat16, {"softcap": 30.0}),
+        ("mixed", torch.float16, {"logit_scale": 3.0}),
+    ],
+    ids=str,
+)
+def test_the_early_schedule_with_hopeless_tokens_or_a_cap(mode, dtype, options, monkeypatch):
+    forcing(monkeypatch, "keeping" if "reduction" in options else "adding")
+    leaves = {"input": normal(4, 8, dtype=dtype), "linear_weight": normal(20001, 8, seed=2, dtype=dtype)}
+    options = {"target": torch.tensor([20000, -100, 0, 9000]), "memory_budget": 60000, **options}
     with emulating(mode) as reports:
         actual = step(tk.linear_cross_entropy, leaves, **options)
-    assert "one_sweep" in [report.kernel.name for report in reports]
+    assert "tile_powers" in {report.kernel.name for report in reports}
     assert_rivals_torch(actual, leaves, **options)
 
 

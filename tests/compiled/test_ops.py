@@ -11,6 +11,8 @@ import tkernels as tk
 from tests.compiled import calls
 from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
+from tests.ops.cross_entropy.oracle import assert_close, normal, step
+from tests.ops.tokens.test_top_k import exactly
 from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
 from tkernels.frames.elementwise import Elementwise
 from tkernels.frames.rows import RowFormula
@@ -45,6 +47,7 @@ def benchmark_calls():
 CALLS = [
     *in_turn(calls.own_shapes(), versions=True),
     *benchmark_calls(),
+    *in_turn(calls.with_a_tensor_normalizer(), versions=True, dtypes=NARROW[:1]),
     *in_turn(calls.split_rows([call for call, _ in calls.benchmark_shapes()]), versions=True, dtypes=NARROW),
     *in_turn(calls.stretched_shapes(), ci_takes_every=7, dtypes=NARROW),
     *in_turn(calls.other_layouts(), ci_takes_every=23),
@@ -68,9 +71,9 @@ def assert_right_when_compiled(call, dtype, mode, change=lambda arguments: argum
     upstream = upstream_for(op, arguments)
     steps = [lambda given: op.step(op.function, given, upstream)]
     steps += [lambda given: op.fused(**given, grad_output=upstream)] if op.fused else []
-    for step in steps:
+    for each in steps:
         with emulating(mode) as reports:
-            actual = step(arguments)
+            actual = each(arguments)
         assert reports
         assert_accurate(op, arguments, upstream, actual, approximate=True)
         if op.differentiable:
@@ -78,13 +81,27 @@ def assert_right_when_compiled(call, dtype, mode, change=lambda arguments: argum
         if call.may_be_in_place:
             spare = change(call.arguments(dtype))
             with emulating(mode):
-                value, _ = step(spare | {"inplace": True})
+                value, _ = each(spare | {"inplace": True})
             assert_accurate(op, arguments, upstream, (value, spare[op.lead]), approximate=True)
 
 
 @pytest.mark.parametrize(("call", "dtype", "mode"), CALLS)
 def test_compiled_code_is_right_and_has_no_hazard(call, dtype, mode):
     assert_right_when_compiled(call, dtype, mode)
+
+
+# The catalog's cases pass only tensors, and so no `TopKTeacher`.
+TOP_K_KERNELS = {"sweep_remainder", "remainder_gaps", "gap_slopes"}
+
+
+@pytest.mark.versions
+def test_a_top_k_teacher():
+    log_probs, indices = normal(3, 3001, seed=1).log_softmax(-1).topk(5)
+    leaves, teacher = {"input": 2 * normal(3, 3001)}, tk.TopKTeacher(indices, log_probs)
+    with emulating("mixed") as reports:
+        actual = step(tk.distill_loss, leaves, teacher=teacher)
+    assert {report.kernel.name for report in reports} > TOP_K_KERNELS
+    assert_close(actual, exactly(leaves, teacher, None), ulps=16)
 
 
 def test_the_calls_of_each_stack_reach_every_kernel():
@@ -100,7 +117,8 @@ def test_the_calls_of_each_stack_reach_every_kernel():
     defined = {value.name for value in values if isinstance(value, Kernel)}
     on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
     reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}
-    assert reached == defined
+    # Whole rows of a KL go through `distill_loss`.
+    assert reached | TOP_K_KERNELS == defined - {"distill_kl_rows", "distill_kl_backward"}
 
 
 def with_labels_at_the_ends(arguments):

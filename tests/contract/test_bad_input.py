@@ -13,7 +13,6 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
-    has_matmul,
     has_normalizer,
     is_detection,
     leads_frame,
@@ -135,8 +134,6 @@ def test_unchecked_bad_normalizer_stops_the_step(backend, op):
 @each_op(has_normalizer)
 def test_nothing_counted_gives_no_gradient_whatever_the_upstream_is(backend, op):
     """A caller that divides by its own count of 0 sends infinity or NaN."""
-    if op.function.__module__.split(".")[2] in {"linear_cross_entropy"} or has_matmul(op):
-        pytest.skip("not yet")
     clean = backend.arguments(plainest(op))
     calls = [clean | {"normalizer": 0}, clean | {"normalizer": backend.tensor(0)}]
     if "target" in clean and "ignore_index" in inspect.signature(op.function).parameters:

@@ -152,9 +152,8 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
             op.fused(**arguments)
     assert calls
     for order, (operator, flat) in enumerate(calls.items()):
-        # Only an op's forward is ever given a tensor that requires a gradient. Outside a graph, the backward of
-        # linear_token_stats reuses the logits that it kept, which opcheck would take for a changed result.
-        if order > 0 or (operator.name == "linear_token_stats" and "memory_budget" not in arguments):
+        # Only an op's forward is ever given a tensor that requires a gradient.
+        if order > 0:
             flat = tuple(value.detach() if torch.is_tensor(value) else value for value in flat)
         torch.library.opcheck(operator.registered, flat)
 

@@ -40,6 +40,13 @@ def parse_ignore_index(ignore_index: object) -> int | None:
     return None if ignore_index is None else arguments.integer("ignore_index", ignore_index)
 
 
+def require_no_ignore_index(ignore_index: object, where: str) -> None:
+    """Without labels, one that could be a class would be dropped in silence. The default is negative."""
+    ignored = parse_ignore_index(ignore_index)
+    if ignored is not None and ignored >= 0:
+        raise ValueError(f"ignore_index needs labels as target; got {ignored} {where}")
+
+
 def checked_labels(target: Tensor, classes: int, ignore_index: int | None, name: str = "target") -> Tensor:
     """The labels, for a kernel or a reference. A bad one stops the step, here or in the kernel."""
     if checks_in_torch(target):

@@ -38,7 +38,9 @@ class Operator:
     # Is given each call before it runs, when `autotune` is on. The tuner is a higher layer, so `tkernels` sets this.
     tuner: ClassVar[Callable[[Call], None]]
 
-    def __init__(self, steps: Callable[..., Outputs], name: str | None = None, **kinds: Any) -> None:
+    def __init__(
+        self, steps: Callable[..., Outputs], name: str | None = None, tags: Sequence[torch.Tag] = (), **kinds: Any
+    ) -> None:
         self._steps, self.name = steps, name or steps.__name__
         self.schema = Schema(steps, kinds)
         self.registered = torch.library.custom_op(
@@ -46,6 +48,7 @@ class Operator:
             lambda *flat: self.run(*self.schema.regroup(flat)),
             mutates_args=(),
             schema=self.schema.text,
+            tags=tags,
         )
         self.registered.register_fake(lambda *flat: next(steps(*self.schema.regroup(flat))))
 

@@ -72,6 +72,11 @@ def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Numb
     return torch.where(count == 0, total.detach() / math.inf, total / torch.where(count == 0, 1, count))
 
 
+def chained(grad: Tensor, upstream: Tensor) -> Tensor:
+    """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
+    return torch.where(grad == 0, 0.0, grad * upstream)
+
+
 def grad_scale(scale: Tensor, divisor: Number | None, upstream: Tensor | None) -> Tensor:
     """scale * upstream / divisor, which is 0 where nothing is counted, whatever the other two are."""
     count = divisor.to(scale.dtype) if isinstance(divisor, Tensor) else torch.full_like(scale, divisor or 0)

@@ -81,4 +81,9 @@ def _getters(kernel: Any) -> tuple[Getter, Getter, Getter]:
     names, annotations = kernel.function.arg_names, inspect.get_annotations(kernel.function.fn)
     constants = [name for name in names if annotations.get(name) is tl.constexpr]
     variables = [name for name in names if name not in constants and annotations.get(name) is not tl.float64]
-    return operator.itemgetter(*names), operator.itemgetter(*constants), operator.itemgetter(*variables)
+    return _getter(names), _getter(constants), _getter(variables)
+
+
+def _getter(names: Sequence[str]) -> Getter:
+    """`itemgetter` is quicker, but gives a tuple only for two names or more."""
+    return operator.itemgetter(*names) if len(names) > 1 else lambda named: tuple([named[name] for name in names])

@@ -54,6 +54,10 @@ class Meter:
     def bytes(self) -> int:
         return sum(event.read + event.written for event in self.events)
 
+    @property
+    def live_bytes(self) -> int:
+        return sum(self._live.values())
+
     def __enter__(self) -> Self:
         self._hooks = ExitStack()
         self._execute = self._hooks.enter_context(executing_with(self._on_launch))
@@ -90,7 +94,7 @@ class Meter:
             if not any(storage is other for other in given):
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage), None)
-        self.peak_bytes = max(self.peak_bytes, sum(self._live.values()))
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
 
 class _TorchOps(TorchDispatchMode):

@@ -33,19 +33,22 @@ def scenario(linear, cut=70, dtype=torch.float32, **options):
 
 
 RICH = {"weight": normal(CLASSES).exp(), "ignore_index": 5, **EVERY_OPTION}
-# Four rows of the wider slice, and nine of the narrower.
-BUDGET = {"memory_budget": 4 * 72 * 4}
+# Smoothing with class weights or a cap takes the late schedule.
+EARLY = {name: value for name, value in RICH.items() if name != "label_smoothing"}
+# Chunks of four tokens, whose tiles differ between the ranks.
+BUDGET = {"memory_budget": 2000}
 SCENARIOS = {
     **{f"logits, {name}": scenario(False, reduction=name, **RICH) for name in ("mean", "sum", "none")},
     "logits, plain": scenario(False),
     "logits, normalized": scenario(False, normalizer=3.5),
     "logits, a rank without classes": scenario(False, cut=CLASSES, **RICH),
-    "linear, kept": scenario(True, **RICH),
-    "linear, kept, unreduced": scenario(True, reduction="none"),
-    "linear, early": scenario(True, **BUDGET, **RICH),
-    "linear, recomputed": scenario(True, reduction="none", **BUDGET, **RICH),
+    "linear, late": scenario(True, **RICH),
+    "linear, late in tiles": scenario(True, reduction="none", **BUDGET, **RICH),
+    "linear, adding": scenario(True, **BUDGET, **EARLY),
+    "linear, keeping": scenario(True, reduction="none", logit_scale=30.0),
+    "linear, smoothed": scenario(True, dtype=torch.bfloat16, label_smoothing=0.1, **BUDGET),
     "linear, skipping": scenario(True, reduction="sum", skip_ignored=True),
-    "linear, float16": scenario(True, dtype=torch.float16, **BUDGET, **RICH),
+    "linear, float16": scenario(True, dtype=torch.float16, **BUDGET, **EARLY),
     "linear, a rank without classes": scenario(True, cut=CLASSES, label_smoothing=0.1),
 }
 
@@ -107,18 +110,14 @@ def run_all(rank, device):
             for name, given in SCENARIOS.items():
                 found[backend, name] = sharded_step(rank, device, *given)
             found[backend, "confident"] = sharded_step(rank, device, *confident_rows())
-            found[backend, "ignored NaN"] = sharded_step(rank, device, *with_nan_in_an_ignored_token("linear, kept"))
-            for name in ("logits, none", "linear, recomputed"):
+            found[backend, "ignored NaN"] = sharded_step(rank, device, *with_nan_in_an_ignored_token("linear, adding"))
+            for name in ("logits, none", "linear, keeping"):
                 if device.type == "cpu":
                     with pytest.raises(RuntimeError, match="target holds a bad value"):
                         sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
                 with tk.configure(check=True), pytest.raises(IndexError) as refusal:
                     sharded_step(rank, device, *with_a_label_that_no_rank_owns(name))
                 found[backend, name, "checked"] = str(refusal.value)
-    cut, leaves, options = SCENARIOS["linear, early"]
-    with pytest.raises(ValueError, match="memory_budget") as refusal:
-        sharded_step(rank, device, cut, leaves, {**options, "memory_budget": 200})
-    found["too small"] = str(refusal.value)
     # Both ranks claim the classes from 0.
     logits, target = normal(2, 3 + rank, device=device), torch.tensor([0, 3], device=device)
     with tk.configure(check=True), pytest.raises(IndexError) as refusal:
@@ -131,7 +130,7 @@ def run_all(rank, device):
 
 def run_compiled(rank, device):
     with tk.configure(backend="triton"):
-        return {name: sharded_step(rank, device, *SCENARIOS[name], True) for name in ("logits, mean", "linear, kept")}
+        return {name: sharded_step(rank, device, *SCENARIOS[name], True) for name in ("logits, mean", "linear, adding")}
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +165,7 @@ def test_confident_tokens_keep_their_loss_and_slope(ranks, way):
 
 @pytest.mark.parametrize("way", BACKENDS)
 def test_an_ignored_tokens_hidden_state_reaches_nothing(ranks, way):
-    assert_unsharded("linear, kept", [found[way, "ignored NaN"] for found in ranks])
+    assert_unsharded("linear, adding", [found[way, "ignored NaN"] for found in ranks])
 
 
 @pytest.mark.parametrize("way", BACKENDS)
@@ -174,12 +173,15 @@ def test_ranks_exchange_a_few_numbers_a_row_and_the_inputs_gradient(ranks, way):
     shard_info, stats = 4, 6 if way == "triton" else 4
     for found in ranks:
         assert found[way, "logits, mean"][1:] == ([], [shard_info, stats * TOKENS])
-        assert found[way, "linear, kept"][1:] == ([TOKENS * HIDDEN], [shard_info, stats * TOKENS])
-        for name in ("linear, early", "linear, recomputed"):
-            assert found[way, name][1:] == ([TOKENS * HIDDEN], [shard_info, stats * 4, stats * 4, stats * 2])
+        chunks = [4, 4, 2]
+        assert found[way, "linear, late in tiles"][1:] == ([x * HIDDEN for x in chunks], [shard_info, stats * TOKENS])
+        assert found[way, "linear, adding"][1:] == (
+            [x * HIDDEN for x in chunks],
+            [shard_info, *[5 * x for x in chunks]],
+        )
 
 
-@pytest.mark.parametrize("name", ["logits, none", "linear, recomputed"])
+@pytest.mark.parametrize("name", ["logits, none", "linear, keeping"])
 @pytest.mark.parametrize("way", BACKENDS)
 def test_a_label_that_no_rank_owns_is_bad_on_every_rank(ranks, way, name):
     for found in ranks:
@@ -188,10 +190,6 @@ def test_a_label_that_no_rank_owns_is_bad_on_every_rank(ranks, way, name):
 
 def test_slices_that_overlap_stop_every_rank(ranks):
     assert all("must not overlap" in found["overlap"] for found in ranks)
-
-
-def test_a_budget_too_small_for_one_rank_is_refused_by_all(ranks):
-    assert all("at least 288 bytes" in found["too small"] for found in ranks)
 
 
 def test_a_group_keeps_its_ranks_apart_from_the_others(ranks):

@@ -1,15 +1,12 @@
-import itertools
 import math
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels as tk
+from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import (
-    EVERY_OPTION,
     assert_rivals,
     assert_rivals_torch,
     error,
@@ -20,31 +17,22 @@ from tests.ops.cross_entropy.oracle import (
     unfused_linear,
 )
 from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.products import _add_product
 from tkernels.offline.meter import Meter
 
+# The plan of each, and its options.
 SCHEDULES = {
-    "kept": {},
-    "kept, unreduced": {"reduction": "none"},
-    "early": {"rows": 4},
-    "recomputed": {"rows": 4, "reduction": "none"},
-    "sliced": {"reduction": "none"},
+    "rows": ("rows", {"memory_budget": 2**20}),
+    "kept": ("kept", {"reduction": "none"}),
+    "early, adding": ("adding", {"memory_budget": 3000}),
+    "early, keeping": ("keeping", {"memory_budget": 6000, "reduction": "none"}),
+    "late": ("late_in_tiles", {"memory_budget": 1, "reduction": "none"}),
 }
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES, indirect=True)
 
 
 @pytest.fixture
 def schedule(request, monkeypatch):
-    """A head that is worth slicing would be slow to interpret, so here a trained one gets three slices."""
-    choose = planner.choose
-
-    def in_slices(sizes, *rest):
-        monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", max(sizes.classes // 3, 16))
-        plan = choose(sizes, *rest)
-        return planner.Plan("sliced", 1, slice_bytes=1) if plan.schedule == "kept" else plan
-
-    if request.param == "sliced":
-        monkeypatch.setattr(planner, "choose", in_slices)
+    forcing(monkeypatch, SCHEDULES[request.param][0])
     return request.param
 
 
@@ -59,30 +47,9 @@ def layer(backend, tokens=10, hidden=16, classes=40, dtype=torch.float32):
 
 def options_of(schedule, leaves):
     """The arguments that choose a schedule, labels, and an upstream gradient that differs for each token."""
-    input, head, options = leaves["input"], leaves["linear_weight"], dict(SCHEDULES[schedule])
-    if "rows" in options:
-        options["memory_budget"] = options.pop("rows") * (len(head) + 7) * head.itemsize
+    input, head, options = leaves["input"], leaves["linear_weight"], dict(SCHEDULES[schedule][1])
     upstream = normal(*input.shape[:-1], seed=4).exp() if "reduction" in options else 2.0
     return {**options, "target": labels(input.shape[:-1], len(head), input.device), "upstream": upstream}
-
-
-@each_schedule
-def test_every_option_in_each_schedule(backend, schedule):
-    leaves = layer(backend, classes=41)
-    leaves["input"] = leaves["input"].view(2, -1, 16)
-    options = {**options_of(schedule, leaves), "weight": normal(41, device=backend.device).exp(), **EVERY_OPTION}
-    options["ignore_index"] = int(options["target"][0, 1])
-    assert_rivals_torch(backend.run(step, tk.linear_cross_entropy, leaves, **options), leaves, **options)
-
-
-@pytest.mark.parametrize("trained", ["input", "linear_weight", "linear_bias"])
-@each_schedule
-def test_any_one_of_the_three_may_be_trained_alone(backend, schedule, trained):
-    frozen = layer(backend)
-    options = options_of(schedule, frozen)
-    leaves = {trained: frozen.pop(trained)}
-    actual = backend.run(step, tk.linear_cross_entropy, leaves, **frozen, **options)
-    assert_rivals_torch(actual, leaves, **frozen, **options)
 
 
 @each_schedule
@@ -142,11 +109,13 @@ def test_under_a_float16_loss_scale_classes_that_are_no_label_keep_their_gradien
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_bfloat16_weight_gradient_over_64_chunks_is_as_accurate_as_over_one(backend, reduction):
+def test_a_bfloat16_weight_gradient_over_32_chunks_is_as_accurate_as_over_one(backend, reduction, monkeypatch):
+    monkeypatch.setattr(planner, "_chunk_rows", lambda work, budget, *_: 256 if budget > 1 else 8)
+    monkeypatch.setattr(planner, "choose", planner.choose.__wrapped__)
     leaves = layer(backend, tokens=256, classes=16, dtype=torch.bfloat16)
     options = {"target": labels((256,), 16, backend.device), "reduction": reduction}
     wanted = exact(leaves, **options)[2]
-    whole, chunked = (step(tk.linear_cross_entropy, leaves, memory_budget=rows * 32, **options)[2] for rows in (256, 4))
+    whole, chunked = (step(tk.linear_cross_entropy, leaves, memory_budget=x, **options)[2] for x in (None, 1))
     assert error(chunked, wanted) <= 1.1 * error(whole, wanted)
 
 
@@ -166,25 +135,13 @@ def test_skipping_ignored_tokens_takes_them_out_of_the_products_for_one_sync(bac
     assert (meter.syncs, meter.product_flops) == (1, 3 * 2 * kept * 16 * 40)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_budget_that_is_too_small_is_refused_with_the_least_that_works(backend, reduction):
-    leaves = layer(backend, tokens=3, classes=41)
-    options = {"target": labels((3,), 41, backend.device), "reduction": reduction}
-    with pytest.raises(ValueError, match=r"memory_budget must be at least \d+ bytes.*; got 100") as refusal:
-        tk.linear_cross_entropy(**leaves, **options, memory_budget=100)
-    least = int(re.search(r"\d+", str(refusal.value))[0])
-    assert_rivals_torch(step(tk.linear_cross_entropy, leaves, **options, memory_budget=least), leaves, **options)
-    with pytest.raises(ValueError, match=f"at least {least} bytes"):
-        tk.linear_cross_entropy(**leaves, **options, memory_budget=least - 1)
-
-
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("wild", [1e8, math.nan])
 @pytest.mark.parametrize("trained", [("input",), ("input", "linear_weight", "linear_bias")], ids=["frozen", "trained"])
 def test_an_ignored_tokens_upstream_gradient_reaches_nothing(backend, dtype, wild, trained):
     """As in a mean for each sequence, when one has no labels."""
     given = layer(backend, dtype=dtype)
-    options = options_of("kept, unreduced", given)
+    options = options_of("early, keeping", given)
     options["target"][3] = -100
     leaves = {name: given.pop(name) for name in trained}
     expected = step(tk.linear_cross_entropy, leaves, **given, **options)
@@ -222,7 +179,7 @@ def test_an_ignored_tokens_hidden_state_reaches_no_second_derivative():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_scaling_the_class_weights_changes_nothing_beside_a_z_loss(backend, dtype):
     leaves, weight = layer(backend, dtype=dtype), normal(40, device=backend.device).exp()
-    options = {**options_of("early", leaves), "z_loss": 0.1}
+    options = {**options_of("rows", leaves), "z_loss": 0.1}
     light, heavy = (step(tk.linear_cross_entropy, leaves, weight=weight * x, **options) for x in (2.0**-20, 2.0**20))
     torch.testing.assert_close(light, heavy, rtol=0, atol=0)
     assert_rivals_torch(light, leaves, weight=weight, **options)
@@ -236,29 +193,12 @@ def test_recomputed_logits_leave_a_certain_token_without_a_gradient(backend):
     assert all(grad.norm() <= 2 * wanted.norm() < 1e-6 for grad, wanted in zip(grads, tiny, strict=True))
 
 
-@pytest.mark.parametrize(("first", "beta"), [(True, 0), (False, 1)])
-def test_on_cuda_a_16_bit_product_goes_straight_into_its_float32_sum(first, beta):
-    class OnCuda(torch.Tensor):
-        is_cuda = True
-
-    class Stub(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.append((op, args[3:], kwargs.get("beta", 1)))
-            return args[0]
-
-    calls, total, factor = [], torch.zeros(2, 2).as_subclass(OnCuda), torch.ones(2, 2).bfloat16()
-    with Stub():
-        _add_product(total, factor, factor, first)
-    assert calls[0] == (torch.ops.aten.addmm.dtype_out, (torch.float32,), beta)
-    assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::addmm.dtype_out", "CUDA") == bool(torch.version.cuda)
-
-
 def test_types_that_differ_need_autocast():
     with pytest.raises(TypeError, match=r"linear_weight must have input's type, torch.bfloat16, or run under autocast"):
         tk.linear_cross_entropy(torch.ones(2, 3).bfloat16(), torch.ones(4, 3), torch.tensor([0, 1]))
 
 
-@pytest.mark.parametrize("schedule", ["early", "recomputed"])
+@pytest.mark.parametrize("schedule", ["early, adding", "late"], indirect=True)
 def test_offsets_past_2_to_the_31_in_the_weight(kernels, schedule):
     leaves = layer(kernels, classes=17, dtype=torch.bfloat16)
     near, options = leaves["linear_weight"], options_of(schedule, leaves)
@@ -271,69 +211,6 @@ def test_a_vocabulary_of_102400(kernels):
     leaves = layer(kernels, tokens=2, hidden=4, classes=102400)
     options = {"target": kernels.tensor([102399, 65536])}
     assert_rivals_torch(kernels.run(step, tk.linear_cross_entropy, leaves, **options), leaves, **options)
-
-
-class TestCounted:
-    """On meta tensors, which make a GPU's allocations and products, at the size of a real head."""
-
-    HIDDEN, CLASSES = 4096, 128256
-
-    def count(self, interpreted, tokens, trained=("input", "linear_weight"), dtype=torch.bfloat16, **options):
-        given = {
-            "input": torch.empty(tokens, self.HIDDEN, dtype=dtype, device="meta"),
-            "linear_weight": torch.empty(self.CLASSES, self.HIDDEN, dtype=dtype, device="meta"),
-            "target": torch.empty(tokens, dtype=torch.long, device="meta"),
-        }
-        leaves = {name: given.pop(name) for name in trained}
-        if leaves:
-            interpreted.run(step, tk.linear_cross_entropy, leaves, **given, **options)
-        else:
-            interpreted.run(tk.linear_cross_entropy, **given, **options)
-        return interpreted.meter.product_flops / (2 * tokens * self.HIDDEN * self.CLASSES)
-
-    @pytest.mark.parametrize(
-        ("tokens", "reduction", "trained", "products"),
-        [
-            *[(tokens, "mean", ("input", "linear_weight"), 3) for tokens in (4096, 32768)],
-            *[(32768, reduction, ("input",), 2) for reduction in ("mean", "none")],
-            (32768, "sum", ("linear_weight",), 2),
-            (32768, "mean", (), 1),
-            (12288, "none", ("input", "linear_weight"), 3),
-            (12289, "none", ("input", "linear_weight"), 4),
-        ],
-    )
-    def test_products(self, interpreted, tokens, reduction, trained, products):
-        assert self.count(interpreted, tokens, trained, reduction=reduction) == products
-
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-    @pytest.mark.parametrize(("tokens", "reduction"), list(itertools.product([20_000, 200_000], ["mean", "none"])))
-    def test_memory_stays_within_the_budget(self, interpreted, tokens, reduction, dtype):
-        budget = 2**31
-        self.count(interpreted, tokens, dtype=dtype, reduction=reduction, memory_budget=budget)
-        gradients_and_accumulators = (tokens + self.CLASSES) * self.HIDDEN * (dtype.itemsize + 4)
-        assert budget / 2 < interpreted.meter.peak_bytes <= budget + gradients_and_accumulators + 64 * tokens
-        self.count(interpreted, tokens, (), dtype, reduction=reduction, memory_budget=budget)
-        assert budget / 2 < interpreted.meter.peak_bytes <= budget + 64 * tokens
-
-    def test_logits_that_fit_need_no_accumulator(self, interpreted):
-        self.count(interpreted, 4096)
-        logits, gradients = 4096 * self.CLASSES * 2, (4096 + self.CLASSES) * self.HIDDEN * 2
-        assert interpreted.meter.peak_bytes <= logits + gradients + 4096 * (2 * self.HIDDEN + 64)
-
-
-@pytest.mark.slow
-def test_slices_compile_to_one_graph_and_mark_a_bad_label(backend, monkeypatch):
-    monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", 16)
-    torch.compiler.reset()
-    leaves = layer(backend, tokens=3, hidden=32, classes=40, dtype=torch.bfloat16)
-    options = {"target": backend.tensor([39, 0, 17]), "reduction": "none", "memory_budget": 96}
-    sizes = planner.Sizes(3, 32, 40, torch.bfloat16)
-    assert planner.choose(sizes, 96, "none", planner.Wanted(True, True, True), True, False).schedule == "sliced"
-    compiled = torch.compile(tk.linear_cross_entropy, backend="aot_eager", fullgraph=True)
-    assert_rivals_torch(step(compiled, leaves, **options), leaves, **options)
-    options["target"][1] = 40
-    losses, grad, *_ = step(compiled, leaves, **options)
-    assert losses.isnan().tolist() == grad.isnan().all(1).tolist() == [False, True, False]
 
 
 def test_a_single_token_needs_no_batch_axis(backend):

@@ -6,8 +6,15 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.ops.cross_entropy.oracle import labels, normal
-from tests.ops.tokens.oracle import DIFFERENTIABLE, FIELDS, assert_stats_rival_torch, exact_entropy, stats_step
+from tests.ops.cross_entropy.oracle import assert_close, doubled, labels, normal
+from tests.ops.tokens.oracle import (
+    DIFFERENTIABLE,
+    FIELDS,
+    assert_stats_rival_torch,
+    by_torch,
+    exact_entropy,
+    stats_step,
+)
 from tests.ranks import on_two_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("token ranks")]
@@ -26,6 +33,7 @@ def scenario(cut=70, each=(), bias=None, **options):
 
 SCENARIOS = {
     "every option": scenario(logit_scale=0.7, softcap=9.0, temperature=2.0, memory_budget=4 * 72 * 4),
+    "log-probabilities": scenario(stats=(), through=DIFFERENTIABLE[:1], temperature=2.0, memory_budget=2000),
     "several labels": scenario(each=(3,), skip_ignored=True),
     "no labels": scenario(target=None, stats=FIELDS[1:], through=DIFFERENTIABLE[1:]),
     "a rank without classes": scenario(cut=CLASSES),
@@ -71,7 +79,12 @@ def whole(ranks, key):
 @pytest.mark.parametrize("backend_name", BACKENDS)
 def test_ranks_give_what_one_head_would(ranks, backend_name, name):
     _, leaves, options = SCENARIOS[name]
-    assert_stats_rival_torch(whole(ranks, (backend_name, name)), leaves, **options)
+    found = whole(ranks, (backend_name, name))
+    if options["stats"]:
+        assert_stats_rival_torch(found, leaves, **options)
+    else:
+        log_prob, *rest = by_torch({name: doubled(x) for name, x in leaves.items()}, **options)
+        assert_close(found, [log_prob, *rest[-3:]], ulps=16)
 
 
 @pytest.mark.parametrize("backend_name", BACKENDS)

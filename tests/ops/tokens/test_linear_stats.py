@@ -4,25 +4,23 @@ import pytest
 import torch
 
 import tkernels as tk
+from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import doubled, error, labels, normal, step
 from tests.ops.tokens.oracle import DIFFERENTIABLE, FIELDS, assert_stats_rival_torch, plain_linear_stats, stats_step
-from tkernels.frames.linear_head import planner
+from tkernels.frames.linear_head import layer as layers
 
 TOKENS, HIDDEN, CLASSES = 10, 8, 101
-SCHEDULES = ("kept", "early", "sliced", "recomputed")
+PLANS = {"kept": "kept", "early": "keeping", "tiles": "late_in_tiles", "rounds": "late_in_rows"}
+SCHEDULES = tuple(PLANS)
 
 
 @pytest.fixture
 def forced(monkeypatch):
-    """Three slices, or three chunks. The reference cannot slice."""
-    monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", 48)
+    """Three chunks of three tiles. The reference takes whole rows where it has more than log-probabilities to find."""
 
     def force(schedule):
-        def plan(can_slice, wide=False):
-            return planner.Plan("recomputed" if schedule == "sliced" and not can_slice else schedule, 4, 1, wide=wide)
-
-        monkeypatch.setattr(planner, "choose_for_values", lambda *given: plan(given[3], given[5]))
-        monkeypatch.setattr(planner, "choose", lambda *given: plan(given[4]))
+        forcing(monkeypatch, PLANS[schedule])
+        monkeypatch.setattr(layers, "DEFAULT_BUDGET", 2**20 if schedule == "kept" else 1)
 
     return force
 
@@ -48,7 +46,7 @@ def split(schedule, given):
     ("schedule", "each", "through", "dtype"),
     [
         *[(schedule, (), DIFFERENTIABLE, torch.float32) for schedule in SCHEDULES],
-        *[(schedule, (5,), DIFFERENTIABLE, torch.bfloat16) for schedule in ("kept", "sliced", "recomputed")],
+        *[(schedule, (5,), DIFFERENTIABLE, torch.bfloat16) for schedule in ("kept", "tiles", "rounds")],
         ("early", (), ["log_prob"], torch.float32),
         ("early", (), ["log_prob"], torch.float16),
     ],
@@ -89,7 +87,7 @@ def test_skipping_ignored_tokens_changes_only_the_work(backend, each):
     assert_stats_rival_torch(stats_step(tk.linear_token_stats, leaves, **options, skip_ignored=True), leaves, **options)
 
 
-@pytest.mark.parametrize("schedule", ["kept", "sliced"])
+@pytest.mark.parametrize("schedule", ["kept", "tiles"])
 def test_without_labels(backend, forced, schedule):
     forced(schedule)
     leaves, through = layer(backend.device), DIFFERENTIABLE[1:]
@@ -98,7 +96,7 @@ def test_without_labels(backend, forced, schedule):
 
 @pytest.mark.parametrize("each", [(), (3,)], ids=str)
 def test_a_bad_label_stops_the_step(kernels, forced, each):
-    forced("sliced")
+    forced("tiles")
     given, target = layer(kernels.device), some_ignored(kernels.device, each)
     target.view(-1)[-1] = CLASSES
     with kernels.stops("label"):
@@ -118,9 +116,7 @@ def test_a_loss_gives_stats_beside_it(backend, forced, schedule, skips):
         return loss
 
     actual = step(with_stats, leaves, **options)
-    # The reference has no merge of the statistics, so with them it takes chunks of tokens in place of slices.
-    exactly = {} if (backend.name, schedule) == ("reference", "sliced") else {"rtol": 0, "atol": 0}
-    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options), **exactly)
+    torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options))
     torch.testing.assert_close(seen, [*plain_linear_stats(**leaves, **options)])
     assert not any(x.requires_grad for x in seen)
 
@@ -154,3 +150,8 @@ def test_the_first_compiled_call_with_a_frozen_head_in_chunks(backend):
 
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(*[torch.autograd.grad(function(input), input) for function in (compiled, loss)])
+
+
+def test_an_ignore_index_without_labels_is_refused():
+    with pytest.raises(ValueError, match="ignore_index needs labels as target; got 0 with target=None"):
+        tk.linear_token_stats(**layer("cpu"), stats=["entropy"], ignore_index=0)

@@ -7,7 +7,6 @@ import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, assert_rivals, doubled, error, labels, normal, step
 from tests.ops.cross_entropy.test_cost import sketch
 from tests.ops.tokens.oracle import DIVERGENCES, exact_divergence, plain_stats
-from tkernels.frames.linear_head import planner
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
 from tkernels.ops.distill.cases import eager
@@ -130,9 +129,7 @@ def test_classes_in_every_tile_and_slice_under_a_cap(backend, monkeypatch):
     options = {"teacher": teacher, "target": target, "hard_weight": 0.25, "logit_scale": -0.5, "softcap": 3.0}
     assert_rivals(backend.run(step, whole, leaves, **options), theirs, exact)
     if backend.name != "reference":
-        monkeypatch.setattr(planner, "FEWEST_SLICED_CLASSES", 2112)
-        monkeypatch.setattr(planner, "choose_for_values", lambda *_: planner.Plan(planner.SLICED, 1, 1))
-        assert_rivals(backend.run(step, tk.linear_distill_loss, leaves, **options), theirs, exact)
+        assert_rivals(backend.run(step, tk.linear_distill_loss, leaves, memory_budget=2**15, **options), theirs, exact)
 
 
 @pytest.mark.parametrize("check", [False, True])

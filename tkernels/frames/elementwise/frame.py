@@ -48,8 +48,7 @@ class Elementwise(ElementFormula):
         if self.takes_labels and target.ndim == input.ndim - 1 and target.dtype in arguments.INTEGERS.members:
             labels.require_label_shape(target, input, input.ndim - 1)
         elif arguments.same_shape(target.shape, input.shape):
-            if ignore_index is not None and ignore_index >= 0:
-                raise ValueError(f"ignore_index needs labels as target; got {ignore_index} with one of input's shape")
+            labels.require_no_ignore_index(ignore_index, "with one of input's shape")
             ignore_index = None
         else:
             alternative = f", or hold integer labels of shape {list(input.shape[:-1])}" * self.takes_labels

@@ -1,6 +1,10 @@
-"""Losses on the logits of a linear layer, which hold only some of those logits at a time."""
+"""Losses on the logits of a linear layer, which hold only a tile of those logits at a time.
 
-from tkernels.frames.linear_head.chunked import Other
-from tkernels.frames.linear_head.frame import Limits, LinearHead, OneSweep
+docs/internals/linear-head.md explains the three schedules, and where their buffers lie.
+"""
 
-__all__ = ["Limits", "LinearHead", "OneSweep", "Other"]
+from tkernels.frames.linear_head.frame import LinearHead
+from tkernels.frames.linear_head.layer import Other
+from tkernels.frames.linear_head.operators import Limits
+
+__all__ = ["Limits", "LinearHead", "Other"]

@@ -1,34 +1,32 @@
-"""Choose when the gradients' two products run, and over which parts of the logits.
+"""Choose a schedule and its tiles, and place them. Integers only, so that a test can try thousands of shapes.
 
-Of the schedules whose logits fit the budget, the fewest products win, and then the lowest peak.
+The budget is the bytes that a step may hold beside its gradients. Of the plans that fit it, the one with the fewest
+products wins. A gradient's own bytes are free until they are written, and plans borrow them.
 """
 
-import operator
+import bisect
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
+DEFAULT_BUDGET = 128 * 2**20
 
-from tkernels.host import arguments
-
-# No gradient is wanted.
-LOSS_ONLY = "loss only"
-# All logits fit. The forward turns them into their gradient, and the backward multiplies.
-KEPT = "kept"
-# The forward multiplies chunk by chunk of the tokens, and the backward only scales. One number must do for that, or
-# one a token if only the input's gradient is wanted.
+# A cross entropy. Its forward also finds the input's gradient, and stores what fits for the head's.
 EARLY = "early"
-# Each token has an upstream gradient of its own, so the backward has to build the logits again. It does so in the
-# forward's parts: a product of another shape may round a logit otherwise, and a confident token's p - 1 would then no
-# longer cancel. Slices of the classes need no accumulator for the head, and chunks of the tokens none for the input.
-SLICED, RECOMPUTED = "sliced", "recomputed"
+# Any formula whose upstream gradient can come last. Its forward takes whole rows, and finds all the gradients.
+ROWS = "rows"
+# Any formula. Its forward only adds up each row, and its backward builds the logits again, unless all of them fit.
+LATE = "late"
 
-# cuBLAS leaves its fast kernels unless every row starts on a 16-byte boundary.
-ALIGNMENT = 8
-# With fewer rows than this, the products are bound by reading the weight and its gradient.
-FEWEST_DEFAULT_ROWS, MOST_DEFAULT_ROWS = 2048, 8192
-FEWEST_SLICED_CLASSES, SLICE_BYTES = 2048, 2**28
-# Beside a second matrix a class takes five times the bytes, and the chunk has twice the products to amortise.
-PAIRED_ROWS = 1024
+# Every buffer, and every row of logits, starts on this many bytes. cuBLAS leaves its fast kernels otherwise.
+ALIGNMENT = 128
+# Tiles come in multiples of this, and are at least this large, unless the whole problem is small.
+STEP = 256
+# With fewer rows than this, a product is bound by reading the head. More than the most gain nothing.
+FEWEST_ROWS, ADDED_ROWS, MOST_ROWS = 768, 1024, 4096
+KEPT_WIDTH = 4096
+# Registers hold a 16-bit row up to this long, so a kernel for whole rows reads it once.
+MOST_HELD_CLASSES = 32768
 
 
 class Wanted(NamedTuple):
@@ -36,196 +34,399 @@ class Wanted(NamedTuple):
     weight: bool
     bias: bool
 
+    @property
+    def head(self) -> bool:
+        return self.weight or self.bias
 
-class Sizes(NamedTuple):
+
+class Work(NamedTuple):
+    """
+    Attributes:
+        itemsize, grad_size: Of the products' type, and of the head's gradient.
+        staged_bytes: For each token of a chunk, of states that must be copied before a product can take them.
+        stages_input: Whether those include the input's.
+        cast_bytes: For each class, of heads that must be cast.
+        logit_bytes: For each logit, beside its place in the products' type.
+        wide: Whether those include float32 logits from 16-bit products.
+        writes_input: Whether one product could write the input's gradient as it is.
+        other_head: What a second head's logits cost, in products.
+        sweeps: How often the forward must go over a row in tiles, or 0 if it needs the row whole.
+        is_cross_entropy, has_one_grad: Whether the early schedule can serve, and whether the forward's gradient would
+            lack only the upstream one.
+        is_summed: Whether that is one number for all tokens.
+        lends: Whether the head's gradient lies class by class, so that its bytes can be borrowed.
+    """
+
     tokens: int
     hidden: int
     classes: int
-    dtype: torch.dtype
+    wanted: Wanted
+    itemsize: int = 2
+    grad_size: int = 2
+    staged_bytes: int = 0
+    stages_input: bool = False
+    cast_bytes: int = 0
+    logit_bytes: int = 0
+    wide: bool = False
+    writes_input: bool = True
+    other_head: float = 0.0
+    sweeps: int = 1
+    is_cross_entropy: bool = True
+    has_one_grad: bool = True
+    is_summed: bool = True
+    is_sharded: bool = False
+    lends: bool = True
+
+    @property
+    def sum_size(self) -> int:
+        return max(self.itemsize, 4)
+
+    @property
+    def grad_bytes(self) -> int:
+        return self.grad_size * self.classes * self.hidden * self.wanted.weight
+
+    @property
+    def lent_bytes(self) -> int:
+        return self.grad_bytes * self.lends
+
+    @property
+    def class_sum_bytes(self) -> int:
+        """Of one class's sums, where its gradient is too narrow to hold them."""
+        return self.sum_size * self.hidden * (self.wanted.weight and self.grad_size < self.sum_size)
+
+    @property
+    def step(self) -> int:
+        return STEP if self.classes >= 4 * STEP else 16
+
+    def row_bytes(self, sums: bool, copy: bool) -> int:
+        """For each token of a chunk, with `sums` for its gradient, and a `copy` of its state for the head's."""
+        copied = self.itemsize * (copy and self.wanted.weight and not self.stages_input)
+        return self.staged_bytes + self.hidden * (copied + self.sum_size * (sums and self.wanted.input))
+
+    def most_own(self, classes: int) -> int:
+        """How many of `classes` can have their sums in the bytes of all their gradients."""
+        return down(classes // 2, self.step) * self.lends if self.class_sum_bytes else classes
+
+
+class Tiling(NamedTuple):
+    """
+    Attributes:
+        summed: The classes for whose sums there is room beside the gradient.
+        is_whole: Whether each tile must be whole rows, even for a round that sums only some of the classes.
+        writes_input: Whether its one product writes the input's gradient, with no sums between.
+    """
+
+    rows: int
+    width: int
+    summed: int = 0
+    is_whole: bool = False
+    writes_input: bool = False
+
+
+class Store(NamedTuple):
+    """Room for a tile and its tokens' shifts: `offset` bytes into the head's gradient, or if None its own."""
+
+    classes: slice
+    offset: int | None
 
 
 class Plan(NamedTuple):
     """
     Attributes:
-        one_sweep: Whether the stored slopes lack a factor for each token.
-        wide: Whether 16-bit products write float32 logits, so that the slopes need room of their own.
-        heads: 2 if a frozen head makes the loss's second matrix.
+        cast: How many classes of a head are cast at a time.
+        stores: Of the early schedule, from class 0 on. They hold all tokens until the backward or, if it `adds`, one
+            chunk until that is added to the head's sums.
+        own: How many classes have their sums in the head's gradient, if the forward adds.
+        states_offset: Where that gradient has room for the states that multiply the stores, if the budget has none.
+        keeps: Whether the late schedule's one tile waits for the backward.
     """
 
     schedule: str
-    most_rows: int
-    slice_bytes: int = SLICE_BYTES
-    one_sweep: bool = False
-    wide: bool = False
-    heads: int = 1
+    products: float
+    forward: Tiling
+    backward: Tiling
+    cast: int = 0
+    stores: tuple[Store, ...] = ()
+    adds: bool = False
+    own: int = 0
+    states_offset: int | None = None
+    keeps: bool = False
 
-    def products(self, wanted: Wanted) -> int:
-        is_repeated = any(wanted) and self.schedule in (SLICED, RECOMPUTED)
-        return self.heads * (1 + is_repeated) + wanted.input + wanted.weight
+    @property
+    def stored(self) -> int:
+        return self.stores[-1].classes.stop if self.stores else 0
+
+    @property
+    def holds_head(self) -> bool:
+        return self.schedule == ROWS or bool(self.stores)
+
+
+def up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def down(size: int, step: int) -> int:
+    return max(size, 0) // step * step
 
 
 def padded(classes: int) -> int:
-    return (classes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+    """The stride of a row of logits, which is the same for every type."""
+    return up(classes, ALIGNMENT // 2)
 
 
-def logit_bytes(dtype: torch.dtype, wide: bool = False, heads: int = 1) -> int:
-    """What one class of one token takes while it is held."""
-    return heads * 4 + dtype.itemsize if wide else heads * dtype.itemsize
+def length(part: slice) -> int:
+    count: int = part.stop - part.start
+    return count
 
 
-def require_budget(memory_budget: float | None) -> None:
-    """As far as it can be checked without the head."""
-    if memory_budget is not None and arguments.finite_number("memory_budget", memory_budget) <= 0:
-        raise ValueError(f"memory_budget must be a positive number of bytes, or None; got {memory_budget}")
+def parts(stop: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
-def parse_budget(memory_budget: float | None, classes: int, itemsize: int) -> int | None:
-    if memory_budget is None:
-        return None
-    budget = int(arguments.finite_number("memory_budget", memory_budget, "a number of bytes, or None"))
-    least = max(padded(classes), 1) * itemsize
-    if budget < least:
-        raise ValueError(f"memory_budget must be at least {least} bytes, which hold one token's logits; got {budget}")
-    return operator.index(budget)
+def cover(size: int, step: int) -> list[slice]:
+    """At least one part, since a gradient must be written even if there are no tokens."""
+    return parts(size, step) or [slice(0, 0)]
 
 
-def choose(sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, can_slice: bool, is_sharded: bool) -> Plan:
-    """For a loss."""
-    if wanted.weight or wanted.bias:
-        return _choose_among_all(sizes, budget, reduction, wanted, can_slice, is_sharded, False)
-    return Plan(EARLY if wanted.input else LOSS_ONLY, _most_rows(sizes, budget, 0, False))
+def store_bytes(work: Work, rows: int, classes: int) -> int:
+    return up(rows * (padded(classes) * work.itemsize + work.sum_size), ALIGNMENT)
 
 
-def choose_for_values(
-    sizes: Sizes, budget: int | None, wanted: Wanted, can_slice: bool, has_one_slope: bool, wide: bool
-) -> Plan:
-    """For several values a token. Only the one that usually has a gradient, if there is one, can have it early."""
-    tokens, in_chunks = sizes.tokens, Plan(LOSS_ONLY, _most_rows(sizes, budget, 0, wide), wide=wide)
-    if not any(wanted):
-        sliced = _sliced(sizes, budget, in_chunks) if can_slice else None
-        return sliced if sliced and _is_lower(sizes, wanted, sliced, in_chunks) else in_chunks
-    if wanted.weight or wanted.bias or not has_one_slope:
-        return _choose_among_all(sizes, budget, "none", wanted, can_slice, False, wide)
-    return _as(KEPT if arguments.surely(tokens <= in_chunks.most_rows) else EARLY, in_chunks)
+def rounds(work: Work, tiling: Tiling, first: int = 0) -> list[tuple[slice, int]]:
+    """The classes that each pass over the tokens sums, and how many of them do so in the gradient's own bytes.
+
+    A 16-bit gradient has room for the sums of half of the classes that are left.
+    """
+    if not work.class_sum_bytes or work.tokens <= tiling.rows:
+        return [(slice(first, work.classes), work.classes - first)]
+    found: list[tuple[slice, int]] = []
+    while not found or first < work.classes:
+        left = work.classes - first
+        own = work.most_own(left)
+        count = (
+            left if own + tiling.summed >= left else down(own + tiling.summed, 16 if tiling.is_whole else tiling.width)
+        )
+        found.append((slice(first, first + count), min(own, count)))
+        first += count
+    return found
 
 
-def choose_for_pairs(sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, wide: bool, heads: int) -> Plan:
-    """For a loss with a second matrix, whose rows cannot be sliced."""
-    row_bytes = max(padded(sizes.classes), 1) * logit_bytes(sizes.dtype, wide, heads)
-    rows = PAIRED_ROWS if budget is None else operator.index(budget // row_bytes)
-    if not (wanted.weight or wanted.bias):
-        schedule = EARLY if wanted.input else LOSS_ONLY
+@functools.lru_cache(maxsize=256)
+def choose(work: Work, budget: int) -> Plan:
+    cast = 0
+    if work.cast_bytes:
+        cast = min(max(down(budget // 4 // work.cast_bytes, work.step), _least_width(work)), max(work.classes, 1))
+    # Ranks exchange sums chunk by chunk, so their chunks must not depend on their own classes.
+    rows = _chunk_rows(work, budget // 2, work.row_bytes(True, True)) if work.is_sharded else None
+    options = _Options(work, budget - cast * work.cast_bytes, cast, rows)
+    is_early = work.is_cross_entropy and work.has_one_grad and any(work.wanted) and work.tokens > 0
+    early = [options.keeping(), options.adding()] if is_early else []
+    if work.is_sharded:
+        candidates = early or [options.late_in_tiles()]
     else:
-        schedule = KEPT if arguments.surely(sizes.tokens <= rows) else RECOMPUTED if reduction == "none" else EARLY
-    return Plan(schedule, rows, wide=wide, heads=heads)
+        whole = [options.rows(), options.kept()]
+        first = early + whole if work.is_summed and work.classes > MOST_HELD_CLASSES else whole + early
+        candidates = [*first, options.late_in_tiles(), *options.late_in_rows()]
+    return min(filter(None, candidates), key=lambda plan: plan.products)._replace(cast=cast)
 
 
-def _most_rows(sizes: Sizes, budget: int | None, by_default: int, wide: bool) -> int:
-    within = max(FEWEST_DEFAULT_ROWS, min(by_default, MOST_DEFAULT_ROWS))
-    row_bytes = max(padded(sizes.classes), 1) * logit_bytes(sizes.dtype, wide)
-    return operator.index(within if budget is None else budget // row_bytes)
+class _Options(NamedTuple):
+    """Each plan, or None if it does not apply. `budget` is what the cast heads leave."""
+
+    work: Work
+    budget: int
+    cast: int
+    fixed_rows: int | None
+
+    def keeping(self) -> Plan:
+        """Slices of all the tokens. Each lies past its own part of the gradient, which is written in order."""
+        work, wide = self.work, 4 * self.work.wide
+        frozen = self._tiling(min(self.budget, DEFAULT_BUDGET), work.row_bytes(True, False), work.itemsize + wide)
+        if not work.wanted.head:
+            # If another value gets a gradient after all, the late schedule's backward takes the same tiles.
+            return Plan(EARLY, 2, frozen, frozen)
+        states, end = up(work.itemsize * work.tokens * work.hidden, ALIGNMENT), down(work.lent_bytes, ALIGNMENT)
+        borrows = 2 * states > self.budget
+        width = min(frozen.width, KEPT_WIDTH * max(KEPT_WIDTH // (2 * max(work.hidden, 1)), 1))
+        beside = frozen.rows * (work.row_bytes(True, False) + wide * padded(width))
+        spare, end = (0, end - states) if borrows else (self.budget - max(states, beside), end)
+        stores = _kept_stores(work, width, end, spare)
+        # The other classes pass through the widest store, and would take many launches if that were narrow.
+        widest = max([length(store.classes) for store in stores], default=0)
+        if 2 * widest < width:
+            return self._early(frozen, [])
+        return self._early(Tiling(frozen.rows, widest), stores)._replace(states_offset=end if borrows else None)
+
+    def adding(self) -> Plan | None:
+        """A stored class needs its sums and one chunk's logits. Either may lie in the gradient, or beside it."""
+        work, of_row = self.work, self.work.row_bytes(True, True)
+        if not (work.is_summed and work.wanted.head) or work.wide:
+            return None
+        # A cast head is cast again for each chunk, and a roomy budget can afford the longer chunks too.
+        is_long = self.cast or self.budget >= work.itemsize * work.classes * (work.hidden + 2 * ADDED_ROWS)
+        rows = self.fixed_rows or _chunk_rows(work, self.budget, of_row, ADDED_ROWS * (2 if is_long else 1))
+        spare, widest, half = (
+            self.budget - rows * of_row,
+            self.cast or max(work.classes, 1),
+            work.most_own(work.classes),
+        )
+        sum_bytes = work.sum_size * work.hidden * work.wanted.weight
+
+        def room(classes: int) -> int:
+            whole, rest = divmod(classes, widest)
+            return whole * store_bytes(work, rows, widest) + (store_bytes(work, rows, rest) if rest else 0)
+
+        beside = _largest(half, work.step, lambda n: room(n) <= spare)
+        inside = _largest(
+            half - beside, work.step, lambda n: up((beside + n) * sum_bytes, ALIGNMENT) + room(n) <= work.lent_bytes
+        )
+        paid = _largest(work.classes - half, work.step, lambda n: room(half) + room(n) + n * sum_bytes <= spare)
+        own, at = beside + inside, up((beside + inside) * sum_bytes, ALIGNMENT)
+        stores = [Store(classes, None) for classes in parts(beside, widest)]
+        for classes in parts(own, widest, beside):
+            stores.append(Store(classes, at))
+            at += store_bytes(work, rows, length(classes))
+        stores += [Store(classes, None) for classes in parts(own + paid, widest, own)]
+        if not stores:
+            return None
+        tiling = Tiling(rows, max(length(store.classes) for store in stores))
+        return self._early(tiling, stores)._replace(adds=True, own=own)
+
+    def rows(self) -> Plan | None:
+        work = self.work
+        is_ready = work.tokens > 0 and (work.is_summed or not work.wanted.head)
+        if not (any(work.wanted) and work.has_one_grad and is_ready):
+            return None
+        own = work.most_own(work.classes)
+        tiling = self._whole_rows(work.classes - own)
+        return tiling and Plan(ROWS, 1 + work.other_head + sum(work.wanted[:2]), tiling, tiling, own=own)
+
+    def kept(self) -> Plan | None:
+        work, tiling = self.work, self._whole_rows(0)
+        if tiling is None or tiling.rows < work.tokens:
+            return None
+        return Plan(LATE, 1 + work.other_head + sum(work.wanted[:2]), tiling, tiling, keeps=True)
+
+    def late_in_tiles(self) -> Plan | None:
+        """The backward has the forward's tiles. A product of another shape may round a logit otherwise."""
+        work = self.work
+        if not work.sweeps:
+            return None
+        tiling = self._tiling_for_backward(work.row_bytes(True, True), work.itemsize + work.logit_bytes)
+        return self._late(tiling, 1 if tiling.width >= work.classes else work.sweeps, 1)
+
+    def late_in_rows(self) -> list[Plan]:
+        """Each round builds all the logits. With room for half of the sums, there is only one."""
+        work, counts = self.work, [0]
+        if work.class_sum_bytes:
+            quarter = max(self.budget // 4 // work.class_sum_bytes, _least_width(work))
+            counts = [max(work.classes - work.most_own(work.classes), 16), quarter]
+        tilings = [self._whole_rows(count, is_last_resort=count == counts[-1]) for count in counts]
+        return [self._late(tiling, 1, len(rounds(work, tiling))) for tiling in tilings if tiling]
+
+    def _early(self, tiling: Tiling, stores: list[Store]) -> Plan:
+        work = self.work
+        again = self._tiling_for_backward(work.row_bytes(False, True), work.itemsize + 4 * work.wide)
+        rebuilt = 1 - (stores[-1].classes.stop if stores else 0) / max(work.classes, 1)
+        return Plan(EARLY, 1 + sum(work.wanted[:2]) + rebuilt, tiling, again, stores=tuple(stores))
+
+    def _late(self, tiling: Tiling, forward: int, backward: int) -> Plan:
+        work = self.work
+        builds = forward + backward * any(work.wanted)
+        return Plan(LATE, builds * (1 + work.other_head) + sum(work.wanted[:2]), tiling, tiling)
+
+    def _tiling_for_backward(self, of_row: int, of_logit: int) -> Tiling:
+        """A quarter of the budget is left over beside a trained head, towards the sums of all the input's gradient."""
+        work, budget = self.work, min(self.budget, DEFAULT_BUDGET)
+        tiling = self._tiling(budget * 3 // 4 if work.wanted.weight else budget, of_row, of_logit, work.class_sum_bytes)
+        return tiling._replace(summed=tiling.width)
+
+    def _tiling(self, budget: int, of_row: int, of_logit: int, of_class: int = 0) -> Tiling:
+        work, classes = self.work, max(self.work.classes, 1)
+        rows = self.fixed_rows or _chunk_rows(work, budget, of_row)
+        fits = down((budget - rows * of_row) // (rows * of_logit + of_class), max(work.step, padded(1)))
+        width = min(max(fits, _least_width(work)), self.cast or classes)
+        if width < classes:
+            return Tiling(rows, _even(classes, width, work.step))
+        # Short rows leave room for longer chunks, and so for fewer launches.
+        most = (budget - classes * of_class) // (of_row + padded(classes) * of_logit)
+        return Tiling(self.fixed_rows or _even(work.tokens, max(most, rows), 16), classes)
+
+    def _whole_rows(self, summed: int, is_last_resort: bool = False) -> Tiling | None:
+        work = self.work
+        writes = work.writes_input and self.cast in (0, work.classes)
+        of_row = work.row_bytes(not writes, True) + padded(work.classes) * (work.itemsize + work.logit_bytes)
+        most = (self.budget - summed * work.class_sum_bytes) // of_row
+        if most < min(work.tokens, FEWEST_ROWS if work.sweeps else 1) and (work.sweeps or not is_last_resort):
+            return None
+        return Tiling(_even(work.tokens, max(most, 1), 16), work.classes, summed, True, writes)
 
 
-def _as(schedule: str, plan: Plan) -> Plan:
-    return Plan(schedule, plan.most_rows, wide=plan.wide)
+def _kept_stores(work: Work, width: int, end: int, spare: int) -> list[Store]:
+    """As many as fit in the gradient up to `end`, and in `spare` bytes beside it. The last ones may be narrower."""
+    stores, first, free = list[Store](), 0, 0
+
+    def offset(count: int) -> int:
+        return max(free, up(work.grad_size * (first + count) * work.hidden, ALIGNMENT))
+
+    def size(count: int) -> int:
+        return store_bytes(work, work.tokens, count)
+
+    while first < work.classes:
+        most = min(width, work.classes - first)
+        inside = _largest(most, work.step, lambda count: offset(count) + size(count) <= end)
+        beside = _largest(most, work.step, lambda count: size(count) <= spare)  # noqa: B023
+        if not (count := max(inside, beside)):
+            break
+        stores.append(Store(slice(first, first + count), offset(count) if count == inside else None))
+        free, spare = (offset(count) + size(count), spare) if count == inside else (free, spare - size(count))
+        first += count
+    return stores
 
 
-def _sliced(sizes: Sizes, budget: int | None, plan: Plan) -> Plan | None:
-    """None if the narrowest slice is over the budget."""
-    narrowest = FEWEST_SLICED_CLASSES * sizes.tokens * logit_bytes(sizes.dtype, plan.wide)
-    if budget is not None and not arguments.surely(narrowest <= budget):
-        return None
-    return Plan(SLICED, plan.most_rows, min(budget or SLICE_BYTES, SLICE_BYTES), wide=plan.wide)
+def _least_width(work: Work) -> int:
+    return min(up(-(-max(work.classes, 1) // 3), 16), STEP)
 
 
-def _is_lower(sizes: Sizes, wanted: Wanted, plan: Plan, other: Plan) -> bool:
-    return arguments.surely(peak_bytes(sizes, plan, wanted) < peak_bytes(sizes, other, wanted))
+def _chunk_rows(work: Work, budget: int, of_row: int, most: int = MOST_ROWS) -> int:
+    """At most three fifths of the budget go to what the rows need beside the tile. Powers of two fill whole waves."""
+    least = min(-(-max(work.tokens, 1) // 3), STEP)
+    fits = budget * 3 // 5 // max(of_row, 3 * STEP * work.itemsize)
+    # Wide states make long products anyway, and a wider tile then halves the traffic of their sums.
+    most = min(most, MOST_ROWS // 2) if work.hidden >= 4096 else most
+    return _even(work.tokens, max(min(2 ** fits.bit_length() // 2, most), least), 16)
 
 
-def _choose_among_all(
-    sizes: Sizes, budget: int | None, reduction: str, wanted: Wanted, can_slice: bool, is_sharded: bool, wide: bool
-) -> Plan:
-    """Ranks must choose alike whatever their class counts, so a sharded head compares no peaks."""
-    tokens, hidden, _, _ = sizes
-    # In 16 bits, `hidden` rows of logits are as large as the head's gradient, and twice that as its accumulator.
-    kept = Plan(KEPT, _most_rows(sizes, budget, 2 * hidden // (3 if wide else 1), wide), wide=wide)
-    best = Plan(RECOMPUTED if reduction == "none" else EARLY, _most_rows(sizes, budget, hidden, wide), wide=wide)
-    fits = arguments.surely(tokens <= kept.most_rows)
-    if is_sharded:
-        return kept if fits else best
-    if fits:
-        return best if best.schedule == EARLY and _is_lower(sizes, wanted, best, kept) else kept
-    sliced = _sliced(sizes, budget, best) if best.schedule == RECOMPUTED and can_slice else None
-    best = sliced if sliced and _is_lower(sizes, wanted, sliced, best) else best
-    if budget is not None:
-        return best
-    # The default gives way by half if that saves a product, and by any amount if that saves memory.
-    saves_product = reduction == "none" and arguments.surely(2 * tokens <= 3 * kept.most_rows)
-    return kept if saves_product or _is_lower(sizes, wanted, kept, best) else best
+def _even(size: int, most: int, step: int) -> int:
+    """As few parts as `most` allows. They are about equal, so that no small one is left over."""
+    each = -(-max(size, 1) // -(-max(size, 1) // most))
+    return each if each >= size else min(up(each, step), most)
 
 
-def chunks(tokens: int, most_rows: int) -> list[slice]:
-    """At least one, and as few as the budget allows. They are equal, so no small one is left over."""
-    step = _even_step(tokens, most_rows)
-    step = padded(step) if padded(step) <= most_rows else step
-    return [slice(start, min(start + step, tokens)) for start in range(0, max(tokens, 1), step)]
+def _largest(limit: int, step: int, fits: Callable[[int], bool]) -> int:
+    """`limit` if that fits, or else the largest multiple of `step` that does, or 0."""
+    if fits(limit):
+        return limit
+    return step * bisect.bisect(range(step, limit, step), False, key=lambda count: not fits(count))
 
 
-def slices(sizes: Sizes, plan: Plan) -> list[slice]:
-    # Each starts at a multiple of 16, as the kernels are compiled for.
-    step = -(-_even_step(sizes.classes, _most_classes(sizes, plan) // 16 * 16) // 16) * 16
-    return [slice(start, min(start + step, sizes.classes)) for start in range(0, sizes.classes, step)]
-
-
-def logits_shape(sizes: Sizes, plan: Plan) -> tuple[int, int]:
-    """Of those that are held at once, to within alignment."""
-    if plan.schedule == SLICED:
-        return sizes.tokens, _even_step(sizes.classes, _most_classes(sizes, plan))
-    return sizes.tokens if plan.schedule == KEPT else _even_step(sizes.tokens, plan.most_rows), sizes.classes
-
-
-def peak_bytes(sizes: Sizes, plan: Plan, wanted: Wanted) -> int:
-    """The most that a step holds, gradients included, less a few numbers for each token."""
-    (tokens, hidden, classes, dtype), (rows, columns) = sizes, logits_shape(sizes, plan)
-    own, wide = dtype.itemsize, arguments.wide(dtype).itemsize
-    # torch 2.11 cannot multiply a symbolic size by a bool.
-    of_input, of_head = int(wanted.input), int(wanted.weight)
-    input, head = tokens * hidden * of_input, classes * hidden * of_head
-    logits, grads = logit_bytes(dtype, plan.wide, plan.heads) * rows * padded(columns), own * (input + head)
-    # The head's gradient reads a copy of the hidden states, in which ignored tokens are 0.
-    copy, accumulator, is_half = own * rows * hidden * of_head, wide * (wide > own), int(dtype == torch.float16)
-    if plan.schedule == EARLY:
-        sums = (wide if is_half else own) * input + wide * head
-        return sums + _larger(logits + copy, grads)
-    if plan.schedule == KEPT:
-        return logits + grads + copy + accumulator * (input + head) * is_half
-    if plan.schedule == SLICED:
-        return logits + grads + accumulator * input + (0 if accumulator and wanted.input else copy)
-    return logits + grads + copy + accumulator * head
-
-
-def describe(sizes: Sizes, plan: Plan, wanted: Wanted) -> str:
-    parts = slices(sizes, plan) if plan.schedule == SLICED else chunks(sizes.tokens, plan.most_rows)
-    count, length = (1, sizes.tokens) if plan.schedule == KEPT else (len(parts), parts[0].stop)
-    rows, columns = (sizes.tokens, length) if plan.schedule == SLICED else (length, sizes.classes)
-    return (
-        f"Schedule: {plan.schedule}, with the FLOPs of {plan.products(wanted)} matrix products.\n"
-        f"It takes the logits in {count:,} of [{rows}, {columns}], "
-        f"which hold {rows * padded(columns) * logit_bytes(sizes.dtype, plan.wide, plan.heads):,} bytes.\n"
-        f"With the gradients and their accumulators, its peak is about {peak_bytes(sizes, plan, wanted):,} bytes."
-    )
-
-
-def _even_step(size: int, most: int) -> int:
-    count = _larger((size + most - 1) // most, 1)
-    return _larger((size + count - 1) // count, 1)
-
-
-def _most_classes(sizes: Sizes, plan: Plan) -> int:
-    within = plan.slice_bytes // (_larger(sizes.tokens, 1) * logit_bytes(sizes.dtype, plan.wide))
-    return _larger(within, FEWEST_SLICED_CLASSES)
-
-
-def _larger(size: int, other: int) -> int:
-    """Without a guard on symbolic sizes. Dynamo does that for `max`, and in torch 2.11 refuses sym_max of two ints."""
-    return max(size, other) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, other)  # type: ignore[return-value]
+def describe(work: Work, plan: Plan) -> str:
+    rows, width = min(plan.forward.rows, work.tokens), plan.forward.width
+    lines = [
+        f"Schedule: {plan.schedule}, with the FLOPs of {plan.products:.2f} matrix products.",
+        f"It takes the logits in tiles of up to [{rows}, {width}].",
+    ]
+    if plan.schedule == EARLY and work.wanted.head:
+        way = "adds up the head's gradient for" if plan.adds else "keeps the tiles of"
+        lines.append(f"The forward {way} {plan.stored:,} of the {work.classes:,} classes.")
+        if borrowed := sum(store.offset is not None for store in plan.stores):
+            lines.append(f"Of its {len(plan.stores)} stored tiles, {borrowed} lie in that gradient's own bytes.")
+    if plan.keeps:
+        lines.append("The logits wait for the backward.")
+    elif plan.schedule == LATE or (plan.schedule == EARLY and work.wanted.head and plan.stored < work.classes):
+        again, count = plan.backward, len(rounds(work, plan.backward, plan.stored))
+        lines.append(
+            f"The backward builds {work.classes - plan.stored:,} classes again, in tiles of up to "
+            f"[{min(again.rows, work.tokens)}, {again.width}], and in {count} round{'s' * (count > 1)} over the tokens."
+        )
+    return "\n".join(lines)

@@ -1,8 +1,8 @@
-"""The factor on slopes that are stored before the upstream gradient is known.
+"""The factor on gradients that are stored before the upstream one is known.
 
 It is 1 / divisor, which makes the usual upstream gradient of 1 exact. In float16 that would flush nearly every
-probability to zero, and the loss scale that prevents it comes only later. So there the slopes are stored as large
-as they safely can be, and the divisor waits for the backward.
+probability to zero, and the loss scale that prevents it comes only later. So there the logits' gradient is stored as
+large as it safely can be, and the divisor waits for the backward.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.rows.batch import Common
-from tkernels.host.reduction import reduce
 from tkernels.launcher.layout import Number
 
 SlopeBound = Callable[[Tensor, Number, Any], Tensor]
@@ -29,10 +28,3 @@ def float16_gain(like: Tensor, weight: Tensor | None, common: Common, options: A
         heaviest = weight.abs().amax().float()
     bound = stretch * slope_bound(heaviest, largest_z, options)
     return (LARGEST_SLOPE / bound.clamp(min=2.0**-64)).log2().floor().exp2().float()
-
-
-def remaining(upstream: Tensor, gain: Tensor | None, divisor: Number) -> Tensor:
-    """What the stored slopes still lack, as a column: a 0-d factor would be rounded to the type that it scales."""
-    if gain is not None:
-        upstream = upstream * reduce(1 / gain, "sum", divisor)
-    return upstream.reshape(-1, 1)

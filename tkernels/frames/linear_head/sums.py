@@ -1,55 +1,120 @@
-"""Where the products add up, and how those sums become the gradients that are wanted."""
+"""Where products add up in float32, and how those sums become gradients. Each element is rounded once."""
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import Wanted
-from tkernels.frames.linear_head.products import Gradients, Layer, scale_rows
+from tkernels.frames.linear_head.call import Call
+from tkernels.frames.linear_head.layer import Gradients
+from tkernels.frames.linear_head.planner import Tiling, length
+from tkernels.frames.linear_head.products import add_product
+from tkernels.frames.linear_head.tokens import Span, whole
 from tkernels.frames.rows import sharding
 from tkernels.host.arguments import wide
+from tkernels.host.reduction import chained
+
+# Rows of sums that are copied out of the way, so that the rest can be narrowed in place.
+FIRST_ROWS = 64
+# What the largest number of a row becomes, in a float16 gradient that waits for its factor.
+FLOAT16_TOP = 2.0**14
 
 
-def present(gradients: Gradients) -> list[Tensor]:
-    return [tensor for tensor in gradients if tensor is not None]
+def borrow(owner: Tensor, offset: int, count: int, dtype: torch.dtype) -> Tensor:
+    """`count` elements that start `offset` bytes into a contiguous tensor."""
+    if count == 0:
+        return owner.new_empty(0, dtype=dtype)
+    return owner.view(-1).view(torch.uint8)[offset : offset + count * dtype.itemsize].view(dtype)
 
 
-def spread(tensors: Sequence[Tensor], wanted: Wanted) -> Gradients:
-    remaining = iter(tensors)
-    return Gradients(*[next(remaining) if want else None for want in wanted])
+class Sums:
+    """For the first `count` rows of `grad`. The first `own` lie in its bytes, twice as far in as their results."""
+
+    def __init__(self, grad: Tensor, count: int, own: int, is_direct: bool) -> None:
+        dtype, width = wide(grad.dtype), grad.shape[1]
+        self._grad, self._is_direct = grad, is_direct or grad.dtype == dtype
+        if self._is_direct:
+            self._pieces = [grad[:count]]
+        else:
+            self._pieces = [borrow(grad, 0, own * width, dtype).view(own, width)]
+            self._pieces.append(grad.new_empty((count - own, width), dtype=dtype))
+
+    def add(self, start: int, left: Tensor, right: Tensor, first: bool) -> None:
+        """Row i of left @ right belongs to row `start` + i. Any that lie outside the sums are left out."""
+        for piece in self._pieces:
+            low, high = max(start, 0), min(start + len(left), len(piece))
+            if low < high:
+                add_product(piece[low:high], left[low - start : high - start], right, first)
+            start -= len(piece)
+
+    def settle(self, call: Call, factor: Tensor | None) -> None:
+        def write(sums: Tensor, start: int) -> None:
+            call.steps.copy_rows(whole(sums), Span(self._grad, slice(start, start + len(sums))), factor)
+
+        (own, *beside), self._pieces = self._pieces, []
+        if self._is_direct:
+            return None if factor is None else write(own, 0)
+        # Each launch doubles what is done, and so writes only bytes that earlier ones have read.
+        done = min(-(-len(own) // 8), FIRST_ROWS)
+        write(own[:done].clone(), 0)
+        while done < len(own):
+            write(own[done : 2 * done], done)
+            done *= 2
+        write(beside[0], len(own))
 
 
-def empty_gradients(layer: Layer, wanted: Sequence[bool], dtypes: Sequence[torch.dtype]) -> Gradients:
-    parts = zip(layer, wanted, dtypes, strict=True)
-    return Gradients(
-        *[torch.empty_like(x, dtype=dtype) if want and x is not None else None for x, want, dtype in parts]
-    )
+class HeadSums:
+    """For some classes of the weight and the bias. If `is_direct`, each gets one product, which writes its gradient."""
+
+    def __init__(self, grads: Gradients, classes: slice, own: int, is_direct: bool = False) -> None:
+        self._start, count = classes.start, length(classes)
+        self._weight = None if grads.weight is None else Sums(grads.weight[self._start :], count, own, is_direct)
+        self._bias = None if grads.bias is None else Sums(grads.bias[self._start :, None], count, 0, is_direct)
+
+    def add(self, grads: Tensor, classes: slice, states: Tensor, factors: Tensor | None, first: bool) -> None:
+        """`factors` are those that the `states` have taken from the tile's rows."""
+        if self._weight is not None:
+            self._weight.add(classes.start - self._start, grads.T, states, first)
+        if self._bias is not None:
+            # The bias is the weight of one more input, which is 1.
+            ones = grads.new_ones(len(grads)) if factors is None else factors.to(grads.dtype).contiguous()
+            self._bias.add(classes.start - self._start, grads.T, ones[:, None], first)
+
+    def settle(self, call: Call, factor: Tensor | None = None) -> None:
+        for sums in filter(None, (self._weight, self._bias)):
+            sums.settle(call, factor)
 
 
-def empty_sums(
-    layer: Layer, wanted: Wanted, wide_input: bool, wide_head: bool, group: str | None, unless: Gradients | None = None
-) -> Gradients:
-    """Where the products go: to wide accumulators, `unless` a gradient already has the type that is asked for."""
-    own, ready = layer.input.dtype, unless or Gradients(None, None, None)
-    head = wide(own) if wide_head else own
-    dtypes = wide(own) if wide_input or group is not None else own, head, head
-    missing = [want and (grad is None or dtype != own) for want, grad, dtype in zip(wanted, ready, dtypes, strict=True)]
-    fresh = empty_gradients(layer, missing, dtypes)
-    return Gradients(*[grad if new is None else new for new, grad in zip(fresh, ready, strict=True)])
+class InputSums:
+    """For the input's gradient: one chunk's at a time, or every token's if the classes take several rounds.
+
+    If the gradient `waits` for its upstream one in float16, each row is stored as large as it can be, and `factors` say
+    what it then lacks.
+    """
+
+    def __init__(self, call: Call, grad: Tensor, tiling: Tiling, holds_all: bool = False, waits: bool = False) -> None:
+        self._call, self._grad, self._holds_all = call, grad, holds_all
+        shape, dtype = (call.tokens if holds_all else min(tiling.rows, call.tokens), grad.shape[-1]), wide(grad.dtype)
+        self._sums = None if tiling.writes_input else grad.new_empty(shape, dtype=dtype)
+        is_lifted = waits and grad.dtype == torch.float16 and grad.shape[-1] > 0
+        self.factors = grad.new_empty(call.tokens, dtype=dtype) if is_lifted else None
+
+    def of(self, rows: slice) -> Tensor:
+        if self._sums is None:
+            return self._grad.view(self._call.tokens, self._grad.shape[-1])[rows]
+        return self._sums[rows] if self._holds_all else self._sums[: length(rows)]
+
+    def store(self, rows: slice) -> None:
+        call, sums, lift = self._call, self.of(rows), None
+        if call.common.group is not None:
+            sharding.added_up(sums, call.common.group)
+        if self.factors is not None:
+            largest = torch.linalg.vector_norm(sums, math.inf, dim=1).clamp_(min=2.0**-100)
+            lift = torch.div(largest, FLOAT16_TOP, out=self.factors[rows]).reciprocal()
+        if self._sums is not None:
+            call.steps.copy_rows(whole(sums), Span(self._grad, rows, call.used), lift)
 
 
-def settle(
-    sums: Gradients, grads: Gradients, token_factors: Tensor | None, head_factor: Tensor | None, group: str | None
-) -> None:
-    """Scale each sum and round it into its gradient, in one pass."""
-    if group is not None and sums.input is not None:
-        sums = sums._replace(input=sharding.added_up(sums.input, group))
-    bias_factor = None if head_factor is None else head_factor[:, 0]
-    for total, grad, factor in zip(sums, grads, (token_factors, head_factor, bias_factor), strict=True):
-        if total is None or grad is None:
-            continue
-        if factor is not None:
-            scale_rows(total, factor, grad)
-        elif total is not grad:
-            grad.copy_(total)
+def scale_input_grad(call: Call, grad: Tensor, factors: Tensor | None, scale: Tensor) -> None:
+    span = Span(grad, slice(0, call.tokens), call.used)
+    call.steps.copy_rows(span, span, scale if factors is None else chained(factors, scale))

@@ -39,6 +39,19 @@ class Common(NamedTuple):
         return isinstance(self.logit_scale, Tensor) or self.logit_scale != 1
 
 
+class Window(NamedTuple):
+    """Where a tile lies among a linear head's classes. Labels stay those of the whole head.
+
+    Attributes:
+        is_first: Whether no other tile of these rows has come before it.
+        label_logits: One for each row, which the kernels read in the place of the tile's own.
+    """
+
+    first_class: int = 0
+    is_first: bool = True
+    label_logits: Tensor | None = None
+
+
 class Batch(NamedTuple):
     """`options` are the loss's own. `other` is a second matrix of the logits' shape, which gets no gradient.
 
@@ -55,6 +68,12 @@ class Batch(NamedTuple):
     common: Common
     options: Any
     other: Tensor | None = None
+    window: Window | None = None
+
+    @property
+    def operands(self) -> tuple[Any, ...]:
+        """What an operator takes. Windows exist only inside one."""
+        return self[:-1]
 
     @property
     def classes(self) -> int:
@@ -85,7 +104,7 @@ class Batch(NamedTuple):
     def part(self, rows: tuple[slice, ...] | slice) -> "Batch":
         """For classes that come last."""
         logits, target, other = (None if x is None else x[rows] for x in (self.logits, self.target, self.other))
-        return Batch._make((logits, target, *self[2:-1], other))
+        return Batch._make((logits, target, *self[2:-2], other, self.window))
 
 
 def parse_settings(settings: Settings, input: Tensor, dim: int) -> tuple[Number | None, Common]:

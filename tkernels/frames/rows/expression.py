@@ -46,7 +46,7 @@ class Expression(Passes):
         self._reference, self._mean_counts_rows = reference, mean_counts_rows
 
     def __call__(self, batch: Batch) -> Tensor:
-        input, target, weight, _, common, options, other = batch
+        input, target, weight, _, common, options, other, _ = batch
         dtype = wide(input.dtype)
         logits = input.movedim(common.dim, -1).to(dtype)
         weight = logits.new_ones(batch.classes) if weight is None else weight.to(dtype)
@@ -115,7 +115,7 @@ class Expression(Passes):
 
 def _row_by_row(batch: Batch) -> tuple[Batch, Number | None]:
     """The batch unreduced and with its classes last, and its one divisor."""
-    logits, target, weight, divisor, common, options, other = batch
+    logits, target, weight, divisor, common, options, other, _ = batch
     if weight is not None and isinstance(divisor, Tensor) and batch.has_two_divisors:
         weight, divisor = balanced(weight, divisor)
     if batch.probabilities is not None:

@@ -58,11 +58,8 @@ class RowLoss(RowFormula):
     def passes(self, common: Common) -> Passes:
         return self.launches if common.kernels else self.torch_passes or self.expression
 
-    def can_merge(self, common: Common) -> bool:
-        return common.kernels or (self.torch_passes is not None and self.torch_passes.can_merge)
-
     def saved_count(self, common: Common) -> int:
-        return self.saved if common.kernels else self.passes(common).saved_count
+        return self.passes(common).saved_count
 
     def divisor_shape(self, weight: Tensor | None, options: Any) -> tuple[int, ...]:
         """For a mean without a normalizer."""
@@ -97,8 +94,8 @@ class RowLoss(RowFormula):
                 f"target must have input's shape {list(input.shape)} if it holds probabilities, and an integer type if "
                 f"it holds labels; got {target.dtype} of shape {list(target.shape)}"
             )
-        if target is not None and common.ignore_index is not None and common.ignore_index >= 0:
-            raise ValueError(f"ignore_index needs labels as target; got {common.ignore_index} with probabilities")
+        if target is not None:
+            labels.require_no_ignore_index(common.ignore_index, "with probabilities")
         batch = Batch(input, target, weight, divisor, common, own, other)
         if divisor is not None:
             return batch
@@ -108,7 +105,7 @@ class RowLoss(RowFormula):
         inplace = may_overwrite(batch.logits, inplace, batch.other)
         if self._needs_expression(batch):
             return self.expression(batch)
-        return self._loss(*batch, batch.logits.requires_grad and torch.is_grad_enabled(), inplace)
+        return self._loss(*batch.operands, batch.logits.requires_grad and torch.is_grad_enabled(), inplace)
 
     def fused(self, batch: Batch, grad_output: Number, inplace: bool = False) -> tuple[Tensor, Tensor]:
         """Call this, and `batch`, under torch.no_grad."""
@@ -117,7 +114,7 @@ class RowLoss(RowFormula):
         upstream, scale = split_grad_output(grad_output, batch.logits, shape)
         if self._needs_expression(batch, upstream):
             return self.expression.with_gradient(batch, upstream, scale)
-        call = (*batch, upstream, scale)
+        call = (*batch.operands, upstream, scale)
         if not inplace or needs_dispatcher(call):
             loss, grad = self._fused_operator(*call)
             return loss, grad
@@ -127,7 +124,7 @@ class RowLoss(RowFormula):
         return loss, overwritten(batch.logits)
 
     def _needs_expression(self, batch: Batch, upstream: Tensor | None = None) -> bool:
-        return not batch.common.kernels and batch.common.group is None and is_transformed(*batch, upstream)
+        return not batch.common.kernels and batch.common.group is None and is_transformed(*batch.operands, upstream)
 
     def _empty_results(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Room for the loss, and for the divisors if they have to be counted."""
@@ -195,13 +192,13 @@ class RowLoss(RowFormula):
 
     def _gradients(self, upstream: Tensor, tensors: Sequence[Any], state: Any) -> list[Tensor | None]:
         (*leading, other, saved), (common, options, inplace, for_target) = tensors, state
-        batch = Batch._make((*leading, common, options, other))
+        batch = Batch._make((*leading, common, options, other, None))
         if self._needs_expression(batch, upstream):
             return self.expression.gradients(batch, upstream, for_target)
         target_grad = self._target_gradient(batch, upstream) if for_target else None
         if saved is None:
             return [None, target_grad]
-        call = (*batch, saved, upstream)
+        call = (*batch.operands, saved, upstream)
         if not inplace or needs_dispatcher(call):
             return [*self._backward_operator(*call), target_grad]
         self._backward_operator.prepare(*call)
@@ -214,11 +211,13 @@ class RowLoss(RowFormula):
         common, options, _, for_target = state
         if common.kernels or common.group is not None:
             return None
-        return self.expression.gradients(Batch._make((*tensors[:4], common, options, tensors[4])), upstream, for_target)
+        return self.expression.gradients(
+            Batch._make((*tensors[:4], common, options, tensors[4], None)), upstream, for_target
+        )
 
     def _target_gradient(self, batch: Batch, upstream: Tensor) -> Tensor:
         """For probabilities that require one. That is rare enough for the kernels to leave it to torch."""
-        input, target, weight, divisor, common, options, _ = batch
+        input, target, weight, divisor, common, options, *_ = batch
         assert self.target_slopes is not None
         assert target is not None
         z = adjusted(input.movedim(common.dim, -1).to(upstream.dtype), common)

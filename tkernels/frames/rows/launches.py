@@ -11,7 +11,7 @@ from torch import Tensor
 from tkernels.blocks.reduction import finish, partials_for
 from tkernels.frames.options import number_arguments
 from tkernels.frames.rows import sharding
-from tkernels.frames.rows.batch import Batch
+from tkernels.frames.rows.batch import Batch, Common, Window
 from tkernels.frames.rows.kernels import entry, tilings
 from tkernels.frames.rows.kernels.records import Formula, Layout, Reads, Writes
 from tkernels.frames.rows.kernels.totals import COUNT, TWO_MEANS
@@ -55,9 +55,10 @@ class Launches(Passes):
         self.rows = with_formula(entry.whole_rows, tilings.WHOLE_ROWS, f"{loss.name}_rows", functions)
         gradients = with_formula(entry.gradients, tilings.GRADIENTS, f"{loss.name}_backward", functions)
         self.gradients = dataclasses.replace(gradients, sparse=_unread_logits)
-        if loss.before is None:
-            self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
-            self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
+        self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
+        self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
+        self._first_stats = [] if loss.before is None else [importlib.import_module(loss.before).STATS]
+        self.sweeps = len(self._first_stats) + 1
 
     def count(
         self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor
@@ -99,8 +100,8 @@ class Launches(Passes):
         described, group = self.describe(batch), batch.common.group
         if not self._is_split(batch, described.matrix):
             return self._whole_rows(batch, described, 1.0, loss, saved, counted, further)
-        stats = self.partial_stats(batch)
-        self.merge(batch, stats if group is None else sharding.gather(stats, group), loss, saved, counted, further)
+        stats = self._partial_stats(batch)
+        self.merge(batch, [stats if group is None else sharding.gather(stats, group)], loss, saved, counted, further)
 
     def backward(
         self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor, further: Further = ()
@@ -122,26 +123,49 @@ class Launches(Passes):
             described = described._replace(layout=described.layout._replace(checks=False))
         self._whole_rows(divided, described, scale, loss, None, counted if divided.has_two_divisors else None)
 
-    def partial_stats(self, batch: Batch) -> Tensor:
+    def empty_stats(self, batch: Batch) -> list[Tensor]:
+        counts = [*self._first_stats, self._formula(batch)[1]]
+        return [batch.logits.new_empty((1, count + 2, *batch.rows), dtype=wide(batch.logits.dtype)) for count in counts]
+
+    def add_stats(self, tile: Batch, stats: Sequence[Tensor]) -> None:
+        self._partial_stats(tile, stats)
+
+    def _partial_stats(self, batch: Batch, given: Sequence[Tensor] = ()) -> Tensor:
+        """[parts, fields, *rows], or the last of those that are `given`."""
         logits, (matrix, variant, layout, fields, _, arguments) = batch.logits, self.describe(batch)
         # Ranks must send equally many parts, whatever their class counts, so each sends one.
-        variant = variant._replace(direction=matrix.direction, unsplit=batch.common.group is not None)
+        variant = variant._replace(direction=matrix.direction, unsplit=bool(given) or batch.common.group is not None)
         problem = Problem((matrix.rows.total, max(batch.classes, 1)), logits.dtype, variant)
         plan = plan_on(self.parts, problem, logits.device)
-        stats = logits.new_empty((plan.grid[1], fields + 2, *batch.rows), dtype=wide(logits.dtype))
+        stats = (
+            given[-1] if given else logits.new_empty((plan.grid[1], fields + 2, *batch.rows), dtype=wide(logits.dtype))
+        )
         del arguments["divisor"]
-        launch_kernel(self.parts, plan, logits.device, **arguments, partial_stats=stats, LAYOUT=layout._replace(few=0))
+        if len(given) < self.sweeps and given:
+            arguments["formula"] = arguments["formula"].before
+        launch_kernel(
+            self.parts,
+            plan,
+            logits.device,
+            **arguments,
+            partial_stats=stats,
+            earlier=given[0] if len(given) > 1 else None,
+            stride=stats.stride(1),
+            ADDS=batch.window is not None and not batch.window.is_first,
+            LAYOUT=layout._replace(few=0),
+        )
         return stats
 
     def merge(
         self,
         batch: Batch,
-        stats: Tensor,
+        all_stats: Sequence[Tensor],
         loss: Tensor | None,
         saved: Tensor | None,
         counted: Tensor | None,
         further: Further = (),
     ) -> None:
+        stats, earlier = all_stats[-1], all_stats[0] if len(all_stats) > 1 else None
         walk, (labels,) = flatten(contiguous(batch.rows), batch.labels)
         plan = plan_on(self.merges, Problem((walk.total, len(stats)), stats.dtype), stats.device)
         writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None, _pointers(further))
@@ -149,7 +173,7 @@ class Launches(Passes):
         reads = arguments["reads"]._replace(logits=stats, other=None, labels=labels, weights=None, class_weights=None)
         arguments |= {"reads": reads, "matrix": (walk.total, walk.sizes, len(stats), batch.good_labels)}
         constants = {"MEAN": self._mean(_are_two(counted)), "PARTS": plan.problem.bucket[1]}
-        launch_kernel(self.merges, plan, stats.device, **arguments, writes=writes, **constants)
+        launch_kernel(self.merges, plan, stats.device, **arguments, writes=writes, earlier=earlier, **constants)
         _finish(batch, writes, loss, counted)
 
     def _whole_rows(
@@ -202,19 +226,19 @@ class Launches(Passes):
         return self._loss.is_lean(batch.options) and batch.labels is not None
 
     def _form(self, batch: Batch) -> str:
-        cap = batch.common.softcap
-        if cap is None:
-            return "scaled" if batch.common.is_scaled else "raw"
-        is_low = isinstance(cap, float) and cap <= MOST_BOUNDED_CAP and batch.logits.itemsize == 2
-        return "bounded" if is_low and self._loss.bounded_formula and self._is_lean(batch) else "capped"
+        return form_of(batch.common, batch.logits.dtype, bool(self._loss.bounded_formula) and self._is_lean(batch))
+
+    def _formula(self, batch: Batch) -> tuple[Formula, int]:
+        return self._bounded if self._form(batch) == "bounded" else self._general
 
     def describe(
         self, batch: Batch, grad: Tensor | None = None, upstream: Tensor | None = None, further: Further = ()
     ) -> Described:
-        logits, _, weight, divisor, common, options, second = batch
+        logits, _, weight, divisor, common, options, second, window = batch
+        first_class, _, label_logits = window or Window()
         second = batch.probabilities if second is None else second
-        matrix, (labels, factors, slots, other, grads, *more) = as_matrix(
-            logits, (common.dim,), batch.labels, upstream, contiguous(batch.rows), second, grad, *further
+        matrix, (labels, at_labels, factors, slots, other, grads, *more) = as_matrix(
+            logits, (common.dim,), batch.labels, label_logits, upstream, contiguous(batch.rows), second, grad, *further
         )
 
         def second_matrix(by_row: Any) -> Any:
@@ -225,7 +249,7 @@ class Launches(Passes):
 
         assert slots is not None
         fields, (number, pointer), form = self._loss.fields, scalar(divisor), self._form(batch)
-        formula, stats = self._bounded if form == "bounded" else self._general
+        formula, stats = self._formula(batch)
         numbers, on_device = number_arguments([common.logit_scale, common.softcap, *fields.numbers(options)])
         weights = None if weight is None else (weight, weight.stride(0), batch.classes)
         class_weights = weights if other or self._loss.reads_every_weight(options) else None
@@ -243,6 +267,8 @@ class Launches(Passes):
                 on_device,
                 pointer,
                 upstreams,
+                window and first_class,
+                at_labels,
             ),
             "matrix": (walks["rows"], walks["columns"], slots[1:] or (0,)),
             "formula": formula,
@@ -263,6 +289,15 @@ class Launches(Passes):
         )
         layout = Layout(form, vector, matrix.access, few, mean, self.saved_count, heavy, rereads)
         return Described(matrix, variant, layout, stats, grads and second_matrix(grads), arguments)
+
+
+def form_of(common: Common, dtype: torch.dtype, may_bound: bool) -> str:
+    """The `Layout.form` of logits of this type."""
+    cap = common.softcap
+    if cap is None:
+        return "scaled" if common.is_scaled else "raw"
+    is_low = isinstance(cap, float) and cap <= MOST_BOUNDED_CAP and dtype.itemsize == 2
+    return "bounded" if is_low and may_bound else "capped"
 
 
 def _load(name: str, before: str | None) -> tuple[Formula, int]:

@@ -1,6 +1,7 @@
 """The passes over a batch, which kernels and torch each provide. Each fills tensors that it is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ class Passes(ABC):
     """
 
     saved_count = 0
-    can_merge = False
+    # How often `add_stats` must see all of a row's tiles, or 0 if these passes need whole rows.
+    sweeps = 0
 
     @abstractmethod
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None: ...
@@ -32,12 +34,18 @@ class Passes(ABC):
         self.forward(batch, loss, saved, counted)
         self.backward(batch if counted is None else batch._replace(divisor=counted), saved, upstream, scale, grad)
 
-    def partial_stats(self, batch: Batch) -> Tensor:
-        """[parts, fields, *rows], by kernels, or by torch if it `can_merge`. A label may be another part's."""
+    def empty_stats(self, batch: Batch) -> list[Tensor]:
+        """[1, fields, rows, ...] for each sweep. It takes only the shape and type of the logits."""
         raise NotImplementedError
 
-    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
-        """`forward`, from the partial stats of all the classes. It takes only the shape and type of the logits."""
+    def add_stats(self, tile: Batch, stats: Sequence[Tensor]) -> None:
+        """Merge a tile with a window into the last of `stats`. Those before it are of earlier sweeps."""
+        raise NotImplementedError
+
+    def merge(
+        self, batch: Batch, stats: Sequence[Tensor], loss: Tensor, saved: Tensor | None, counted: Tensor | None
+    ) -> None:
+        """`forward`, from the stats of all the classes, in any number of parts. The logits go unread."""
         raise NotImplementedError
 
     def count(

@@ -14,6 +14,7 @@ from tkernels.host.arguments import signed, wide
 from tkernels.host.labels import classify
 
 IGNORED, BAD = -1, -2
+ADDED_AT_ONCE = 2**24
 
 
 class ShardInfo(NamedTuple):
@@ -67,7 +68,11 @@ _gather_in_graph.register_fake(
 
 @torch.library.custom_op("tkernels::added_up", mutates_args=())
 def _added_up_in_graph(tensor: Tensor, group: str) -> Tensor:
-    return added_up(tensor.to(wide(tensor.dtype), copy=True), group).to(tensor.dtype)
+    """A block at a time, so that the float32 copy stays small."""
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    for block in total.view(-1).split(ADDED_AT_ONCE):
+        block.copy_(added_up(block.to(wide(block.dtype)), group))
+    return total
 
 
 _added_up_in_graph.register_fake(lambda tensor, group: tensor.new_empty(tensor.shape))

@@ -5,7 +5,7 @@ differentiated or transformed: `reference.py` is for that. A row's own numbers k
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ class Labels(NamedTuple):
 
 class TorchPasses(Passes):
     saved_count = 3
-    can_merge = True
+    sweeps = 1
 
     def forward(self, batch: Batch, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
         if counted is not None:
@@ -54,14 +54,20 @@ class TorchPasses(Passes):
         if losses is not loss:
             loss.copy_(reduce(losses, common.reduction, batch.divisor))
 
-    def partial_stats(self, batch: Batch) -> Tensor:
-        batch = _plain(batch)
-        return _row_stats(batch, _read_labels(batch))[None]
+    def empty_stats(self, batch: Batch) -> list[Tensor]:
+        return [batch.logits.new_empty((1, 4, *batch.rows, 1), dtype=wide(batch.logits.dtype))]
 
-    def merge(self, batch: Batch, stats: Tensor, loss: Tensor, saved: Tensor | None, counted: Tensor | None) -> None:
+    def add_stats(self, tile: Batch, stats: Sequence[Tensor]) -> None:
+        tile = _plain(tile)
+        found, is_first = _row_stats(tile, _read_labels(tile))[None], tile.window is None or tile.window.is_first
+        stats[0].copy_(found if is_first else _merge(torch.cat([stats[0], found])))
+
+    def merge(
+        self, batch: Batch, stats: Sequence[Tensor], loss: Tensor, saved: Tensor | None, counted: Tensor | None
+    ) -> None:
         """Only a linear head calls this, for the loss of each row."""
         batch = _plain(batch)
-        _finish(batch, _read_labels(batch), _merge(stats), loss, saved)
+        _finish(batch, _read_labels(batch), _merge(stats[0]), loss, saved)
 
     def backward(self, batch: Batch, saved: Tensor, upstream: Tensor | None, scale: float, grad: Tensor) -> None:
         batch, common, grad = _plain(batch), batch.common, grad.movedim(batch.common.dim, -1)
@@ -161,7 +167,7 @@ def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: 
 
 def _plain(batch: Batch) -> Batch:
     """The same loss with the classes last, one divisor, and class weights in the type of the arithmetic."""
-    logits, target, weight, divisor, common, options, _ = batch
+    logits, target, weight, divisor, common, options, _, window = batch
     assert target is not None
     if weight is not None and isinstance(divisor, Tensor) and batch.has_two_divisors:
         weight, divisor = balanced(weight, divisor)
@@ -172,6 +178,7 @@ def _plain(batch: Batch) -> Batch:
         divisor,
         common._replace(dim=logits.ndim - 1),
         options,
+        window=window,
     )
 
 
@@ -179,12 +186,14 @@ def _read_labels(batch: Batch) -> Labels | None:
     if batch.labels is None:
         return None
     label, on_target = batch.labels.long(), batch.options.on_target
-    counts, elsewhere = classify(label, batch.good_labels, batch.common.ignore_index)
-    mine = counts if batch.common.group is None else counts & (label < batch.classes)
+    # A label that is not among these classes is in another tile, or on another rank.
+    counts = torch.logical_or(*classify(label, 0, batch.common.ignore_index))
+    label = label if batch.window is None else label - batch.window.first_class
+    mine = counts & (label >= 0) & (label < batch.classes)
     column = label * mine
     if batch.weight is None or batch.classes == 0:
-        return Labels(column, mine.to(wide(batch.logits.dtype)).mul_(on_target), counts | elsewhere)
-    return Labels(column, _keep_only(batch.weight.take(column).mul_(on_target), mine), counts | elsewhere)
+        return Labels(column, mine.to(wide(batch.logits.dtype)).mul_(on_target), counts)
+    return Labels(column, _keep_only(batch.weight.take(column).mul_(on_target), mine), counts)
 
 
 def _spread(batch: Batch) -> Tensor | None:

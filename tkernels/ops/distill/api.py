@@ -141,8 +141,6 @@ def linear_distill_loss(
         input: The student's hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
         linear_weight: The student's head, [classes, hidden].
         teacher: A `LinearTeacher`, a `TopKTeacher`, or its logits, [..., classes].
-        memory_budget: The most bytes to hold of both heads' logits and the student's slopes, which is 10 bytes a class
-            for 16-bit heads. By default, those of 1024 tokens.
 
     Example:
         >>> hidden, head = torch.ones(3, 16), torch.eye(4, 16)
@@ -187,11 +185,8 @@ def _parse(
     options = parse_options(divergence, beta, temperature, hard, input)
     if options.hard_weight is not None and target is None:
         raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
-    ignored = labels.parse_ignore_index(ignore_index)
-    if target is None and ignored is not None and ignored >= 0:
-        raise ValueError(
-            f"ignore_index needs labels as target; got {ignored} with target=None. A TopKTeacher's padding is negative"
-        )
+    if target is None:
+        labels.require_no_ignore_index(ignore_index, "with target=None. A TopKTeacher's padding is negative")
     if isinstance(teacher, TopKTeacher) and arguments.number("temperature", temperature) != 1:
         raise ValueError(
             f"temperature must be 1 with a TopKTeacher, whose other classes are unknown; got {temperature}"

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.products import Layer
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
 from tkernels.ops.distill import api
@@ -151,8 +149,7 @@ def _heads(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    row = planner.padded(max(shape[2], 1)) * planner.logit_bytes(draw.dtype, draw.dtype.itemsize == 2, heads=2)
-    return {**_heads(draw, shape), "memory_budget": 7 * row}
+    return {**_heads(draw, shape), "memory_budget": linear.SMALL_BUDGET * draw.dtype.itemsize}
 
 
 def _chunked_with_every_option(draw: Sampler, shape: Shape) -> Arguments:
@@ -173,16 +170,6 @@ def _vocabulary(classes: int, divergence: str, most_counted: int = 0) -> Workloa
 
 def _qwen(title: str, divergence: str) -> Workload:
     return linear.head(title, 1024, 151936)._replace(case="kl", options=(("divergence", divergence),))
-
-
-def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
-    sizes = Layer(arguments["input"], arguments["linear_weight"], None).sizes
-    is_wide, wanted = sizes.dtype.itemsize == 2, planner.Wanted("input" in trained, "linear_weight" in trained, False)
-    budget = planner.parse_budget(
-        arguments.get("memory_budget"), sizes.classes, planner.logit_bytes(sizes.dtype, is_wide, 2)
-    )
-    plan = planner.choose_for_pairs(sizes, budget, arguments.get("reduction", "mean"), wanted, is_wide, 2)
-    return planner.describe(sizes, plan, wanted)
 
 
 def _floor_bytes(arguments: Arguments, trained: Sequence[str]) -> int:
@@ -226,7 +213,11 @@ DISTILL_LOSS = Op(
 LINEAR_DISTILL_LOSS = Op(
     _linear_distill_loss,
     _linear_eager,
-    cases={"kl": Case((19, 24, 101), _heads), "chunked, every option": Case((19, 24, 101), _chunked_with_every_option)},
+    cases={
+        "kl": Case((19, 24, 101), _heads),
+        "chunked": Case((19, 24, 101), _chunked),
+        "chunked, every option": Case((19, 24, 101), _chunked_with_every_option),
+    },
     workloads=[
         linear.GPT2._replace(case="kl", title="GPT-2, 768 from 1536"),
         _qwen(QWEN, "kl"),
@@ -238,7 +229,7 @@ LINEAR_DISTILL_LOSS = Op(
     elements=linear.LINEAR_CROSS_ENTROPY.elements,
     shape_of=linear.tokens_hidden_and_classes,
     few_rows=linear.LINEAR_CROSS_ENTROPY.few_rows,
-    schedule=_schedule,
+    schedule=linear.describe_plan(_linear_distill_loss),
     differentiable=("linear_weight", "input"),
     labels=(("target", -(10**9)),),
     options=_OPTIONS,

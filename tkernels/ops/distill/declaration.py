@@ -1,11 +1,11 @@
 from torch import Tensor
 
 from tkernels.frames.linear_head import LinearHead
-from tkernels.frames.rows import RowLoss
+from tkernels.frames.rows import RowFormula, RowLoss
 from tkernels.launcher.layout import Number
 from tkernels.ops.distill import reference
 from tkernels.ops.distill.options import Options
-from tkernels.ops.token_stats.passes import beside_a_loss
+from tkernels.ops.token_stats.head import beside_a_loss
 
 # A reverse KL's slope is up to a quarter of a log-ratio, and so has no bound that would leave float16 any digits.
 # Past twice this, the gradient is infinite.
@@ -20,6 +20,9 @@ DISTILL = RowLoss(
     before="tkernels.ops.distill.normalisers",
     is_heavy=lambda options, dtype: True,
 )
+KL_IN_TILES = RowFormula(
+    "distill_kl", Options, reference.terms, "tkernels.ops.distill.kl_formula", saved=8, is_heavy=DISTILL.is_heavy
+)
 
 
 def _slope_bound(one: Tensor, largest_z: Number, options: Options) -> Tensor:
@@ -27,5 +30,8 @@ def _slope_bound(one: Tensor, largest_z: Number, options: Options) -> Tensor:
 
 
 HEAD = LinearHead(
-    DISTILL, _slope_bound, reader=lambda batch, names: beside_a_loss(batch, names, batch.options.inverse_temperature)
+    DISTILL,
+    _slope_bound,
+    beside=lambda batch, names: beside_a_loss(batch, names, batch.options.inverse_temperature),
+    in_tiles=lambda options: KL_IN_TILES if options.divergence in ("kl", "reverse_kl") else None,
 )

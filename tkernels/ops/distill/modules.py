@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import require_budget
+from tkernels.frames.linear_head.layer import parse_budget
 from tkernels.frames.rows.batch import Settings, parse_settings
 from tkernels.host import arguments
 from tkernels.host.module import Loss
@@ -94,7 +94,7 @@ class LinearDistillLoss(DivergenceLoss):
     ) -> None:
         settings = Settings(ignore_index, reduction, None, logit_scale, softcap)
         super().__init__(divergence, beta, temperature, hard_weight, stats, settings)
-        require_budget(memory_budget)
+        parse_budget(memory_budget)
         self.memory_budget = memory_budget
         self.skip_ignored = arguments.flag("skip_ignored", skip_ignored)
 

@@ -9,6 +9,8 @@ import triton.language as tl
 from tkernels.blocks.numerics import LOG2_E, log1p, quotient
 from tkernels.blocks.softmax import absorb, no_logits, scaled, soft_capped, with_powers
 
+STATS = 5
+
 
 @triton.jit
 def tempered_exp(z, row_max, inverse_temperature):
@@ -63,16 +65,21 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
 
 @triton.jit
 def usable(rest, label):
-    """0 for an ignored row, and NaN for a bad label or a row of only -inf."""
-    return tl.where(label.wanted, tl.where(label.bad | (rest < -0.5), float("nan"), rest), 0.0)
+    """0 for an ignored row, and NaN for a row of only -inf."""
+    return tl.where(label.wanted, tl.where(rest < -0.5, float("nan"), rest), 0.0)
+
+
+@triton.jit
+def log_of_ratio(rest, other_rest):
+    """log((1 + other_rest) / (1 + rest)). A difference of two logarithms would have the rounding of each."""
+    size = log1p(quotient(tl.abs(other_rest - rest), 1 + tl.minimum(rest, other_rest)))
+    return tl.where(other_rest < rest, -size, size)
 
 
 @triton.jit
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
     """Each maximum with its probability, the log of their ratio, and the rest at temperature 1."""
     rest, teacher_rest = usable(stats[1], label), usable(stats[3], label)
-    # A difference of two logarithms would have the rounding of each, which is large beside it.
-    log_ratio = log1p(quotient(tl.abs(teacher_rest - rest), 1 + tl.minimum(rest, teacher_rest)))
-    one, log_ratio = tl.full(rest.shape, 1, rest.dtype), tl.where(teacher_rest < rest, -log_ratio, log_ratio)
+    one, log_ratio = tl.full(rest.shape, 1, rest.dtype), log_of_ratio(rest, teacher_rest)
     hard_rest = usable(stats[4], label) if FLAGS.hard_weight else tl.zeros_like(rest)
     return stats[0], quotient(one, 1 + rest), stats[2], quotient(one, 1 + teacher_rest), log_ratio, hard_rest

@@ -69,8 +69,9 @@ def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Opt
     cap = None if teacher.softcap is None else arguments.finite_number("teacher.softcap", teacher.softcap)
     if cap is not None and cap <= 0:
         raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
-    weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:]]
-    return Other(_savable(layer.input), *weights), Options._make((*options[:4], scale, 0.0 if cap is None else cap))
+    weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:3]]
+    other = Other(_savable(layer.input), weights[0], weights[1], layer.dtype)
+    return other, Options._make((*options[:4], scale, 0.0 if cap is None else cap))
 
 
 def _savable(tensor: Tensor, copy: bool = True) -> Tensor:

@@ -1,43 +1,35 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import Limits, LinearHead, OneSweep
+from tkernels.frames.linear_head import Limits, LinearHead
 from tkernels.frames.linear_head.layer import parse_layer
-from tkernels.frames.linear_head.planner import Sizes
+from tkernels.frames.linear_head.state import Terms
 from tkernels.frames.rows import Settings
 from tkernels.frames.rows.batch import Batch
-from tkernels.host import arguments
 from tkernels.launcher.layout import Number
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
 from tkernels.ops.cross_entropy.options import Options, options_for
+from tkernels.ops.token_stats.head import beside_a_loss
 from tkernels.ops.token_stats.options import beside, names_beside
-from tkernels.ops.token_stats.passes import beside_a_loss
 
 # No class count has a larger logarithm.
 MOST_LOG_CLASSES = 44
-# Registers hold a bfloat16 row up to this long, so it is read once anyway.
-MOST_HELD_CLASSES = 32768
 
 
 def _slope_bound(heaviest: Tensor, largest_z: Number, options: Options) -> Tensor:
     return heaviest if options.z_loss is None else heaviest + 2 * options.z_loss * (largest_z + MOST_LOG_CLASSES)
 
 
-def _sweeps_once(sizes: Sizes, options: Options) -> bool:
-    is_long = sizes.dtype == torch.bfloat16 and arguments.surely(sizes.classes > MOST_HELD_CLASSES)
-    return is_long and CROSS_ENTROPY.is_lean(options)
+def _terms(batch: Batch) -> Terms | None:
+    """Smoothing takes one vector from each token's gradient, unless a cap or class weights make it differ by class."""
+    z_loss, on_target, spread, _ = batch.options
+    is_uneven = batch.weight is not None or batch.common.softcap is not None
+    return None if spread is not None and is_uneven else Terms(z_loss, on_target, spread)
 
 
-def _sweep_once(batch: Batch, losses: Tensor, factors: Tensor) -> None:
-    from tkernels.ops.linear_cross_entropy import one_sweep
-
-    one_sweep.launch(batch, losses, factors)
-
-
-HEAD = LinearHead(CROSS_ENTROPY, _slope_bound, OneSweep(_sweeps_once, _sweep_once), beside_a_loss)
+HEAD = LinearHead(CROSS_ENTROPY, _slope_bound, _terms, beside_a_loss)
 
 
 def linear_cross_entropy(
@@ -67,8 +59,8 @@ def linear_cross_entropy(
         linear_weight: The head's weight, [classes, hidden]. It may be tied to an embedding, or frozen.
         target: Integer labels, [...].
         linear_bias: The head's bias, [classes].
-        memory_budget: The most bytes of logits to hold at once. By default, those of 2048 to 8192 tokens, which keeps
-            the products efficient, or all of them where that lowers the peak or narrowly saves a product.
+        memory_budget: The bytes that the step may hold beside the gradients, 128 MiB by default. A larger one saves
+            products. One that is too small gets the least that the op can work in.
         skip_ignored: Leave ignored tokens out of the products, at the price of waiting for the device once.
             It has no effect under torch.compile.
         stats: Names of the `TokenStats` to return too, without gradient, such as "argmax" and "entropy" for a log.

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels._settings import configure
 from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.products import Layer
+from tkernels.frames.linear_head.operators import planning
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
 from tkernels.ops.cross_entropy import cases as unfused
@@ -17,6 +18,9 @@ from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shap
 
 HIDDEN, CLASSES = 4096, 128256
 BARE, LLAMA = "bare products", "Llama 3 8B"
+# In elements. It cuts the cases' own shapes into a few tiles each way.
+SMALL_BUDGET = 1024
+BUDGETS = {"32 MiB": 2**25, "512 MiB": 2**29, "2 GiB": 2**31}
 FULL_SIZE = range(4096 * CLASSES, 2**63)
 
 
@@ -52,17 +56,8 @@ def _bare() -> Callable[..., Any]:
     return lambda input, linear_weight, **others: torch.nn.functional.linear(input, linear_weight)
 
 
-def _budget(input: Tensor, linear_weight: Tensor, parts: int) -> int:
-    return max(-(-input.shape[0] // parts), 1) * planner.padded(linear_weight.shape[0]) * input.itemsize
-
-
-def _in_parts(parts: int) -> Callable[[], Callable[..., Any]]:
-    def function(input: Tensor, linear_weight: Tensor, **others: Any) -> Tensor:
-        others["memory_budget"] = _budget(input, linear_weight, parts)
-        loss: Tensor = linear_cross_entropy(input, linear_weight, **others)
-        return loss
-
-    return lambda: function
+def with_budget(function: Callable[..., Any], budget: int) -> Callable[[], Callable[..., Any]]:
+    return lambda: lambda **arguments: function(**arguments | {"memory_budget": budget})
 
 
 def plain(draw: Sampler, shape: Shape) -> Arguments:
@@ -75,9 +70,7 @@ def plain(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    arguments = plain(draw, shape)
-    # A budget that followed the tokens would be a new argument for torch.compile with each batch.
-    return {**arguments, "memory_budget": 7 * planner.padded(max(shape[2], 1)) * draw.dtype.itemsize}
+    return {**plain(draw, shape), "memory_budget": SMALL_BUDGET * draw.dtype.itemsize}
 
 
 def _every_option(draw: Sampler, shape: Shape) -> Arguments:
@@ -95,12 +88,19 @@ def head(model: str, hidden: int, classes: int) -> Workload:
 GPT2 = head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1)
 
 
-def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
-    sizes = Layer(arguments["input"], arguments["linear_weight"], None).sizes
-    budget = planner.parse_budget(arguments.get("memory_budget"), sizes.classes, sizes.dtype.itemsize)
-    wanted = planner.Wanted("input" in trained, "linear_weight" in trained, bias=False)
-    plan = planner.choose(sizes, budget, arguments.get("reduction", "mean"), wanted, can_slice=True, is_sharded=False)
-    return planner.describe(sizes, plan, wanted)
+def describe_plan(function: Callable[..., Any]) -> Callable[[Arguments, Sequence[str]], str]:
+    """An `Op.schedule`, which asks the op itself on meta tensors."""
+
+    def describe(arguments: Arguments, trained: Sequence[str]) -> str:
+        given = {
+            name: torch.empty_like(x, device="meta").requires_grad_(name in trained) if isinstance(x, Tensor) else x
+            for name, x in arguments.items()
+        }
+        with configure(backend="triton", check=False), planning() as plans:
+            function(**given)
+        return planner.describe(*plans[0])
+
+    return describe
 
 
 def tokens_hidden_and_classes(arguments: Arguments) -> Shape:
@@ -119,6 +119,7 @@ LINEAR_CROSS_ENTROPY = Op(
     cases={
         "mean": Case((19, 24, 101), plain),
         "chunked, every option": Case((19, 24, 101), _every_option),
+        "chunked, summed": Case((19, 72, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "sum"}),
         "chunked, unreduced": Case((19, 24, 101), lambda draw, shape: {**_chunked(draw, shape), "reduction": "none"}),
     },
     workloads=[
@@ -134,7 +135,7 @@ LINEAR_CROSS_ENTROPY = Op(
     elements=lambda shape: shape[0] * shape[2],
     shape_of=tokens_hidden_and_classes,
     few_rows=lambda shape: (min(shape[0], 2), min(shape[1], 4), shape[2]),
-    schedule=_schedule,
+    schedule=describe_plan(linear_cross_entropy),
     differentiable=("linear_weight", "input"),
     labels=(("target", -(10**9)),),
     options=unfused.CROSS_ENTROPY.options,
@@ -143,7 +144,7 @@ LINEAR_CROSS_ENTROPY = Op(
         "Liger": _liger,
         "torch op": _torch_chunked,
         BARE: _bare,
-        **{f"{BUDGETED} 1/{parts}": _in_parts(parts) for parts in (1, 8, 32)},
+        **{f"{BUDGETED} {title}": with_budget(linear_cross_entropy, budget) for title, budget in BUDGETS.items()},
     },
     unchecked=(BARE,),
     goals=[

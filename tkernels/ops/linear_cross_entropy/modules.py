@@ -3,7 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import require_budget
+from tkernels.frames.linear_head.layer import parse_budget
 from tkernels.frames.rows import Settings
 from tkernels.host import arguments
 from tkernels.ops.cross_entropy.modules import SoftmaxLoss
@@ -32,7 +32,7 @@ class LinearCrossEntropyLoss(SoftmaxLoss):
         stats: Sequence[str] = (),
     ) -> None:
         super().__init__(weight, Settings(ignore_index, reduction, None, logit_scale, softcap), label_smoothing, z_loss)
-        require_budget(memory_budget)
+        parse_budget(memory_budget)
         self.memory_budget = memory_budget
         self.skip_ignored = arguments.flag("skip_ignored", skip_ignored)
         self.stats = parse_stats(stats)

@@ -5,17 +5,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tkernels.frames.linear_head import Limits
-from tkernels.frames.linear_head.layer import parse_layer, require_labels
-from tkernels.frames.linear_head.products import Layer
+from tkernels.frames.linear_head.layer import NO_OTHER, Layer, parse_layer, require_labels
+from tkernels.frames.linear_head.operators import Outcome
 from tkernels.frames.rows import Settings, sharding
+from tkernels.frames.rows.batch import Batch, Common
 from tkernels.host import arguments, labels
 from tkernels.ops.cross_entropy.api import CROSS_ENTROPY
-from tkernels.ops.cross_entropy.options import options_for
+from tkernels.ops.cross_entropy.options import Options, options_for
 from tkernels.ops.linear_cross_entropy.api import HEAD
 from tkernels.ops.sharded.exchange import Shard, exchange_shard_info, local_labels, parse_group
 from tkernels.ops.sharded.stats import merged, own_stats
 from tkernels.ops.token_stats.api import parse_common, parse_logits_dtype
-from tkernels.ops.token_stats.options import TokenStats, named, require_target, wanted_names
+from tkernels.ops.token_stats.options import TokenStats, named, parse_differentiable, require_target, wanted_names
 
 
 def cross_entropy(
@@ -76,15 +77,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`tkernels.linear_cross_entropy` over the heads of all ranks. Each gets the whole gradient of `input`.
 
-    The forward takes one collective, and one more for each chunk. The backward takes one, for `input`.
+    The forward takes one collective, and two more for each chunk of the tokens. The backward takes none.
 
     Args:
         linear_weight: This rank's rows of the head. `linear_bias` and `weight` are sliced alike.
         target: Global integer labels. One that no rank owns is a bad label on every rank, as all are if slices overlap.
         class_offset: The label of this rank's first class.
         group: The ranks that share the classes. By default, all.
-        memory_budget: Bytes for each rank. Chunks must suit the widest slice, so giving a budget makes the host
-            wait once to learn that width, and breaks a compiled graph there.
+        memory_budget: Bytes for each rank, and the same on all.
     """
     layer = parse_layer(input, linear_weight, linear_bias)
     require_labels(layer, target, weight)
@@ -92,10 +92,8 @@ def linear_cross_entropy(
     settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = options_for(label_smoothing, z_loss, input, target)
     batch, info = exchange_shard_info(input, target, weight, Shard(class_offset, classes, 1, group), settings, options)
-    widest = classes if memory_budget is None else int(info.classes.max())
-    return HEAD.run(
-        layer, batch, None if weight is None else info.heaviest, Limits(memory_budget, skip_ignored, widest)
-    )[0]
+    outcome = Outcome(heaviest=None if weight is None else info.heaviest)
+    return HEAD.operators(layer, batch, NO_OTHER, Limits(memory_budget, skip_ignored), outcome)[0]
 
 
 def linear_token_stats(
@@ -111,13 +109,15 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
+    differentiable: Sequence[str] | None = None,
     logits_dtype: torch.dtype | None = None,
     memory_budget: int | None = None,
     skip_ignored: bool = False,
 ) -> TokenStats:
     """`tkernels.linear_token_stats` over the heads of all ranks, which must all go on to the same loss.
 
-    The forward takes two collectives, and the backward one, for `input`. Each rank chooses its own schedule.
+    Log-probabilities alone take the collectives of `linear_cross_entropy`. With other statistics, the forward takes
+    two, and the backward one for each block of `input`'s gradient.
 
     Args:
         linear_weight: This rank's rows of the head. `linear_bias` is sliced alike.
@@ -125,19 +125,26 @@ def linear_token_stats(
             With None, some rank must own class 0.
         class_offset: The label of this rank's first class.
         group: The ranks that share the classes. By default, all.
-        memory_budget: Bytes for this rank.
+        memory_budget: Bytes for each rank, and the same on all.
     """
     layer, ranks = parse_layer(input, linear_weight, linear_bias), parse_group(group)
-    require_target(target, input)
+    require_target(target, input, ignore_index)
     common = parse_common(Settings(ignore_index, "none", None, logit_scale, softcap), temperature, input, 1)
-    classes, is_wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.input.dtype)
+    classes, is_wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.dtype)
     names, ignored = wanted_names(stats, target, classes), None if target is None else common.ignore_index
     target = input.new_zeros(input.shape[:-1], dtype=torch.long) if target is None else target
     info = local_labels(target, None, Shard(class_offset, classes, 1, group), ignored, ranks.group_name)
 
+    limits, with_grad = Limits(memory_budget, skip_ignored), parse_differentiable(differentiable, names)
+    if names == ("log_prob",) and with_grad != () and target.ndim < input.ndim:
+        shared = Common._make((1, sharding.IGNORED, *common[2:-1], ranks.group_name))
+        batch = Batch(input, info.labels, None, 1.0, shared, Options(None, -1.0, None, False))
+        return TokenStats(HEAD.operators(layer, batch, NO_OTHER, limits, Outcome(is_wide))[0])
+
     layer = Layer(sharding.Replicated.apply(layer.input, ranks.group_name), *layer[1:])
-    own = own_stats(layer, info.labels, common, names, is_wide, Limits(memory_budget, skip_ignored))
+    own = own_stats(layer, info.labels, common, names, is_wide, limits)
     own |= {"argmax": own["argmax"] + class_offset} if "argmax" in own else {}
     everyones = sharding.gather_with_gradient(torch.cat([*own.values()], -1), ranks.group_name, ranks.rank())
     parts = dict(zip(own, everyones.split([x.shape[-1] for x in own.values()], -2), strict=True))
-    return named(names, merged(parts, info, names, arguments.wide(layer.input.dtype)))
+    values = zip(names, merged(parts, info, names, arguments.wide(layer.dtype)), strict=True)
+    return named(names, [x if with_grad is None or name in with_grad else x.detach() for name, x in values])

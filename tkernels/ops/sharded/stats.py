@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head import Limits
-from tkernels.frames.linear_head.products import Layer
+from tkernels.frames.linear_head.layer import Layer
 from tkernels.frames.rows.batch import Common
 from tkernels.frames.rows.sharding import IGNORED, ShardInfo
 from tkernels.host.arguments import wide
@@ -33,7 +33,7 @@ def own_stats(
         found = dict(zip(fields, head.stats_of(layer, own, common, options, is_wide, limits), strict=True))
     else:
         # The backward has a collective, so even this rank's nothing must depend on the layer.
-        zero = layer.input[..., :0].sum(-1) + sum(x.sum() for x in layer[1:] if x is not None)
+        zero = layer.input[..., :0].sum(-1) + sum(x.sum() for x in (layer.weight, layer.bias) if x is not None)
         lowest = torch.finfo(wide(zero.dtype)).min
         found = dict.fromkeys(fields, zero) | {"row_max": zero.double() + lowest, "log_prob": torch.zeros_like(labels)}
     found["owns"] = (labels != IGNORED) & (labels != classes)

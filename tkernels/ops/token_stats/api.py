@@ -12,6 +12,7 @@ from tkernels.ops.token_stats.options import (
     TokenStats,
     named,
     options_for,
+    parse_differentiable,
     parse_temperature,
     require_target,
     tempered,
@@ -56,7 +57,7 @@ def token_stats(
     arguments.require_tensor("input", input, arguments.FLOATS)
     dim = labels.parse_class_axis(input, -1)
     labels.require_classes(input, dim)
-    require_target(target, input)
+    require_target(target, input, ignore_index)
     common = parse_common(Settings(ignore_index, "none", None, logit_scale, softcap), temperature, input, dim)
     names = wanted_names(stats, target, input.shape[-1])
     target = None if target is None else labels.checked_labels(target, input.shape[-1], common.ignore_index)
@@ -74,6 +75,7 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
+    differentiable: Sequence[str] | None = None,
     logits_dtype: torch.dtype | None = None,
     memory_budget: int | None = None,
     skip_ignored: bool = False,
@@ -86,10 +88,11 @@ def linear_token_stats(
     Args:
         input: Hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
         linear_weight: The head's weight, [classes, hidden].
+        differentiable: The fields that the loss will use, among "log_prob", "entropy" and "logsumexp". The others come
+            without a gradient. Saying so saves up to a product, whether the entropy is only logged or is in the loss.
+            With None, all three have one.
         logits_dtype: torch.float32 has a 16-bit product write float32 logits. Rounded to bfloat16, a logit near 20
             moves a log-probability by about 0.03, which the ratios of RL notice. None keeps the product's type.
-        memory_budget: The most bytes of logits to hold at once. Float32 logits count with their 16-bit slopes, as 6
-            bytes a class.
 
     Example:
         >>> hidden, head = torch.zeros(3, 16), torch.ones(4, 16)
@@ -98,13 +101,13 @@ def linear_token_stats(
     """
     layer = parse_layer(input, linear_weight, linear_bias)
     require_classes(layer)
-    require_target(target, input)
+    require_target(target, input, ignore_index)
     common = parse_common(Settings(ignore_index, "none", None, logit_scale, softcap), temperature, input, 1)
-    classes, wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.input.dtype)
+    classes, wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.dtype)
     names = wanted_names(stats, target, classes)
     target = None if target is None else labels.checked_labels(target, classes, common.ignore_index)
-    limits = Limits(memory_budget, skip_ignored)
-    return named(names, head.stats_of(layer, target, common, options_for(names), wide, limits))
+    limits, with_grad = Limits(memory_budget, skip_ignored), parse_differentiable(differentiable, names)
+    return named(names, head.stats_of(layer, target, common, options_for(names), wide, limits, with_grad))
 
 
 def parse_common(settings: Settings, temperature: float, input: Tensor, dim: int) -> Common:

@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.products import Layer
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
 from tkernels.ops.linear_cross_entropy import cases as linear
 from tkernels.ops.spec import LARGE, Arguments, Case, Goal, Op, Sampler, Shape, Workload, standing_for
-from tkernels.ops.token_stats import api, head
+from tkernels.ops.token_stats import api
 from tkernels.ops.token_stats.options import TokenStats
 
 # TRL's own.
@@ -126,9 +124,9 @@ def _with_several_labels(arguments: Arguments, draw: Sampler, classes: int) -> A
     return {**arguments, "target": labels, "stats": ("entropy",), "ignore_index": 1}
 
 
-def _chunked(draw: Sampler, shape: Shape, is_wide: bool = False) -> Arguments:
-    row = planner.padded(max(shape[2], 1)) * planner.logit_bytes(draw.dtype, is_wide and draw.dtype.itemsize == 2)
-    return {**linear.plain(draw, shape), "memory_budget": 7 * row, "linear_bias": draw.normal(shape[2:])}
+def _chunked(draw: Sampler, shape: Shape) -> Arguments:
+    budget = linear.SMALL_BUDGET * draw.dtype.itemsize
+    return {**linear.plain(draw, shape), "memory_budget": budget, "linear_bias": draw.normal(shape[2:])}
 
 
 def _vocabulary(classes: int, stats: tuple[str, ...] = (), most_counted: int = 0) -> Workload:
@@ -141,14 +139,6 @@ def _vocabulary(classes: int, stats: tuple[str, ...] = (), most_counted: int = 0
         real=(8192, classes),
         options=(("stats", stats),) if stats else (),
     )
-
-
-def _schedule(arguments: Arguments, trained: Sequence[str]) -> str:
-    layer = Layer(arguments["input"], arguments["linear_weight"], None)
-    wanted = planner.Wanted("input" in trained, "linear_weight" in trained, bias=False)
-    is_wide, has_one_label = arguments.get("logits_dtype") == torch.float32, arguments["target"].ndim == 1
-    plan = head.choose(layer, arguments.get("memory_budget"), wanted, True, has_one_label, is_wide)
-    return planner.describe(layer.sizes, plan, wanted)
 
 
 _OPTIONS = {"logit_scale": [-0.5, 1.5], "softcap": [1.5, 30.0], "temperature": [0.5, 2.0]}
@@ -186,7 +176,7 @@ LINEAR_TOKEN_STATS = Op(
         "log-probabilities": Case((19, 24, 101), linear.plain),
         "chunked, every option": Case(
             (19, 24, 101),
-            lambda draw, shape: {**_with_every_option(_chunked(draw, shape, True)), "logits_dtype": torch.float32},
+            lambda draw, shape: {**_with_every_option(_chunked(draw, shape)), "logits_dtype": torch.float32},
         ),
     },
     workloads=[
@@ -202,7 +192,7 @@ LINEAR_TOKEN_STATS = Op(
     elements=linear.LINEAR_CROSS_ENTROPY.elements,
     shape_of=linear.tokens_hidden_and_classes,
     few_rows=linear.LINEAR_CROSS_ENTROPY.few_rows,
-    schedule=_schedule,
+    schedule=linear.describe_plan(api.linear_token_stats),
     differentiable=("linear_weight", "input"),
     labels=(("target", -(10**9)),),
     options=_OPTIONS,

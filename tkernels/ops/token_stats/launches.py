@@ -1,5 +1,6 @@
-"""The passes by the kernels, over whole rows or over slices of the classes."""
+"""The passes by the kernels, over whole rows or over a linear head's tiles."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,76 +30,81 @@ def forward(batch: Batch, found: Found) -> None:
     _log_probs(batch, found)
 
 
-def partial_stats(batch: Batch, found: Found, classes: slice, part: Batch) -> Tensor:
-    """The slice from class 0 comes first."""
-    _pick(batch, found, part.logits, classes.start)
-    if not _needs_whole_softmax(batch):
-        return part.logits.new_empty(0)
-    rows = _by_row(batch, found, part)
-    return ROWS.partial_stats(rows._replace(options=rows.options._replace(first_class=float(classes.start))))
+empty_stats = ROWS.empty_stats
 
 
-def merge(batch: Batch, found: Found, stats: Tensor) -> None:
+def add_stats(batch: Batch, found: Found, tile: Batch, stats: Tensor) -> None:
+    """`batch` has the tile's rows, with all the classes. For a remainder, the tiles must come in order."""
+    first_class = _first_class(tile)
+    _pick(batch, found, tile.logits, first_class)
+    if _needs_whole_softmax(batch):
+        rows = _by_row(batch, found, tile)
+        ROWS.add_stats(rows._replace(options=rows.options._replace(first_class=float(first_class))), [stats])
+
+
+def merge(batch: Batch, found: Found, stats: Sequence[Tensor]) -> None:
     if _needs_whole_softmax(batch):
         ROWS.merge(_by_row(batch, found, batch), stats, *_room(batch, found), None, found[1:VALUES])
     _log_probs(batch, found)
 
 
 def backward(batch: Batch, found: Found, upstreams: Upstreams, grad: Tensor) -> None:
-    Slopes(batch, found, upstreams).write(slice(0, batch.classes), batch, grad)
+    tile_backward(batch, found, upstreams, batch, grad)
 
 
-class Slopes:
-    """Works out once what the slices of a gradient share."""
+def tile_backward(batch: Batch, found: Found, upstreams: Upstreams, tile: Batch, grad: Tensor) -> None:
+    """To every other class, several labels are the same as an upstream gradient of the logsumexp."""
+    assert found.saved is not None
+    g, h, s = upstreams
+    at_labels: Sequence[Tensor] | None = None
+    if g is not None and batch.options.remainder:
+        at_labels, s = _gap_slopes(batch, found, g), g[..., -1]
+        g = h = None
+    elif g is not None and has_several_labels(batch):
+        *at_labels, s = _label_slopes(batch, found, g, h, s)
+        g = None
+    with_grad = batch._replace(options=Options(*[x is not None for x in (g, h, s)]))
+    ROWS.backward(_by_row(with_grad, found, tile), found.saved, g, 1.0, grad, (h, s))
+    if at_labels is not None:
+        labels, (grads,) = _walk(batch, grad)
+        _launch(
+            kernels.PLACE_SLOPES,
+            batch,
+            columns=at_labels[0],
+            found=at_labels[1],
+            grads=Strided(grads, grad.stride(-1)),
+            tokens=labels.tokens,
+            sizes=labels.sizes,
+            each=labels.each,
+            first_class=_first_class(tile),
+            width=tile.classes,
+        )
 
-    def __init__(self, batch: Batch, found: Found, upstreams: Upstreams) -> None:
-        (g, h, s), self._found = upstreams, found
-        self._at_labels: tuple[Tensor, Tensor] | None = None
-        if g is not None and batch.options.remainder:
-            self._at_labels, s = _gap_slopes(batch, found, g), g[..., -1]
-            g = h = None
-        elif g is not None and has_several_labels(batch):
-            labels, (upstream, of_entropy, of_logsumexp) = _walk(batch, g, h, s)
-            self._at_labels, s = (
-                (g.new_empty(g.shape, dtype=torch.int64), g.new_empty(g.shape)),
-                g.new_empty(batch.rows),
-            )
-            _launch(
-                kernels.LABEL_SLOPES,
-                batch,
-                labels=labels,
-                picked=found.picked,
-                saved=found.saved,
-                of_log_probs=Strided(upstream, g.stride(-1)),
-                of_entropy=of_entropy,
-                of_logsumexp=of_logsumexp,
-                columns=self._at_labels[0],
-                found=self._at_labels[1],
-                net=s,
-                FLAGS=TOKEN_STATS.fields.flags(Options(True, h is not None, True)),
-                **_adjustments(batch),
-            )
-            g = None
-        self._batch, self._upstreams = batch._replace(options=Options(*[x is not None for x in (g, h, s)])), (g, h, s)
 
-    def write(self, classes: slice, part: Batch, grad: Tensor) -> None:
-        assert self._found.saved is not None
-        g, *others = self._upstreams
-        ROWS.backward(_by_row(self._batch, self._found, part), self._found.saved, g, 1.0, grad, others)
-        if self._at_labels is not None:
-            labels, (grads,) = _walk(self._batch, grad)
-            _launch(
-                kernels.PLACE_SLOPES,
-                self._batch,
-                columns=self._at_labels[0],
-                found=self._at_labels[1],
-                grads=Strided(grads, grad.stride(-1)),
-                tokens=labels.tokens,
-                sizes=labels.sizes,
-                each=labels.each,
-                first_class=classes.start,
-                width=part.classes,
-            )
+def _label_slopes(batch: Batch, found: Found, g: Tensor, h: Tensor | None, s: Tensor | None) -> list[Tensor]:
+    """The labels' columns and slopes, and the upstream gradient that stands for them."""
+    labels, (upstream, of_entropy, of_logsumexp) = _walk(batch, g, h, s)
+    columns, slopes, net = g.new_empty(g.shape, dtype=torch.int64), g.new_empty(g.shape), g.new_empty(batch.rows)
+    _launch(
+        kernels.LABEL_SLOPES,
+        batch,
+        labels=labels,
+        picked=found.picked,
+        saved=found.saved,
+        of_log_probs=Strided(upstream, g.stride(-1)),
+        of_entropy=of_entropy,
+        of_logsumexp=of_logsumexp,
+        columns=columns,
+        found=slopes,
+        net=net,
+        FLAGS=TOKEN_STATS.fields.flags(Options(True, h is not None, True)),
+        **_adjustments(batch),
+    )
+    return [columns, slopes, net]
+
+
+def _first_class(tile: Batch) -> int:
+    return 0 if tile.window is None else tile.window.first_class
 
 
 def _needs_whole_softmax(batch: Batch) -> bool:
@@ -110,14 +116,14 @@ def _room(batch: Batch, found: Found) -> tuple[Tensor | None, Tensor | None]:
     return None if has_several_labels(batch) else found.log_prob, None if batch.options.remainder else found.saved
 
 
-def _by_row(batch: Batch, found: Found, part: Batch) -> Batch:
-    """What the row kernels see of `part`, which may be a slice that another loss has made."""
-    if not has_several_labels(batch):
-        common = batch.common._replace(ignore_index=part.common.ignore_index)
-        return batch._replace(logits=part.logits, target=part.target, common=common)
+def _by_row(batch: Batch, found: Found, tile: Batch) -> Batch:
+    """What the row kernels see of a tile."""
+    batch = batch._replace(logits=tile.logits, window=tile.window)
+    if batch.target is None or batch.target.ndim < batch.logits.ndim:
+        return batch
     common = batch.common._replace(ignore_index=kernels.IGNORED.value)
     options = batch.options._replace(log_prob=False, remainder=False)
-    return batch._replace(logits=part.logits, target=found.row_labels, common=common, options=options)
+    return batch._replace(target=found.row_labels, common=common, options=options)
 
 
 def _pick(batch: Batch, found: Found, logits: Tensor, first_class: int) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tkernels.frames.rows.batch import Batch, Common
-from tkernels.host import arguments
+from tkernels.host import arguments, labels
 from tkernels.launcher.layout import Number
 
 MOST_LABELS = 1024
@@ -72,6 +72,19 @@ def wanted_names(stats: str | Sequence[str], target: Tensor | None, classes: int
     return names if target is None or "log_prob" in names else ("log_prob", *names)
 
 
+def parse_differentiable(differentiable: str | Sequence[str] | None, names: Sequence[str]) -> tuple[str, ...] | None:
+    if differentiable is None:
+        return None
+    given, allowed = (differentiable,) if isinstance(differentiable, str) else differentiable, TokenStats._fields[:3]
+    choices = [name for name in names if name in allowed]
+    if not isinstance(given, (tuple, list, set, frozenset)) or any(name not in choices for name in given):
+        raise ValueError(
+            f"differentiable must name some of {', '.join(allowed)}, and only those that are asked for; "
+            f"got {differentiable!r}"
+        )
+    return tuple([name for name in choices if name in given])
+
+
 def options_for(names: Sequence[str]) -> Options:
     return Options._make([*[name in names for name in Options._fields[:-1]], 0.0])
 
@@ -103,8 +116,9 @@ def tempered(common: Common, inverse_temperature: Number) -> Common:
     return Common._make((*common[:3], scale, cap, *common[5:]))
 
 
-def require_target(target: Tensor | None, input: Tensor) -> None:
+def require_target(target: Tensor | None, input: Tensor, ignore_index: int | None) -> None:
     if target is None:
+        labels.require_no_ignore_index(ignore_index, "with target=None")
         return
     arguments.require_tensor("target", target, arguments.INTEGERS, input)
     tokens = input.shape[:-1]

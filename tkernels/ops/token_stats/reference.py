@@ -89,6 +89,10 @@ def backward(batch: Batch, found: Found, upstreams: Upstreams, grad: Tensor) -> 
         grad[place] = _gradient(batch.part(place), [None if x is None else x[place] for x in upstreams])
 
 
+def tile_backward(batch: Batch, found: Found, upstreams: Upstreams, tile: Batch, grad: Tensor) -> None:
+    backward(tile, found, upstreams, grad)
+
+
 def _gradient(batch: Batch, upstreams: Upstreams) -> Tensor:
     def objective(logits: Tensor) -> Tensor:
         found = differentiable_values(batch._replace(logits=logits), upstreams)

@@ -7,7 +7,7 @@ from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.matrix import ends_tile, peel
 from tkernels.blocks.numerics import read_numbers
 from tkernels.blocks.strided import count_tiles, offsets, positions
-from tkernels.frames.rows.kernels.parts import merged_parts, store_part
+from tkernels.frames.rows.kernels.parts import merged_parts, store_part, with_earlier
 from tkernels.frames.rows.kernels.records import Label, Rows
 from tkernels.frames.rows.kernels.sweep import (
     ends_gradient,
@@ -136,21 +136,34 @@ def gradients(
 
 @triton.jit
 def parts_of_rows(
-    formula, reads, partial_stats, matrix,
+    formula, reads, partial_stats, earlier, stride, matrix,
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
-    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ADDS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The stats of part of each row, when other programs, launches or GPUs have the rest."""
+    """The stats of part of each row, when other programs, launches or GPUs have the rest.
+
+    If it ADDS, they join those that other launches have left. `earlier` has the stats of `formula.before`.
+    """
     matrix = with_few_classes(matrix, LAYOUT)
     rows = read_rows(reads, matrix, (n0, n1, n2, n3, n4), tl.program_id(0), True, LAYOUT, ROWS)
+    slot, label = offsets(rows.row, matrix[0][1], matrix[2]), rows.label
+    if earlier is not None:
+        numbers = with_earlier(formula, earlier, label, slot, rows.live, stride, rows.numbers, FLAGS)
+        rows = Rows(rows.row, rows.live, rows.first, label, numbers)
     stats = streamed_stats(formula, reads, matrix, rows, False, FLAGS, LAYOUT, COLUMNS)
-    slot = offsets(rows.row, matrix[0][1], matrix[2])
-    store_part(partial_stats, stats, rows.label, slot, rows.live, tl.program_id(1), matrix[0][0])
+    if ADDS:
+        old, logit, weight = merged_parts(formula, partial_stats, slot, rows.live, 1, stride, rows.numbers, FLAGS, 1)
+        stats = formula.merge(old, [x[:, None] for x in stats], rows.numbers[2:], FLAGS)
+        logit, weight = tl.where(label.column >= 0, label.logit, logit), label.weight + weight
+        label = Label(tl.zeros_like(label.column), logit, weight, label.wanted, label.bad)
+        # Every warp must have read them.
+        tl.debug_barrier()
+    store_part(partial_stats, stats, label, slot, rows.live, tl.program_id(1), stride)
 
 
 @triton.jit
 def merge_parts(
-    formula, reads, writes, matrix,
+    formula, reads, writes, earlier, matrix,
     n0: tl.float64, n1: tl.float64, n2: tl.float64, n3: tl.float64, n4: tl.float64,
     divisor: tl.float64,
     FLAGS: tl.constexpr, MEAN: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
@@ -161,8 +174,10 @@ def merge_parts(
     row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
     live, slot = row < count, row.to(tl.int64)
     numbers = read_numbers((n0, n1, n2, n3, n4), reads.numbers, DTYPE)
-    stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, numbers, FLAGS, PARTS)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
     stop_if(known.bad, BAD_LABEL)
+    if earlier is not None:
+        numbers = with_earlier(formula, earlier, known, slot, live, count, numbers, FLAGS)
+    stats, logit, weight = merged_parts(formula, reads.logits, slot, live, parts, count, numbers, FLAGS, PARTS)
     label = Label(known.column, logit, weight, known.wanted, known.bad)
     finish_rows(formula, reads, writes, stats, label, numbers, slot, live, divisor, FLAGS, MEAN)

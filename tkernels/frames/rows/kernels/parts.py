@@ -27,3 +27,10 @@ def merged_parts(formula, partial_stats, slot, live, parts, count, numbers, FLAG
     logit = tl.sum(tl.load(start + STATS * count, mask, other=0.0), 1)
     weight = tl.sum(tl.load(start + (STATS + 1) * count, mask, other=0.0), 1)
     return formula.merge(empty, others, numbers[2:], FLAGS), logit, weight
+
+
+@triton.jit
+def with_earlier(formula, earlier, label, slot, live, count, numbers, FLAGS: tl.constexpr):
+    """The numbers, and after them what `formula.before` makes of its stats of whole rows."""
+    stats = merged_parts(formula.before, earlier, slot, live, 1, count, numbers, FLAGS, 1)[0]
+    return numbers + formula.before.finish(stats, label, numbers[2:], FLAGS)

@@ -23,7 +23,8 @@ class Formula(NamedTuple):
             times its factor, and so for each further value that has an upstream gradient. They must be 0 for an ignored
             row, whose factors are 0.
         before: A formula that sweeps the rows first, or (). Its `finish` gives only a tuple with some numbers for each
-            row, which `of_tile`, `merge` and `finish` then find after the options' numbers. Such rows are never split.
+            row, which `of_tile`, `merge` and `finish` then find after the options' numbers. Its module has STATS too.
+            Such rows are split only as a linear head's tiles, which then go by twice.
     """
 
     empty: Any
@@ -75,7 +76,7 @@ class Rows(NamedTuple):
 class Reads(NamedTuple):
     """`weights` serves the labels, and `class_weights` the tiles. `numbers` and `divisor` replace floats with tensors.
 
-    `upstreams` are those of the further values.
+    `upstreams` are those of the further values. The last two are those of a `Window`.
     """
 
     logits: Any
@@ -88,6 +89,8 @@ class Reads(NamedTuple):
     numbers: Any
     divisor: Any
     upstreams: Any = ()
+    first_class: Any = None
+    label_logits: Any = None
     end: None = None
 
 

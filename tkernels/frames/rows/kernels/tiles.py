@@ -12,7 +12,7 @@ from tkernels.blocks.matrix import body_tile, peel, tile_rows
 from tkernels.blocks.numerics import read_numbers, wide_scalar, widen
 from tkernels.blocks.reduction import grad_scale, times_upstream
 from tkernels.blocks.softmax import roughly_capped, scaled, soft_capped
-from tkernels.blocks.strided import offsets
+from tkernels.blocks.strided import addresses, offsets
 from tkernels.frames.rows.kernels.records import Label, Rows, Tile
 
 
@@ -31,7 +31,7 @@ def read_label(reads, row, sizes, live, classes, DTYPE: tl.constexpr):
     zero = tl.zeros(row.shape, DTYPE)
     if reads.labels is not None:
         label, weight, counts, bad = read_labels(
-            reads.labels, reads.weights, row, sizes, live, classes, reads.ignore_index
+            reads.labels, reads.weights, row, sizes, live, classes, reads.ignore_index, reads.first_class
         )
         return Label(tl.where(counts, label, -1), zero, weight.to(DTYPE), counts | bad, bad)
     else:
@@ -45,24 +45,27 @@ def read_rows(reads, matrix, slots, row_tile, GATHER: tl.constexpr, LAYOUT: tl.c
     numbers = read_numbers(slots, reads.numbers, DTYPE)
     row, live, first = tile_rows(matrix[0], row_tile, ROWS)
     label = read_label(reads, row, matrix[0][1], live, matrix[1][0], DTYPE)
-    if GATHER:
-        addresses = reads.logits + first + label.column * matrix[1][2][0]
-        logit, _ = read_logits(addresses, label.column >= 0, numbers, LAYOUT, "")
+    if GATHER or reads.label_logits is not None:
+        if reads.label_logits is None:
+            at_label = reads.logits + first + label.column * matrix[1][2][0]
+        else:
+            at_label = addresses(reads.label_logits, row, matrix[0][1])
+        logit, _ = read_logits(at_label, label.column >= 0, numbers, LAYOUT, "")
         label = Label(label.column, logit, label.weight, label.wanted, label.bad)
     return Rows(row, live, first, label, numbers)
 
 
 @triton.jit
-def read_logits(addresses, mask, numbers, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
+def read_logits(pointers, mask, numbers, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
     """The logits z and the cap's slope at them. Raw logits take their -inf from the load, a vector at a time."""
     cap_slope = tl.full((), 1, numbers[0].dtype)
     if LAYOUT.form == "raw":
-        z = widen(tl.load(addresses, mask, other=float("-inf"), eviction_policy=EVICT))
+        z = widen(tl.load(pointers, mask, other=float("-inf"), eviction_policy=EVICT))
     elif LAYOUT.form == "bounded":
-        logit = widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT))
+        logit = widen(tl.load(pointers, mask, other=0.0, eviction_policy=EVICT))
         z, cap_slope = roughly_capped(logit, numbers[0], numbers[1])
     else:
-        z = scaled(widen(tl.load(addresses, mask, other=0.0, eviction_policy=EVICT)), numbers[0])
+        z = scaled(widen(tl.load(pointers, mask, other=0.0, eviction_policy=EVICT)), numbers[0])
         if LAYOUT.form == "capped":
             z, cap_slope = soft_capped(z, numbers[1])
         z = tl.where(mask, z, float("-inf"))
@@ -95,6 +98,8 @@ def addresses_in(other, matrix, rows, place):
 def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
     offset, column, mask = place
     z, cap_slope = read_logits(reads.logits + offset, mask, rows.numbers, LAYOUT, EVICT)
+    if reads.label_logits is not None:
+        z = tl.where(mask & (column == rows.label.column.to(column.dtype)[:, None]), rows.label.logit[:, None], z)
     other, weights = tl.zeros((), z.dtype), tl.full((), 1, z.dtype)
     if reads.other is not None:
         other = tl.load(addresses_in(reads.other, matrix, rows, place), mask).to(z.dtype)
