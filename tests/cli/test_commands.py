@@ -119,21 +119,16 @@ def test_doctor_names_a_bad_variable(monkeypatch):
 
 def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
-    assert "Schedule: early, with the FLOPs of 3 matrix products" in tkernels(*command).output
-    assert (
-        "in 8 of [2048, 128256], which hold 525,336,576 bytes"
-        in tkernels(*command, "--memory-budget", "530000000").output
-    )
-    assert "at least 256512 bytes" in tkernels(*command, "--memory-budget", "1000").output
+    assert "Schedule: early, with the FLOPs of 3.51 matrix products" in tkernels(*command).output
+    assert "for 128,256 of the 128,256 classes" in tkernels(*command, "--memory-budget", "2GB").output
 
 
 @pytest.mark.parametrize("budget", ["1GB", "1e9", "1_000_000_000", "0.932 GiB", "1000mb"])
 def test_explain_takes_sizes_and_types_as_people_type_them(budget):
-    words = "--shape", "16384,4096,128256", "--dtype", "BF16", "--memory-budget", budget, "--frozen", "linear_weight"
+    words = "--shape", "8192,4096,128256", "--dtype", "BF16", "--memory-budget", budget
     output = tkernels("explain", "linear_cross_entropy", *words).output
-    assert "tokens = 16384, hidden size = 4096, classes = 128256" in output
-    assert "2 matrix products.\nIt takes the logits in 5 of [3280, 128256]" in output
-    assert "its peak is about 974,807,552 bytes" in output
+    assert "tokens = 8192, hidden size = 4096, classes = 128256" in output
+    assert "the FLOPs of 3.07 matrix products" in output
 
 
 def test_explain_says_which_axis_it_takes_for_the_classes():

@@ -62,7 +62,7 @@ def log_probs(input, weight, target, **options):
 
 
 def with_entropy(input, weight, target, **options):
-    options = {"stats": ["entropy"], "differentiable": ["log_prob", "entropy"], **options}
+    options = {"stats": ["entropy"], "used_in_loss": ["log_prob", "entropy"], **options}
     return tuple(tk.linear_token_stats(input, weight, target, **options)[:2])
 
 

@@ -41,7 +41,7 @@ def token_stats(draw, shape, classes, dtype, device):
     options = {"stats": used[-1:] + ["entropy", "argmax"] * (draw.random() < 0.5), **some(draw, temperature=0.8)}
     if draw.random() < 0.2:
         options["target"] = labels((*shape, 3), classes, device)
-    own = some(draw, differentiable=used, logits_dtype=torch.float32)
+    own = some(draw, used_in_loss=used, logits_dtype=torch.float32)
 
     def through(function, **more):
         def loss(**given):

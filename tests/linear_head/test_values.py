@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tkernels as tk
 from tests.linear_head.support import BFLOAT16, forcing, sketch
 from tests.ops.cross_entropy.oracle import assert_close, doubled, error, exact, labels, normal, step
+from tests.ops.tokens.oracle import assert_stats_rival_torch, stats_step
 from tests.support import instructions_per_element
 from tkernels.frames.linear_head import held
 from tkernels.frames.linear_head.operators import planning
@@ -102,12 +103,16 @@ def test_a_policy_ratio_is_1_whichever_schedule_each_side_takes(backend, budget)
     assert (rounded[:, 0] - old).abs().max() > 0.01
 
 
-def test_fields_that_are_not_named_as_differentiable_have_no_gradient():
-    given = normal(3, 8).requires_grad_(), normal(20, 8), torch.tensor([0, 1, 2])
-    found = tk.linear_token_stats(*given, stats=["entropy", "logsumexp"], differentiable=["entropy"])
-    assert [x.requires_grad for x in found[:3]] == [False, True, False]
-    with pytest.raises(ValueError, match=r"differentiable must name some of log_prob, .*; got \['entropy'\]"):
-        tk.linear_token_stats(*given, differentiable=["entropy"])
+def test_a_field_that_was_not_expected_in_the_loss_still_gets_its_gradient(kernels, monkeypatch):
+    forcing(monkeypatch, "keeping")
+    leaves = logits_as_a_layer(kernels, normal(6, 150), BFLOAT16)
+    options = {"target": labels((6,), 150, kernels.device), "stats": tk.TokenStats._fields, "memory_budget": 1500}
+    with planning() as plans:
+        actual = kernels.run(stats_step, tk.linear_token_stats, leaves, used_in_loss="log_prob", **options)
+    assert plans[0][1].stored > 0
+    assert_stats_rival_torch(actual, leaves, **options)
+    with pytest.raises(ValueError, match=r"used_in_loss must name some of log_prob, .*; got \['entropy'\]"):
+        tk.linear_token_stats(**leaves, target=options["target"], used_in_loss=["entropy"])
 
 
 @pytest.mark.parametrize("divergence", ["kl", "reverse_kl"])

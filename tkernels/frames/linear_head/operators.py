@@ -159,6 +159,7 @@ class HeadOperators:
             left = _SCHEDULES[plan.schedule].forward(call, work, plan, _held_by(call, plan, grads))
             left = (left.without_head() if gave_way else None) or left
         if plan.schedule == LATE or of_second is not None or of_third is not None:
+            left.stores.clear()
             late.backward(call, work, plan, left, (of_first, of_second, of_third), grads)
         else:
             _SCHEDULES[plan.schedule].backward(call, work, plan, left, of_first, grads)

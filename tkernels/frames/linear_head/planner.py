@@ -420,7 +420,7 @@ def describe(work: Work, plan: Plan) -> str:
         way = "adds up the head's gradient for" if plan.adds else "keeps the tiles of"
         lines.append(f"The forward {way} {plan.stored:,} of the {work.classes:,} classes.")
         if borrowed := sum(store.offset is not None for store in plan.stores):
-            lines.append(f"Of its {len(plan.stores)} stored tiles, {borrowed} lie in that gradient's own bytes.")
+            lines.append(f"That gradient's own bytes hold {borrowed} of the {len(plan.stores)} stored tiles.")
     if plan.keeps:
         lines.append("The logits wait for the backward.")
     elif plan.schedule == LATE or (plan.schedule == EARLY and work.wanted.head and plan.stored < work.classes):

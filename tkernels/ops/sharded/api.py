@@ -16,7 +16,7 @@ from tkernels.ops.linear_cross_entropy.api import HEAD
 from tkernels.ops.sharded.exchange import Shard, exchange_shard_info, local_labels, parse_group
 from tkernels.ops.sharded.stats import merged, own_stats
 from tkernels.ops.token_stats.api import parse_common, parse_logits_dtype
-from tkernels.ops.token_stats.options import TokenStats, named, parse_differentiable, require_target, wanted_names
+from tkernels.ops.token_stats.options import TokenStats, named, require_target, wanted_names
 
 
 def cross_entropy(
@@ -109,7 +109,6 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
-    differentiable: Sequence[str] | None = None,
     logits_dtype: torch.dtype | None = None,
     memory_budget: int | None = None,
     skip_ignored: bool = False,
@@ -135,8 +134,8 @@ def linear_token_stats(
     target = input.new_zeros(input.shape[:-1], dtype=torch.long) if target is None else target
     info = local_labels(target, None, Shard(class_offset, classes, 1, group), ignored, ranks.group_name)
 
-    limits, with_grad = Limits(memory_budget, skip_ignored), parse_differentiable(differentiable, names)
-    if names == ("log_prob",) and with_grad != () and target.ndim < input.ndim:
+    limits = Limits(memory_budget, skip_ignored)
+    if names == ("log_prob",) and target.ndim < input.ndim:
         shared = Common._make((1, sharding.IGNORED, *common[2:-1], ranks.group_name))
         batch = Batch(input, info.labels, None, 1.0, shared, Options(None, -1.0, None, False))
         return TokenStats(HEAD.operators(layer, batch, NO_OTHER, limits, Outcome(is_wide))[0])
@@ -146,5 +145,4 @@ def linear_token_stats(
     own |= {"argmax": own["argmax"] + class_offset} if "argmax" in own else {}
     everyones = sharding.gather_with_gradient(torch.cat([*own.values()], -1), ranks.group_name, ranks.rank())
     parts = dict(zip(own, everyones.split([x.shape[-1] for x in own.values()], -2), strict=True))
-    values = zip(names, merged(parts, info, names, arguments.wide(layer.dtype)), strict=True)
-    return named(names, [x if with_grad is None or name in with_grad else x.detach() for name, x in values])
+    return named(names, merged(parts, info, names, arguments.wide(layer.dtype)))

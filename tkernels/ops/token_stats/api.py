@@ -12,8 +12,8 @@ from tkernels.ops.token_stats.options import (
     TokenStats,
     named,
     options_for,
-    parse_differentiable,
     parse_temperature,
+    parse_used_in_loss,
     require_target,
     tempered,
     wanted_names,
@@ -75,7 +75,7 @@ def linear_token_stats(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     temperature: float = 1.0,
-    differentiable: Sequence[str] | None = None,
+    used_in_loss: Sequence[str] | None = None,
     logits_dtype: torch.dtype | None = None,
     memory_budget: int | None = None,
     skip_ignored: bool = False,
@@ -88,9 +88,9 @@ def linear_token_stats(
     Args:
         input: Hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
         linear_weight: The head's weight, [classes, hidden].
-        differentiable: The fields that the loss will use, among "log_prob", "entropy" and "logsumexp". The others come
-            without a gradient. Saying so saves up to a product, whether the entropy is only logged or is in the loss.
-            With None, all three have one.
+        used_in_loss: Which of "log_prob", "entropy" and "logsumexp" will get a gradient. Saying so saves up to a
+            product, whether the entropy is only logged or is in the loss. It chooses only the schedule: the other fields
+            stay differentiable, at the price of up to two products.
         logits_dtype: torch.float32 has a 16-bit product write float32 logits. Rounded to bfloat16, a logit near 20
             moves a log-probability by about 0.03, which the ratios of RL notice. None keeps the product's type.
 
@@ -106,8 +106,8 @@ def linear_token_stats(
     classes, wide = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.dtype)
     names = wanted_names(stats, target, classes)
     target = None if target is None else labels.checked_labels(target, classes, common.ignore_index)
-    limits, with_grad = Limits(memory_budget, skip_ignored), parse_differentiable(differentiable, names)
-    return named(names, head.stats_of(layer, target, common, options_for(names), wide, limits, with_grad))
+    limits, expected = Limits(memory_budget, skip_ignored), parse_used_in_loss(used_in_loss, names)
+    return named(names, head.stats_of(layer, target, common, options_for(names), wide, limits, expected))
 
 
 def parse_common(settings: Settings, temperature: float, input: Tensor, dim: int) -> Common:

@@ -66,20 +66,16 @@ def stats_of(
     options: Options,
     wide: bool,
     limits: Limits,
-    differentiable: Sequence[str] | None = None,
+    used_in_loss: Sequence[str] | None = None,
 ) -> list[Tensor]:
     """The values that are wanted, for arguments that have been checked."""
-    names = Options._fields[:DIFFERENTIABLE]
-    with_grad = tuple(
-        [
-            bool(want) and (differentiable is None or x in differentiable)
-            for x, want in zip(names, options, strict=False)
-        ]
-    )
-    # Unless it is told, a frozen head expects a gradient only of the log-probabilities. Were it wrong about a trained
-    # one, that would cost two products.
-    is_frozen = not any(x is not None and x.requires_grad for x in (layer.weight, layer.bias))
-    expects_one = not any(with_grad[1:]) or (differentiable is None and is_frozen)
+    with_grad = options.log_prob, options.entropy, options.logsumexp
+    if used_in_loss is None:
+        # A wrong guess costs a frozen head one product, and a trained one two.
+        is_frozen = not any(x is not None and x.requires_grad for x in (layer.weight, layer.bias))
+        expects_one = is_frozen or not any(with_grad[1:])
+    else:
+        expects_one = tuple(used_in_loss) == ("log_prob",)
     has_one_label = target is not None and target.ndim < layer.input.ndim and not options.row_max
     outcome = Outcome(wide, with_grad[0] and has_one_label and expects_one, with_grad=with_grad)
     values = _STATS(layer, Batch(layer.input, target, None, 1.0, common, options), NO_OTHER, limits, outcome)

@@ -72,15 +72,15 @@ def wanted_names(stats: str | Sequence[str], target: Tensor | None, classes: int
     return names if target is None or "log_prob" in names else ("log_prob", *names)
 
 
-def parse_differentiable(differentiable: str | Sequence[str] | None, names: Sequence[str]) -> tuple[str, ...] | None:
-    if differentiable is None:
+def parse_used_in_loss(used_in_loss: str | Sequence[str] | None, names: Sequence[str]) -> tuple[str, ...] | None:
+    if used_in_loss is None:
         return None
-    given, allowed = (differentiable,) if isinstance(differentiable, str) else differentiable, TokenStats._fields[:3]
+    given, allowed = (used_in_loss,) if isinstance(used_in_loss, str) else used_in_loss, TokenStats._fields[:3]
     choices = [name for name in names if name in allowed]
     if not isinstance(given, (tuple, list, set, frozenset)) or any(name not in choices for name in given):
         raise ValueError(
-            f"differentiable must name some of {', '.join(allowed)}, and only those that are asked for; "
-            f"got {differentiable!r}"
+            f"used_in_loss must name some of {', '.join(allowed)}, and only those that are asked for; "
+            f"got {used_in_loss!r}"
         )
     return tuple([name for name in choices if name in given])
 
