@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,9 @@ PROBLEMS: list[Any] = [
     ("cross_entropy", "rows", torch.bfloat16, (8, 262144)),
     ("cross_entropy", "rows", torch.bfloat16, (2**20, 150)),
     ("cross_entropy", "rows", torch.bfloat16, (2**20, 10)),
+    ("linear_cross_entropy", "mean", torch.bfloat16, (16384, 4096, 128256)),
+    ("linear_cross_entropy", "mean", torch.bfloat16, (16384, 3584, 256000), ("softcap", 30.0)),
+    ("linear_distill_loss", "kl", torch.bfloat16, (16384, 1024, 151936)),
     ("token_stats", "log-probabilities", torch.bfloat16, (4096, 151936), ("stats", ("entropy",))),
     ("distill_loss", "kl", torch.bfloat16, (4096, 151936)),
     ("distill_loss", "kl", torch.bfloat16, (4096, 151936), ("divergence", "jsd")),
@@ -49,37 +53,47 @@ PROBLEMS: list[Any] = [
 
 HEADERS = [
     *("problem", "pass", "kernel", "programs per SM", "registers", "spills"),
-    *("counted in", "instructions per lane", "64-bit", "barriers", "loads", "stores"),
+    *("counted in", "instructions per lane", "beside the loops", "64-bit", "barriers", "loads", "stores"),
 ]
 METHOD = """\
 Compiled for sm_90 by `scripts/read_machine_code.py` with Triton {version} and the default configurations, for a GPU of
-{multiprocessors} multiprocessors (SM). Nothing ran. Instructions are counted as they stand, with every branch, in the
-loop that moves the most bytes, or in the whole kernel if it streams without a loop. A lane is one place of the
-configuration's tile. The 64-bit column counts a thread's carries and widening multiplies in the same code, and the
-last two its global accesses, as count x bits. In matching, a lane is a box with an anchor."""
+{multiprocessors} multiprocessors (SM). Nothing ran. Instructions are counted as they stand, with every branch. Each
+loop that moves at least a quarter of the busiest one's bytes has a line, and a kernel without one is counted whole. A
+fused or distilling kernel takes each logit through all of its loops, so add their lines. A lane is one place of the
+configuration's tile, and in matching a box with an anchor. What stands beside the loops runs once a program. The 64-bit
+column counts a thread's carries and widening multiplies, and the last two its global accesses, as count x bits. Of a
+linear head's many launches, each kernel's first in a pass is listed."""
 
 
-def describe(launch: Launch) -> list[str]:
+def describe(launch: Launch) -> list[list[str]]:
+    """A line for each of its loops."""
     binary, config = compile_launch(launch, "sm_90"), launch.plan.config
     assert isinstance(binary, NvidiaBinary)
-    loop = binary.busiest_loop
-    code = loop or binary.opcodes
+    loops = [code for code in binary.loops if 4 * binary.bits_moved(code) >= binary.bits_moved(binary.busiest_loop)]
     # The flat focal pass takes two tiles at a step.
     lanes_per_thread = (
         math.prod(config.kwargs.values()) * (1 + launch.arguments.get("FLAT", 0)) / (32 * config.num_warps)
     )
-    widths = [binary.widths(code, kind) for kind in ("load", "store")]
+    beside = len(binary.opcodes) - sum(map(len, loops))
     return [
-        launch.kernel.name,
-        f"{math.prod(launch.plan.grid) / H100.multiprocessors:.1f}",
-        str(binary.registers),
-        str(binary.spill_bytes),
-        "loop" if loop else "kernel",
-        f"{len(code) / lanes_per_thread:.0f}",
-        str(sum(".X" in opcode or ".WIDE" in opcode for opcode in code)),
-        str(sum(opcode.startswith("BAR") for opcode in code)),
-        *(", ".join(f"{count}x{bits}" for bits, count in sorted(found.items(), reverse=True)) for found in widths),
+        [
+            launch.kernel.name,
+            f"{math.prod(launch.plan.grid) / H100.multiprocessors:.1f}",
+            str(binary.registers),
+            str(binary.spill_bytes),
+            f"loop {index} of {len(loops)}" if loops else "kernel",
+            f"{len(code) / lanes_per_thread:.0f}",
+            f"{beside / lanes_per_thread:.0f}" if loops and index == 1 else "",
+            str(sum(".X" in opcode or ".WIDE" in opcode for opcode in code)),
+            str(sum(opcode.startswith("BAR") for opcode in code)),
+            *(_accesses(binary.widths(code, kind)) for kind in ("load", "store")),
+        ]
+        for index, code in enumerate(loops or [binary.opcodes], start=1)
     ]
+
+
+def _accesses(widths: Mapping[int, int]) -> str:
+    return ", ".join(f"{count}x{bits}" for bits, count in sorted(widths.items(), reverse=True))
 
 
 def main(folder: Path) -> None:
@@ -88,8 +102,12 @@ def main(folder: Path) -> None:
         launches = launches_of(OPS[name], OPS[name].make(case, Sampler(dtype, "meta"), shape, tuple(options)))
         title = f"{name} {size(shape)} {str(dtype).removeprefix('torch.')}"
         title += "".join(f", {option} {value[0] if isinstance(value, tuple) else value}" for option, value in options)
-        # A lone program only adds up partial sums.
-        rows += [[title, passes, *describe(x)] for passes, x in launches if math.prod(x.plan.grid) > 1]
+        firsts: dict[tuple[str, str, int], Launch] = {}
+        for index, (passes, launch) in enumerate(launches):
+            # A lone program only adds up partial sums, and a kernel without a tile has no lanes.
+            if math.prod(launch.plan.grid) > 1 and launch.plan.config.kwargs:
+                firsts.setdefault((passes, launch.kernel.name, 0 if OPS[name].schedule else index), launch)
+        rows += [[title, passes, *line] for (passes, *_), launch in firsts.items() for line in describe(launch)]
     release = ".".join(triton.__version__.split(".")[:2])
     method = METHOD.format(version=triton.__version__, multiprocessors=H100.multiprocessors)
     page = f"# Machine code, Triton {release}\n\n{method}\n\n{for_markdown((HEADERS, rows))}\n"

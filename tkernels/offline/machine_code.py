@@ -67,14 +67,20 @@ class NvidiaBinary(Binary):
         return [opcode for _, opcode, _ in self._instructions]
 
     @property
-    def busiest_loop(self) -> list[str]:
-        """The opcodes of the innermost loop whose step moves the most bits, or none if no loop reaches memory."""
+    def loops(self) -> list[list[str]]:
+        """The opcodes of each innermost loop that reaches global memory, in their order in the code."""
         jumps = [(to, at) for at, opcode, to in self._instructions if opcode.startswith("BRA") and 0 <= to < at]
         innermost = [x for x in jumps if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in jumps)]
         loops = [[opcode for at, opcode, _ in self._instructions if start <= at <= end] for start, end in innermost]
-        return max(
-            [[], *loops], key=lambda code: sum((self.widths(code, "load") + self.widths(code, "store")).elements())
-        )
+        return [code for code in loops if self.bits_moved(code)]
+
+    @property
+    def busiest_loop(self) -> list[str]:
+        """That whose step moves the most bits, or no opcodes if there is none."""
+        return max(self.loops, key=self.bits_moved, default=[])
+
+    def bits_moved(self, opcodes: list[str]) -> int:
+        return sum((self.widths(opcodes, "load") + self.widths(opcodes, "store")).elements())
 
     @cached_property
     def _instructions(self) -> list[tuple[int, str, int]]:

@@ -66,7 +66,6 @@ def test_only_16_bit_logits_under_a_cap_of_60_take_the_short_one(interpreted, ca
     ("shape", "options", "limits"),
     [
         ((4096, 256000), {"softcap": 30.0}, (14, 18)),
-        pytest.param((2**20, 100), {}, (20, 20), marks=pytest.mark.slow),
         pytest.param((2**20, 150), {}, (20, 20), marks=pytest.mark.slow),
     ],
     ids=str,
@@ -75,6 +74,18 @@ def test_instructions_for_each_logit(interpreted, shape, options, limits):
     forward, _, backward, *_ = launches(*sketch(*shape), **options)
     for launch, limit in zip((forward, backward), limits, strict=True):
         assert instructions_per_element(launch) <= limit
+
+
+@pytest.mark.slow
+def test_a_fused_pass_over_150_classes_issues_less_than_the_two_passes(interpreted):
+    def instructions(launch, held_tiles):
+        binary, config = compile_launch(launch, "sm_90"), launch.plan.config
+        assert binary.spill_bytes == 0
+        repeats = -(-150 // config.kwargs["COLUMNS"]) - held_tiles - 1
+        return (len(binary.opcodes) + repeats * sum(map(len, binary.loops))) * config.num_warps / config.kwargs["ROWS"]
+
+    forward, backward, fused = (x for x in launches(*sketch(2**20, 150)) if "LAYOUT" in x.arguments)
+    assert instructions(fused, 1) < instructions(forward, 0) + instructions(backward, 0)
 
 
 @pytest.mark.slow

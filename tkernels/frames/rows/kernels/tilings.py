@@ -116,11 +116,22 @@ def _trailing_tiles(problem: Problem) -> list[triton.Config]:
     return _TRAILING if is_long and _is_lean_gradient(problem) else []
 
 
+def _is_cheaper_read_twice(problem: Problem) -> bool:
+    """A tile that held such a row would spend most on its empty lanes, and on exchanges between its threads.
+
+    The rows in flight are few enough for the cache to serve their second read.
+    """
+    shortest = {2: 33, 4: 129}.get(problem.dtype.itemsize)
+    return shortest is not None and shortest <= problem.shape[1] <= 192
+
+
 def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """For a gradient, the whole row if registers can hold it. The smaller tiles avoid spills."""
     (_, columns), (direction, formula, gradient, rich, _) = problem.bucket, problem.variant
     if _is_heavy(problem):
         return _heavy_tile(problem)
+    if direction == "across" and gradient and _is_cheaper_read_twice(problem):
+        return config(2 if problem.dtype.itemsize == 2 and not rich else 4, ROWS=64, COLUMNS=16)
     if _is_lean_gradient(problem) and not formula and 4096 < columns <= HELD_BYTES // problem.dtype.itemsize:
         return config(16, ROWS=1, COLUMNS=columns)
     if direction == "across" and rich and columns >= 4096:
