@@ -77,13 +77,33 @@ def test_masks_that_pick_different_counts_are_caught_when_the_graph_runs():
 
 @each_case(quick=no, later_cases=False)
 def test_fullgraph_with_numpy_scalars_as_options(op, case):
+    """Dynamo knows a float64's value, but a float32's only when the graph runs. Then a new value needs no new graph."""
     arguments = case.make(Sampler(torch.float32, "cpu"), small(case))
-    arguments |= {name: values[0] for name, values in op.options.items() if name not in arguments}
-    arguments |= {"normalizer": 3} if has_normalizer(op) and "reduction" not in arguments else {}
-    boxes = {float: np.float64, int: np.int64}
-    boxed = {name: boxes[type(value)](value) for name, value in arguments.items() if type(value) in boxes}
+    arguments |= {"normalizer": 3.0} if has_normalizer(op) and "reduction" not in arguments else {}
     compiled = torch.compile(op.function, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(**arguments | boxed), op.function(**arguments))
+    options = {name: [x for x in values if x is not None] for name, values in op.options.items()}
+    for turn in (0, -1):
+        given = arguments | {name: x[turn * (type(x[0]) in (float, tuple))] for name, x in options.items()}
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            torch.testing.assert_close(compiled(**boxed(given)), op.function(**given))
+
+
+def boxed(value):
+    if isinstance(value, dict):
+        return {name: boxed(each) for name, each in value.items()}
+    return {float: np.float32, int: np.int64, tuple: lambda x: tuple(map(boxed, x))}.get(type(value), lambda x: x)(
+        value
+    )
+
+
+def test_a_bad_numpy_float32_stops_the_graph_when_it_runs():
+    logits, labels = torch.randn(3, 5), torch.arange(3)
+    compiled = torch.compile(tk.cross_entropy, backend="aot_eager", fullgraph=True)
+    options = {"label_smoothing": np.float32(0.25), "z_loss": np.float64(0.5), "logit_scale": np.float32(2)}
+    torch.testing.assert_close(compiled(logits, labels, **options), tk.cross_entropy(logits, labels, **options))
+    for name, bad in (("label_smoothing", 1.5), ("logit_scale", np.inf), ("logit_scale", np.nan)):
+        with pytest.raises(RuntimeError, match="assertion failed"):
+            compiled(logits, labels, **options | {name: np.float32(bad)})
 
 
 @each_op(lambda op: 0 in op.ranks)

@@ -89,17 +89,22 @@ def same_shape(shape: Sequence[int], other: Sequence[int]) -> bool:
     """torch.compile cannot compare the lengths of x[mask] and y[mask], so its graph checks them when it runs."""
     if not torch.compiler.is_compiling():
         return tuple(shape) == tuple(other)
-    if len(shape) != len(other):
-        return False
-    for size, wanted in zip(shape, other, strict=True):
-        if not torch.fx.experimental.symbolic_shapes.guard_or_true(size == wanted):
+    return len(shape) == len(other) and holds(*[size == wanted for size, wanted in zip(shape, other, strict=True)])
+
+
+def holds(*conditions: bool) -> bool:
+    """Whether all do. One that torch.compile cannot decide is taken to hold, and its graph checks that when it runs."""
+    if not torch.compiler.is_compiling():
+        return all(conditions)
+    for condition in conditions:
+        if not torch.fx.experimental.symbolic_shapes.guard_or_true(condition):
             return False
-        torch._check(size == wanted)
+        torch._check(condition)
     return True
 
 
 def surely(condition: bool) -> bool:
-    """False where torch.compile cannot tell, because a size depends on the data."""
+    """False where torch.compile cannot tell, because a size depends on the data, or a number is a NumPy float32."""
     if torch.compiler.is_compiling():
         return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
     return condition
@@ -127,7 +132,8 @@ def number(name: str, value: object, expected: str = "a number") -> float:
 
 def finite_number(name: str, value: object, expected: str = "a number") -> float:
     real = value if type(value) is float else number(name, value, expected)
-    if not -math.inf < real < math.inf:
+    # torch.compile cannot compare a number that it does not know with infinity.
+    if not (holds(real > -1e308, real < 1e308) if torch.compiler.is_compiling() else -math.inf < real < math.inf):
         raise ValueError(f"{name} must be finite; got {real}")
     return real
 

@@ -38,7 +38,7 @@ def parse_normalizer(normalizer: Number | None, reduction: str, input: Tensor) -
         normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
         return arguments.on_device_of(input, "normalizer", normalizer)
     divisor = arguments.finite_number("normalizer", normalizer, "a number or a 0-d tensor")
-    if divisor < 0:
+    if not arguments.holds(divisor >= 0):
         raise ValueError(f"normalizer must not be negative; got {normalizer}")
     return arguments.as_number(divisor, input)
 

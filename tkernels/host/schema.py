@@ -20,8 +20,9 @@ _TYPES: dict[object, str] = {
     str | None: "str?",
     int: "int",
     int | None: "int?",
-    float: "float",
-    float | None: "float?",
+    # Unlike "float", this takes a number that torch.compile learns only when its graph runs.
+    float: "Scalar",
+    float | None: "Scalar?",
     tuple[int, ...]: "SymInt[]",
 }
 

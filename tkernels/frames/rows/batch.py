@@ -111,7 +111,7 @@ def parse_settings(settings: Settings, input: Tensor, dim: int) -> tuple[Number 
     """The divisor, and the other options."""
     logit_scale = arguments.finite_number("logit_scale", settings.logit_scale)
     softcap = None if settings.softcap is None else arguments.finite_number("softcap", settings.softcap)
-    if softcap is not None and softcap <= 0:
+    if softcap is not None and not arguments.holds(softcap > 0):
         raise ValueError(f"softcap must be positive, or None; got {softcap}")
     ignore_index, reduction = labels.parse_ignore_index(settings.ignore_index), parse_reduction(settings.reduction)
     numbers = arguments.as_number(logit_scale, input), arguments.as_number(softcap, input)

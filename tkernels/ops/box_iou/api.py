@@ -79,7 +79,7 @@ def parse_options(kind: str, eps: float) -> Options:
     if kind not in KINDS:
         raise ValueError(f"kind must be 'iou', 'giou', 'diou' or 'ciou'; got {kind!r}")
     eps = arguments.finite_number("eps", eps)
-    if eps < 0:
+    if not arguments.holds(eps >= 0):
         raise ValueError(f"eps must not be negative; got {eps}")
     return Options(kind, eps)
 

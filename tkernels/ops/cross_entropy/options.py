@@ -18,17 +18,18 @@ class Options(NamedTuple):
 
 def options_for(label_smoothing: float, z_loss: float, input: Tensor, target: object) -> OptionsFor:
     smoothing = arguments.finite_number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing <= 1:
+    if not arguments.holds(smoothing >= 0, smoothing <= 1):
         raise ValueError(f"label_smoothing must be from 0 to 1; got {smoothing}")
     z_loss = arguments.finite_number("z_loss", z_loss)
-    if z_loss < 0:
+    if not arguments.holds(z_loss >= 0):
         raise ValueError(f"z_loss must not be negative; got {z_loss}")
     soft = isinstance(target, Tensor) and target.is_floating_point()
 
     def options(classes: int | Tensor) -> Options:
         # torch 2.11 would fix the value of a symbolic float that met any arithmetic before it became a tensor.
         share = arguments.as_number(smoothing, input)
-        spread = None if smoothing == 0 else share / (classes if isinstance(classes, Tensor) else max(classes, 1))
-        return Options(None if z_loss == 0 else z_loss, 1 - share, spread, soft)
+        count = classes if isinstance(classes, Tensor) else max(classes, 1)
+        spread = None if arguments.surely(smoothing == 0) else share / count
+        return Options(None if arguments.surely(z_loss == 0) else z_loss, 1 - share, spread, soft)
 
     return options

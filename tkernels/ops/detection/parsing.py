@@ -20,9 +20,9 @@ def match_options(rule: str, threshold: float, background_threshold: float | Non
     if rule not in RULES:
         raise ValueError(f"rule must be one of {', '.join(map(repr, RULES))}; got {rule!r}")
     high = arguments.number("threshold", threshold)
-    if not 0 < high <= 1:
+    if not arguments.holds(high > 0, high <= 1):
         raise ValueError(f"threshold must be above 0 and at most 1; got {threshold}")
-    if rule == "bipartite" and high != 0.5:
+    if rule == "bipartite" and not arguments.holds(high == 0.5):
         raise ValueError(
             f"threshold has no effect with rule='bipartite'; got {threshold}. For one, use rule='per_prediction'"
         )
@@ -31,7 +31,7 @@ def match_options(rule: str, threshold: float, background_threshold: float | Non
     if rule == "bipartite":
         raise ValueError(f"background_threshold must be None for rule='bipartite'; got {background_threshold}")
     low = arguments.number("background_threshold", background_threshold, "a number or None")
-    if not 0 <= low <= high:
+    if not arguments.holds(low >= 0, low <= high):
         raise ValueError(f"background_threshold must be from 0 to threshold, {threshold}; got {background_threshold}")
     return MatchOptions(rule, high, low)
 
@@ -56,13 +56,13 @@ def retinanet_options(
     alpha: float, gamma: float, box_loss: str, box_weights: Sequence[float], reduction: str
 ) -> RetinaNetOptions:
     alpha, gamma = arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
-    if not 0 <= alpha <= 1:
+    if not arguments.holds(alpha >= 0, alpha <= 1):
         raise ValueError(f"alpha must be from 0 to 1; got {alpha}")
     _require_not_negative(gamma=gamma)
     if box_loss not in BOX_LOSSES:
         raise ValueError(f"box_loss must be one of {', '.join(map(repr, BOX_LOSSES))}; got {box_loss!r}")
     weights = _box_weights(box_weights)
-    if box_loss in KINDS and any(weight == 0 for weight in weights):
+    if box_loss in KINDS and not arguments.holds(*[weight != 0 for weight in weights]):
         raise ValueError(f"box_weights must not be 0 for box_loss={box_loss!r}, which divides by them; got {weights}")
     return RetinaNetOptions(alpha, gamma, box_loss, *weights, parse_reduction(reduction))
 
@@ -183,5 +183,5 @@ def _box_weights(weights: Sequence[float]) -> tuple[float, float, float, float]:
 
 def _require_not_negative(**values: float) -> None:
     for name, value in values.items():
-        if value < 0:
+        if not arguments.holds(value >= 0):
             raise ValueError(f"{name} must not be negative; got {value}")

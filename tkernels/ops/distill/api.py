@@ -184,10 +184,12 @@ def _parse(
     labels.parse_class_axis(input, -1)
     options = parse_options(divergence, beta, temperature, hard, input)
     if options.hard_weight is not None and target is None:
-        raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
+        if not arguments.holds(arguments.number("hard_weight", hard) == 0):
+            raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
+        options = Options._make((*options[:2], None, *options[3:]))
     if target is None:
         labels.require_no_ignore_index(ignore_index, "with target=None. A TopKTeacher's padding is negative")
-    if isinstance(teacher, TopKTeacher) and arguments.number("temperature", temperature) != 1:
+    if isinstance(teacher, TopKTeacher) and not arguments.holds(arguments.number("temperature", temperature) == 1):
         raise ValueError(
             f"temperature must be 1 with a TopKTeacher, whose other classes are unknown; got {temperature}"
         )

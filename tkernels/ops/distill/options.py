@@ -32,14 +32,14 @@ def parse_options(
     if beta is not None and divergence != "jsd":
         raise ValueError(f"beta needs divergence='jsd', whose mixture it sets; got {beta} with {divergence!r}")
     beta = 0.5 if beta is None else beta
-    if not 0 < beta < 1:
+    if not arguments.holds(beta > 0, beta < 1):
         raise ValueError(
             f"beta must lie strictly between 0 and 1, where the JSD is not 0; got {beta}. "
             f"For its limit there, up to a factor, use divergence={'kl' if beta <= 0 else 'reverse_kl'!r} and no beta"
         )
     hard = arguments.finite_number("hard_weight", hard_weight)
-    if not 0 <= hard <= 1:
+    if not arguments.holds(hard >= 0, hard <= 1):
         raise ValueError(f"hard_weight must be from 0 to 1; got {hard}")
     share = arguments.as_number(beta, input)
-    hard_number = None if hard == 0 else arguments.as_number(hard, input)
+    hard_number = None if arguments.surely(hard == 0) else arguments.as_number(hard, input)
     return Options(parse_temperature(temperature, input), share / (1 - share), hard_number, divergence)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tkernels.host.arguments import surely
 from tkernels.ops.cross_entropy.reference import log_softmax
 from tkernels.ops.distill.options import Options
 
@@ -14,8 +15,8 @@ FAR = 1e4
 
 
 def terms(z: Tensor, target: Tensor | None, weight: Tensor, options: Options, teacher: Tensor) -> tuple[Tensor, None]:
-    t = teacher if options.teacher_scale == 1 else teacher * options.teacher_scale
-    t = options.teacher_cap * torch.tanh(t / options.teacher_cap) if options.teacher_cap else t
+    t = teacher if surely(options.teacher_scale == 1) else teacher * options.teacher_scale
+    t = t if surely(options.teacher_cap == 0) else options.teacher_cap * torch.tanh(t / options.teacher_cap)
     losses = _divergences(z, t, options).sum(-1)
     if options.hard_weight is None or target is None:
         return losses, None

@@ -67,7 +67,7 @@ def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Opt
         )
     scale = arguments.finite_number("teacher.logit_scale", teacher.logit_scale)
     cap = None if teacher.softcap is None else arguments.finite_number("teacher.softcap", teacher.softcap)
-    if cap is not None and cap <= 0:
+    if cap is not None and not arguments.holds(cap > 0):
         raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
     weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:3]]
     other = Other(_savable(layer.input), weights[0], weights[1], layer.dtype)

@@ -136,9 +136,9 @@ def fused_sigmoid_focal_loss(
 
 def parse_focus(alpha: float | None, gamma: float) -> tuple[float | None, float]:
     alpha, gamma = None if alpha is None else arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
-    if alpha is not None and not 0 <= alpha <= 1:
+    if alpha is not None and not arguments.holds(alpha >= 0, alpha <= 1):
         raise ValueError(f"alpha must be from 0 to 1, or None to weigh both answers alike; got {alpha}")
-    if gamma < 0:
+    if not arguments.holds(gamma >= 0):
         raise ValueError(f"gamma must not be negative; got {gamma}")
     return alpha, gamma
 
@@ -174,7 +174,9 @@ def _focal_batch(
     arguments.require_tensor("input", input, arguments.FLOATS)
     share = arguments.as_number(alpha, input)
     hard = isinstance(target, Tensor) and not target.is_floating_point()
-    options = Options(*((1.0, 1.0) if share is None else (share, 1 - share)), gamma, bool(gamma == 2), hard)
+    options = Options(
+        *((1.0, 1.0) if share is None else (share, 1 - share)), gamma, bool(arguments.surely(gamma == 2)), hard
+    )
     batch = FOCAL.batch(input, target, options, weight, reduction, normalizer, ignore_index=ignore_index)
     arguments.require_constant("target", target)
     return batch

@@ -1,4 +1,3 @@
-import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +8,7 @@ from tkernels.host import arguments
 from tkernels.host.offsets import parse_offsets
 from tkernels.host.values import checks_in_torch, reject
 from tkernels.ops.target_assign import reference
-from tkernels.ops.target_assign.options import Options
+from tkernels.ops.target_assign.options import Options, require_fit
 
 if HAS_TRITON:
     from tkernels.ops.target_assign import operators
@@ -76,8 +75,7 @@ def target_assign(
 def _parse_mismatch_value(value: float, dtype: torch.dtype) -> Options:
     real = arguments.number("mismatch_value", value)
     if dtype.is_floating_point:
-        if torch.finfo(dtype).max < abs(real) < math.inf:
-            raise ValueError(f"mismatch_value must fit input's type, {dtype}; got {value}")
+        require_fit(real, dtype)
         return Options(0, real)
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     if not low <= value <= high or value != int(value):

@@ -9,7 +9,7 @@ from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import VECTOR_BYTES, operand
 from tkernels.launcher.plan import Problem, ceil_div
 from tkernels.ops.target_assign.kernels import MATCHES, NEGATIVES, slice_width
-from tkernels.ops.target_assign.options import Options
+from tkernels.ops.target_assign.options import Options, require_fit
 
 
 @Operator
@@ -26,6 +26,8 @@ def target_assign(
     weights = input.new_empty((images, priors, 1), dtype=torch.float32)
     yield [out, weights]
 
+    # Under torch.compile, a NumPy float32 is first known here.
+    require_fit(options.float_fill, input.dtype)
     if images * priors == 0:
         return
     device = input.device

@@ -1,4 +1,9 @@
+import math
 from typing import NamedTuple
+
+import torch
+
+from tkernels.host.arguments import surely
 
 
 class Options(NamedTuple):
@@ -6,3 +11,8 @@ class Options(NamedTuple):
 
     integer_fill: int
     float_fill: float
+
+
+def require_fit(fill: float, dtype: torch.dtype) -> None:
+    if dtype.is_floating_point and surely(abs(fill) > torch.finfo(dtype).max) and abs(fill) < math.inf:
+        raise ValueError(f"mismatch_value must fit input's type, {dtype}; got {fill}")

@@ -105,7 +105,7 @@ def beside(names: Sequence[str], loss: Tensor, *values: Tensor) -> Tensor | tupl
 def parse_temperature(temperature: float, input: Tensor) -> Number:
     """Its inverse."""
     value = arguments.finite_number("temperature", temperature)
-    if value <= 0:
+    if not arguments.holds(value > 0):
         raise ValueError(f"temperature must be positive; got {value}")
     return 1 / arguments.as_number(value, input)
 

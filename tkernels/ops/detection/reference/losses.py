@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tkernels.host import blockwise
-from tkernels.host.arguments import wide
+from tkernels.host.arguments import surely, wide
 from tkernels.host.blockwise import Result
 from tkernels.ops.box_iou import reference as overlap
 from tkernels.ops.detection.options import (
@@ -52,7 +52,7 @@ def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...
     def focal_losses(logits: Tensor, label: Tensor, positive: Tensor) -> Tensor:
         is_target = torch.where(positive, label, -1) == torch.arange(logits.shape[2], device=logits.device)
         right = torch.where(is_target, logits, -logits)
-        if options.gamma == 2:
+        if surely(options.gamma == 2):
             focus = (-right).sigmoid().square()
         else:
             # Through the logarithm, the slope of a power under 1 stays finite where 1 - p underflows.

@@ -23,13 +23,16 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
     return matches
 
 
-@torch.library.custom_op("tkernels::match_boxes_reference", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _as_one_node(
-    boxes: Tensor, offsets: Tensor, anchors: Tensor, rule: str, threshold: float, background_threshold: float
-) -> Tensor:
+@torch.library.custom_op(
+    "tkernels::match_boxes_reference",
+    mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe,),
+    schema="(Tensor boxes, Tensor offsets, Tensor anchors, str rule, Scalar high, Scalar low) -> Tensor",
+)
+def _as_one_node(boxes: Tensor, offsets: Tensor, anchors: Tensor, rule: str, high: float, low: float) -> Tensor:
     """Its loops depend on values, which torch.compile cannot trace."""
     dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
-    options = MatchOptions(rule, threshold, background_threshold)
+    options = MatchOptions(rule, high, low)
     matches = anchors.new_empty(anchors.shape[:2], dtype=torch.int32)
     starts = offsets.long().tolist()
     for image, own_anchors in enumerate(anchors if matches.numel() else ()):
