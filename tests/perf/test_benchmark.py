@@ -14,7 +14,8 @@ from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Goal
 from tkernels.perf import benchmark, sketch, summary, third_call
 from tkernels.perf.agreement import disagreement
-from tkernels.perf.results import Report, Spread
+from tkernels.perf.goals import judge
+from tkernels.perf.results import Ceilings, Report, Run, Spread
 
 
 def measured(op, timer=None, shape=(4096,)):
@@ -98,6 +99,35 @@ def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
     assert Report.load(tmp_path) == report
     names = [path.stem for path in summary.write_page(report, tmp_path)]
     assert names == ["README", "throughput", "speed-up", "wall-time", "memory", "roofline"]
+
+
+@pytest.mark.slow
+def test_a_compared_head_gets_its_budgets_and_the_errors_of_a_sum_in_16_bits(tmp_path):
+    def in_chunks(input, linear_weight, target):
+        pairs = zip(input.chunk(32), target.chunk(32), strict=False)
+        return sum(op.eager(states, linear_weight, labels, reduction="sum") for states, labels in pairs) / len(input)
+
+    op, shape = OPS["linear_cross_entropy"], (16384, 1024, 8192)
+    goal = Goal("GPT-2", "eager", 1.0, range(2**63), budget="1 GiB")
+    op = dataclasses.replace(op, peers={"chunks": lambda: in_chunks}, budgets={"1 GiB": 2**30}, goals=[goal])
+    *_, report = benchmark.run([benchmark.Job(op, op.workloads[0]._replace(compared=(shape,)), shape)], None)
+    (result,) = report.results
+    ours, eager, chunks, roomy = result.runs
+    assert (result.error_shape, roomy.implementation, result.products(roomy)) == ((512, 32, 256), "budget 1 GiB", 3)
+    assert ours.peak_bytes < roomy.peak_bytes < eager.peak_bytes
+    errors = [run.grad_errors["states of mean 0.5"]["linear_weight"] for run in (ours, eager, chunks)]
+    assert 1e-3 < errors[0] < 1.5 * errors[1] < errors[2]
+
+    report.save(tmp_path / "results.json")
+    assert Report.load(tmp_path) == report
+    assert [path.stem for path in summary.write_page(report, tmp_path)][-2:] == ["budgets", "errors"]
+
+    times = {"tkernels": 4.0, "eager": 3.0, "budget 1 GiB": 2.0}
+    runs = [Run(name, "forward+backward", device_us=Spread(us, us, us)) for name, us in times.items()]
+    timed = dataclasses.replace(
+        report, kind="timed", ceilings=Ceilings(1, 1), results=[dataclasses.replace(result, runs=runs)]
+    )
+    assert [verdict.measured for verdict in judge([op], timed)] == [1.5]
 
 
 def test_a_wrong_answer_misses_its_target_however_fast():

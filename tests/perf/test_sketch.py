@@ -14,6 +14,6 @@ def test_liger_is_counted_on_its_path_for_cuda():
     arguments = op.make("mean", Sampler(torch.bfloat16, "meta"), (512, 4096, 32000))
     liger, upstream = op.peers["Liger"](), torch.ones((), device="meta")
     with adopting_kernels():
-        meter = sketch.meter_whole(lambda: lambda: op.step(liger, arguments, upstream))
+        meter = sketch.meter_whole(lambda: lambda: op.step(liger, arguments, upstream)).meter
     assert 1 < meter.peak_bytes / arguments["linear_weight"].nbytes < 1.1
     assert arguments["input"].device == torch.device("meta")

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from tests.support import ROOT
+from tkernels.frames.linear_head import kernels as head_kernels
+from tkernels.launcher.kernel import Kernel
 from tkernels.ops.catalog import OPS
+from tkernels.perf import benchmark
+from tkernels.perf.launches import launches_of
 from tkernels.tuning import recipes
 from tkernels.tuning.recipes import Job
 
@@ -101,3 +105,12 @@ def test_utf_16_is_named(load):
 
 def test_our_recipe_covers_every_op():
     assert {job.op for job in recipes.load(ROOT / "autotune" / "shipped.toml")} == set(OPS)
+
+
+@pytest.mark.slow
+def test_our_recipe_reaches_each_kernel_of_the_linear_head():
+    jobs = [job for job in recipes.load(ROOT / "autotune" / "shipped.toml") if job.shape == (4096, 1024, 151936)]
+    calls = [benchmark.Job(job.spec, job.workload, job.shape) for job in jobs]
+    reached = {launch.kernel.name for call in calls for _, launch in launches_of(call.op, call.arguments("meta"))}
+    own = {value.name for value in vars(head_kernels).values() if isinstance(value, Kernel)}
+    assert reached > own | {f"distill_{loss}_{step}" for loss in ("kl", "loss") for step in ("parts", "merge")}

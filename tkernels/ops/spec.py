@@ -92,8 +92,9 @@ class Workload(NamedTuple):
     """A line of the benchmark. `shape` maps a rough element count to a shape.
 
     `most_counted` caps the element count where the kernels are interpreted, for those that are slow there; 0 leaves the
-    workload out of a quick count. A full count takes the `real` shape alone, if there is one. `title` stands for `case`
-    in reports and goals, if a case has several lines. The `frozen` arguments get no gradient.
+    workload out of a quick count. A full count takes the `real` shape alone, if there is one. For a linear head it
+    may take `compared` shapes instead, at which the gradients' errors are measured too. `title` stands for `case` in
+    reports and goals, if a case has several lines. The `frozen` arguments get no gradient.
     """
 
     case: str
@@ -104,6 +105,7 @@ class Workload(NamedTuple):
     real: Shape | None = None
     options: Options = ()
     frozen: tuple[str, ...] = ()
+    compared: tuple[Shape, ...] = ()
 
     @property
     def name(self) -> str:
@@ -126,12 +128,14 @@ class Goal(NamedTuple):
     clock: Literal["device", "wall"] = "device"
     # Against "copy": the bytes that these passes move by design, as a multiple of the floor.
     traffic: float = 1.0
+    # One of the op's `budgets`, in place of the default.
+    budget: str | None = None
 
 
 # In float32, 256 MB and up is several times any L2 cache. A small call is bound by the host.
 LARGE = range(64_000_000, 2**63)
 SMALL = range(8192)
-# Starts the name of a peer that is the op itself, with a budget of some share of its logits.
+# Starts the name of a run of the op itself, with one of its `budgets`.
 BUDGETED = "budget"
 
 
@@ -155,6 +159,7 @@ class Op:
             function here combines its values. "softmax": it has long sums of exponentials. "cancels": a slope is a
             difference, such as p - t. "variant": it runs another op's kernels with one constant changed.
         peers: Other implementations to time, each as a function that imports and returns it.
+        budgets: Values of `memory_budget` to run beside the default, by their titles.
         unchecked: The peers that do only part of the work, and so are a ceiling rather than an answer.
         elements: What a report's figures are per, for a shape.
         shape_of: The shape of a case that launches as a real call does. By default, its tensors' broadcast shape.
@@ -177,6 +182,7 @@ class Op:
     options: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     flops: Callable[[Arguments], int] = lambda arguments: 0
     peers: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
+    budgets: Mapping[str, int] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
     traits: tuple[Literal["matmul", "per image", "per token", "softmax", "cancels", "variant"], ...] = ()
     unchecked: tuple[str, ...] = ()

@@ -15,9 +15,8 @@ from tkernels._settings import configure
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
-from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Arguments, Goal, Op, Sampler, Workload
-from tkernels.perf import provenance, sketch, third_call
+from tkernels.ops.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
+from tkernels.perf import grad_errors, provenance, sketch, third_call
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.goals import judge
 from tkernels.perf.launches import launches_of
@@ -46,6 +45,10 @@ class Job(NamedTuple):
         draw = Sampler(self.workload.dtype, device, seed)
         return self.op.make(self.workload.case, draw, self.shape, self.workload.options)
 
+    def within(self, budget: int) -> "Job":
+        options = (*self.workload.options, ("memory_budget", budget))
+        return self._replace(workload=self.workload._replace(options=options))
+
 
 def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
@@ -57,8 +60,8 @@ def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Jo
             if workload.dtype == torch.bfloat16:
                 workload = workload._replace(dtype=half)
             shape = workload.shape(size if timer else min(size, workload.most_counted or size))
-            shape = shape if timer or quick else workload.real or shape
-            jobs[op.name, workload, shape] = Job(op.with_frozen(workload.frozen), workload, shape)
+            for each in [shape] if timer or quick else workload.compared or [workload.real or shape]:
+                jobs[op.name, workload, each] = Job(op.with_frozen(workload.frozen), workload, each)
     return _goals_first(list(jobs.values())) if timer else list(jobs.values())
 
 
@@ -120,7 +123,12 @@ def blank_result(job: Job, timer: GpuTimer | None) -> Result:
         sources = sorted({_source(launch.plan) for _, launch in launches_of(op, meta)})
         floors = _floors(op, meta, workload.frozen)
     dtype = str(workload.dtype).removeprefix("torch.")
-    return Result(op.name, workload.name, dtype, shape, floors, op.flops(meta), sources, [], op.elements(shape))
+    result = Result(op.name, workload.name, dtype, shape, floors, op.flops(meta), sources, [], op.elements(shape))
+    return dataclasses.replace(result, error_shape=grad_errors.small_shape(shape) if _is_compared(job) else None)
+
+
+def _is_compared(job: Job) -> bool:
+    return job.shape in job.workload.compared
 
 
 def _source(plan: Plan) -> str:
@@ -153,6 +161,12 @@ def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
             if (passes != FUSED or name == OURS) and (checked is job or passes != FORWARD or not op.differentiable):
                 with adopting_kernels() if device.type == "cpu" else contextlib.nullcontext():
                     result.runs.append(_attempt(Run(name, passes), load, expected, job, checked, timer))
+    for title, budget in op.budgets.items() if BOTH in (job.passes or passes_of(op)) else ():
+        within = job.within(budget)
+        few = within if checked is job else checked.within(budget)
+        result.runs.append(
+            _attempt(Run(f"{BUDGETED} {title}", BOTH), lambda: op.function, expected, within, few, timer)
+        )
     return result
 
 
@@ -200,21 +214,27 @@ def _attempt(
         function, arguments = load(), checked.arguments(timer.device if timer else "cpu")
         if missing := _options_missing(function, arguments):
             return dataclasses.replace(run, status="unsupported", note=missing)
-        step, meter = make_step(job.op, function, run.passes, arguments, UPSTREAM), Meter()
-        with planning_for(H100 if checked is job else sketch.SMALL_GPU), contextlib.nullcontext() if timer else meter:
+        step = make_step(job.op, function, run.passes, arguments, UPSTREAM)
+        with (
+            planning_for(H100 if checked is job else sketch.SMALL_GPU),
+            contextlib.nullcontext() if timer else sketch.metering() as few,
+        ):
             actual = step()
         peer_dtype = None if run.implementation == OURS else job.workload.dtype
         is_checked = run.implementation not in job.op.unchecked
         if is_checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
+        has_errors = is_checked and run.passes == BOTH and _is_compared(job)
+        measured = dataclasses.replace(run, grad_errors=_grad_errors(function, job, timer) if has_errors else None)
         if timer:
             if run.is_ours and (fault := _replay_fault(run, function, job, timer)):
                 return dataclasses.replace(run, status="differs", note=fault)
-            return _timed(run, step, job, timer)
-        whole = meter if checked is job else _meter_whole(run, function, job)
-        scale = job.op.elements(job.shape) / job.op.elements(checked.shape)
-        return dataclasses.replace(run, counts=sketch.counts(whole, meter, scale), peak_bytes=whole.peak_bytes)
+            return _timed(measured, step, job, timer)
+        assert few is not None
+        whole = few if checked is job else _meter_whole(run, function, job)
+        scale = None if job.op.schedule else job.op.elements(job.shape) / job.op.elements(checked.shape)
+        return dataclasses.replace(measured, counts=sketch.counts(whole, few, scale), peak_bytes=whole.meter.peak_bytes)
     except ImportError as error:
         return dataclasses.replace(run, status="absent", note=first_line(error))
     except NotImplementedError as error:
@@ -226,6 +246,11 @@ def _attempt(
         if isinstance(error, InterpreterError) and not run.is_ours:
             return dataclasses.replace(run, status="unsupported", note="by Triton's interpreter; a GPU may run it")
         return dataclasses.replace(run, status="failed", note=first_line(error))
+
+
+def _grad_errors(function: Callable[..., Any], job: Job, timer: GpuTimer | None) -> dict[str, dict[str, float]]:
+    arguments = job._replace(shape=grad_errors.small_shape(job.shape)).arguments(timer.device if timer else "cpu")
+    return grad_errors.measure(job.op, function, arguments)
 
 
 def _replay_fault(run: Run, function: Callable[..., Any], job: Job, timer: GpuTimer) -> str:
@@ -246,7 +271,7 @@ def _options_missing(function: Callable[..., Any], arguments: Arguments) -> str:
     return ""
 
 
-def _meter_whole(run: Run, function: Callable[..., Any], job: Job) -> Meter:
+def _meter_whole(run: Run, function: Callable[..., Any], job: Job) -> sketch.Metered:
     # A peer that goes image by image has shapes that depend on the data.
     device = "cpu" if "per image" in job.op.traits and run.implementation != OURS else "meta"
     return sketch.meter_whole(lambda: make_step(job.op, function, run.passes, job.arguments(device), UPSTREAM))

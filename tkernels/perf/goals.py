@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tkernels.ops.spec import Goal, Op
+from tkernels.ops.spec import BUDGETED, Goal, Op
 from tkernels.perf.results import OURS, Report, Result, Verdict
 
 
@@ -22,7 +22,7 @@ def judge(ops: Sequence[Op], report: Report) -> list[Verdict]:
 
 
 def _ratio(goal: Goal, result: Result, report: Report) -> float | None:
-    ours = result.find(OURS, goal.passes)
+    ours = result.find(f"{BUDGETED} {goal.budget}" if goal.budget else OURS, goal.passes)
     if ours is None or report.ceilings is None:
         return None
     if ours.status in ("differs", "failed"):
@@ -40,4 +40,5 @@ def _describe(op: Op, goal: Goal) -> str:
     sizes = f"up to {high:,}" if low == 0 else f"from {low:,}" if high > 2**60 else f"{low:,}"
     peer = f"{goal.against} {goal.peer_passes}" if goal.peer_passes else goal.against
     peer += f" of {goal.traffic:.2f} floors" if goal.traffic != 1 else ""
-    return f"{op.name}: {goal.case}, {goal.passes}, {sizes} elements, {goal.clock} time against {peer}"
+    case = f"{goal.case}, {BUDGETED} {goal.budget}" if goal.budget else goal.case
+    return f"{op.name}: {case}, {goal.passes}, {sizes} elements, {goal.clock} time against {peer}"

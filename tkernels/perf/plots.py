@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from tkernels.ops.spec import BUDGETED
 from tkernels.perf.folders import PICTURE_METADATA
@@ -30,6 +31,7 @@ COLOURS = {
     "Liger": "#d55e00",
     "Liger, scaled": "#f0a071",
     "torchvision": "#009e73",
+    "TRL": "#007a59",
 }
 OTHER_PEER = "#cc79a7"
 _PLAINER_NAMES = {
@@ -41,7 +43,7 @@ _REFERENCE_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewid
 # Names from a file are text, even with a $ in them.
 STYLE: dict[Any, Any] = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 # Of every picture that `draw` may write.
-NAMES = ["headline", "traffic", "throughput", "speed-up", "wall-time", "memory", "budgets", "roofline"]
+NAMES = ["headline", "traffic", "throughput", "speed-up", "wall-time", "memory", "budgets", "errors", "roofline"]
 
 
 def draw(report: Report, folder: Path) -> list[Path]:
@@ -70,9 +72,11 @@ def draw(report: Report, folder: Path) -> list[Path]:
                 ),
             }
             figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
-            if budgeted := _with_budgets(report):
-                figures["budgets"] = _budgets(report, budgeted)
             figures["roofline"] = _roofline(report, report.ceilings)
+        if budgeted := _with_budgets(report):
+            figures["budgets"] = _budgets(report, budgeted)
+        if compared := [result for result in budgeted if result.error_shape]:
+            figures["errors"] = _errors(report, compared)
         for name, figure in figures.items():
             figure.savefig(folder / f"{name}.png", dpi=100, metadata=PICTURE_METADATA)
     return [folder / f"{name}.png" for name in figures]
@@ -96,7 +100,7 @@ def _panels(report: Report) -> list[tuple[Panel, Result]]:
         Panel("cross_entropy", "128256 classes", logits, "bytes moved per bfloat16 logit", _bytes_per_element),
         Panel("ssd_loss", "from boxes", "SSD300's matching and loss, {0} images", "launches", _launches),
     ]
-    real = {(result.op, result.case): result for result in report.results if result.few_rows and result.whole_runs}
+    real = {(each[-1].op, each[-1].case): each[-1] for each in _measured(report).values() if each[-1].few_rows}
     return [(panel, real[panel[:2]]) for panel in panels if panel[:2] in real]
 
 
@@ -130,11 +134,15 @@ def _traffic(report: Report) -> Figure:
 def _named_bars(axes: Axes, result: Result, runs: list[Run], measure: Measure) -> None:
     runs = sorted(runs, key=lambda run: not run.implementation.startswith(OURS))
     values = [measure(result, run) or 0 for run in runs]
-    names = [_PLAINER_NAMES.get((result.op, run.label), run.label) for run in runs]
+    names = [_plain_name(result, run) for run in runs]
     bars = axes.barh(names, values, color=[_colour(run) for run in runs])
     axes.bar_label(bars, [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values], padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.15)
+
+
+def _plain_name(result: Result, run: Run) -> str:
+    return _PLAINER_NAMES.get((result.op, run.label), run.label)
 
 
 def _bytes_per_element(result: Result, run: Run) -> float | None:
@@ -223,29 +231,67 @@ def _curves(report: Report, title: str, unit: str, measure: Measure, limit: floa
 
 
 def _with_budgets(report: Report) -> list[Result]:
-    """The largest size of each workload that was run within several budgets."""
+    """The sizes at which errors were measured too, or else the largest of each workload that was run within budgets."""
     found = [[r for r in results if any(map(_is_budgeted, r.whole_runs))] for results in report.by_workload().values()]
-    return [results[-1] for results in found if results]
+    compared = [result for results in found for result in results if result.error_shape]
+    return compared or [results[-1] for results in found if results]
+
+
+def _head_panels(results: list[Result], height: float) -> tuple[Figure, list[Axes]]:
+    rows, columns = -(-len(results) // 2), min(len(results), 2)
+    figure = Figure(figsize=(11, 1 + height * rows), layout="constrained")
+    for index, result in enumerate(results, start=1):
+        title = f"{result.op}: {result.case}\n{result.shape[0]} tokens, {result.dtype}"
+        figure.add_subplot(rows, columns, index).set_title(title, fontsize=10, loc="left")
+    return figure, figure.axes
 
 
 def _budgets(report: Report, results: list[Result]) -> Figure:
-    figure = Figure(figsize=(max(5.5 * len(results), 9.5), 5), layout="constrained")
-    for index, result in enumerate(results, start=1):
-        axes = figure.add_subplot(
-            1, len(results), index, xlabel="peak bytes beyond the inputs", ylabel="device time, µs"
-        )
-        curve = [(run.peak_bytes or 0, run.cost or 0, run.label) for run in result.whole_runs if _is_budgeted(run)]
-        axes.plot(*list(zip(*curve, strict=True))[:2], ".-", color=COLOURS[OURS], label="by share of the logits held")
-        for memory, cost, label in curve:
-            axes.annotate(label.removeprefix(BUDGETED), (memory, cost), xytext=(3, 3), textcoords="offset points")
+    figure, panels = _head_panels(results, 3.1)
+    is_timed = report.kind == "timed"
+    for axes, result in zip(panels, results, strict=True):
+
+        def point(run: Run, result: Result = result) -> tuple[float, float]:
+            return (run.peak_bytes or 0) / 1e9, (run.cost or 0) / 1e3 if is_timed else result.products(run) or 0
+
+        ours = sorted((run for run in result.whole_runs if run.is_ours), key=point)
+        axes.plot(*zip(*map(point, ours), strict=True), ".-", color=COLOURS[OURS], label="tkernels, by budget")
+        # Budgets that lead to one plan share a point, which the smallest of them names.
+        names = {point(run): run.label for run in reversed(ours) if _is_budgeted(run)}
+        for index, (place, name) in enumerate(sorted(names.items())):
+            style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8, "color": COLOURS[OURS]}
+            axes.annotate(name.removeprefix(BUDGETED), place, (-12, -13 if index % 2 else 6), **style)
         for run in _contenders(result):
-            axes.plot(run.peak_bytes or 0, run.cost or 0, "o", color=_colour(run), markersize=8, label=run.label)
-        axes.set_title(f"{result.workload} {list(result.shape)}", fontsize=10)
-        axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
-        _plain_ticks(axes.xaxis)
-        _plain_ticks(axes.yaxis)
-    return _finished(figure, report, "cost against memory")
+            shape: dict[str, Any] = {"marker": "o"} if run.is_ours else {"marker": "D", "fillstyle": "none", "mew": 2}
+            label = "tkernels, default" if run.is_ours else _plain_name(result, run)
+            axes.plot(*point(run), linestyle="", color=_colour(run), markersize=8, label=label, **shape)
+        axes.set(xscale="log", xlabel="peak GB beyond the inputs", ylabel="device ms" if is_timed else "products")
+        axes.margins(0.08, 0.2)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        _plain_ticks(axes.xaxis, "{x:g}")
+    return _finished(figure, report, f"{'time' if is_timed else 'matrix products'} against memory")
+
+
+def _errors(report: Report, results: list[Result]) -> Figure:
+    figure, panels = _head_panels(results, 2.3)
+    for axes, result in zip(panels, results, strict=True):
+        runs = [(run, run.grad_errors) for run in _contenders(result) if run.grad_errors]
+        for row, (run, kinds) in enumerate(runs):
+            height = 0.8 / len(kinds)
+            for slot, errors in enumerate(kinds.values()):
+                worst, place = 100 * max(errors.values(), default=0), row - 0.4 + height * (slot + 0.5)
+                bar = axes.barh(place, worst, height, color=_colour(run), alpha=(slot + 1) / len(kinds))
+                axes.bar_label(bar, [f"{worst:.2f}"], padding=3, fontsize=8)
+        axes.set_yticks(range(len(runs)), [_plain_name(result, run) for run, _ in runs])
+        axes.set_xlabel(f"% of the gradient's norm, at {list(result.error_shape or ())}")
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+    titles = list({kind: 0 for result in results for run in result.runs for kind in run.grad_errors or ()})
+    keys = [Patch(color="black", alpha=0.7 * slot / len(titles)) for slot in range(1, len(titles) + 1)]
+    figure.legend(keys, titles, loc="outside lower center", ncols=6, frameon=False)
+    where = report.gpu if report.kind == "timed" else "a CPU"
+    figure.suptitle(f"Measured on {where}: the worse gradient's error against float64, lower is better")
+    return figure
 
 
 def _roofline(report: Report, roof: Ceilings) -> Figure:

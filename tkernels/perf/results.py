@@ -41,7 +41,10 @@ class Counts:
 
 @dataclass(frozen=True)
 class Run:
-    """One implementation on one set of passes. Unless its status is "ok", it has a note and no figures."""
+    """One implementation on one set of passes. Unless its status is "ok", it has a note and no figures.
+
+    `grad_errors` has each gradient's relative error against float64, by the kind of data and then by its argument.
+    """
 
     implementation: str
     passes: str
@@ -51,6 +54,7 @@ class Run:
     counts: Counts | None = None
     device_us: Spread | None = None
     wall_us: Spread | None = None
+    grad_errors: dict[str, dict[str, float]] | None = None
 
     @property
     def label(self) -> str:
@@ -73,6 +77,7 @@ class Result:
 
     `sources` says where the kernels' configurations came from. `size` is the element count, unless it is None
     and that is the product of the shape. A count of a large shape has its kernels' bytes from the shape `few_rows`.
+    The runs' `grad_errors` were measured at `error_shape`.
     """
 
     op: str
@@ -85,6 +90,7 @@ class Result:
     runs: list[Run]
     size: int | None = None
     few_rows: tuple[int, ...] | None = None
+    error_shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.elements <= 0:

@@ -1,5 +1,6 @@
 """A report in words and tables: for the terminal, and as a page with its plots."""
 
+import itertools
 import textwrap
 from pathlib import Path
 
@@ -10,14 +11,23 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
     "were added up, for a peer's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
-    "outputs once. Large shapes ran on meta tensors, where Liger and torch's chunked loss take their path for CUDA, "
-    "and their kernels on a few rows of the real length. The floor is the least that the work can move. "
-    "torch.compile cannot be counted."
+    "outputs once. Large shapes ran on meta tensors, where the peers take their path for CUDA, and their kernels on "
+    "a few rows of the real length. A linear head's kernel that so few rows do not launch is modelled like a torch "
+    "op. The floor is the least that the work can move. torch.compile cannot be counted."
 )
 _TIMED = (
     "Device times are medians of graph replays from a cold L2, with the 20th to 80th percentile. Wall times are "
     "of calls made back to back. This run's ceilings: a copy moves {copy:.0f} GB/s, and a {dtype} matrix product "
     "does {matmul:.0f} TFLOP/s. 'Of copy' counts only the least bytes that the work can move."
+)
+_ERRORS = (
+    "Measured {where}, on seeded normal values: the norm of each gradient's error against float64, as a share of that "
+    "gradient's norm. Every size of the head is divided alike, and the budget with the logits, which leaves Liger and "
+    "torch's chunked loss as many chunks as at the real size."
+)
+_ERRORS_ON_A_CPU = (
+    " Those two take their path for CUDA, with products that sum in float32 and round once. TRL takes its path for a "
+    "CPU. tkernels runs its reference backend, which has the kernels' schedules."
 )
 
 
@@ -50,6 +60,7 @@ def write_page(report: Report, folder: Path) -> list[Path]:
         escaped(_method(report)),
         *(f"![{picture.stem}]({picture.name})" for picture in pictures),
         *(["## Timed targets", for_markdown(_verdicts(report))] if report.verdicts else []),
+        *_errors(report),
         "## All runs",
         for_markdown(_runs(report, everything, notes=True)),
     ]
@@ -73,6 +84,21 @@ def _method(report: Report) -> str:
         "Each answer was checked first. Label checks are off, and the upstream gradient is a 1 that is made ahead. "
         f"{own} Configurations: {sources}.{cut}"
     )
+
+
+def _errors(report: Report) -> list[str]:
+    rows = []
+    kinds = list({kind: 0 for result in report.results for run in result.runs for kind in run.grad_errors or ()})
+    columns = list(itertools.product(kinds, ("input", "linear_weight")))
+    for result in itertools.chain.from_iterable(report.by_workload().values()):
+        for index, run in enumerate(run for run in result.runs if run.grad_errors):
+            heading = [""] * 3 if index else [result.workload, size(result.shape), size(result.error_shape or ())]
+            errors = [_figure((run.grad_errors or {}).get(kind, {}).get(name), "{:.2%}") for kind, name in columns]
+            rows.append([*heading, run.implementation, *errors])
+    is_timed = report.kind == "timed"
+    method = _ERRORS.format(where="on the GPU" if is_timed else "on a CPU") + _ERRORS_ON_A_CPU * (not is_timed)
+    headers = ["workload", "shape", "measured at", "implementation", *(f"{name}, {kind}" for kind, name in columns)]
+    return ["## Errors of the gradients", method, for_markdown((headers, rows))] if rows else []
 
 
 def _verdicts(report: Report) -> Table:
@@ -106,7 +132,7 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
 def _figures(report: Report, result: Result, run: Run) -> list[str]:
     if run.counts:
         moved, floor = run.counts.bytes / result.elements, result.floor_bytes[run.passes] / result.elements
-        products = _figure(result.products(run), "{:.2g}")
+        products = _figure(result.products(run), "{:.3g}")
         return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs), products]
     if not report.ceilings:
         return [""] * 5

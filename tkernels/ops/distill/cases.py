@@ -14,7 +14,6 @@ from tkernels.ops.distill.modules import DistillLoss
 from tkernels.ops.distill.teachers import LinearTeacher
 from tkernels.ops.linear_cross_entropy import cases as linear
 from tkernels.ops.spec import LARGE, Arguments, Case, Goal, Op, Sampler, Shape, Workload, standing_for
-from tkernels.ops.token_stats.cases import refuse_to_count_trl
 
 QWEN, QWEN_JSD = "Qwen 3, 1024 from 2048", "Qwen 3, 1024 from 2048, JSD"
 
@@ -114,7 +113,6 @@ def _trl() -> Callable[..., Any]:
 
     def mean(x: Tensor, w: Tensor, teacher_x: Tensor, teacher_w: Tensor, target: Tensor, beta: float) -> Any:
         """Its trainer first picks the tokens that count, which are all here."""
-        refuse_to_count_trl(x)
         return Function.apply(x, w, None, teacher_x, teacher_w, None, beta, 1.0, 1.0, None, 1.0, None)[0].mean()
 
     return _peer(mean)
@@ -220,7 +218,7 @@ LINEAR_DISTILL_LOSS = Op(
     },
     workloads=[
         linear.GPT2._replace(case="kl", title="GPT-2, 768 from 1536"),
-        _qwen(QWEN, "kl"),
+        linear.compared(_qwen(QWEN, "kl")),
         _qwen(QWEN_JSD, "jsd"),
     ],
     floor_bytes=lambda arguments: _floor_bytes(arguments, ["input", "linear_weight"]),
@@ -235,8 +233,11 @@ LINEAR_DISTILL_LOSS = Op(
     options=_OPTIONS,
     flops=lambda arguments: 10 * len(arguments["input"]) * arguments["linear_weight"].numel(),
     peers={"TRL": _trl, "Liger": _liger},
+    budgets=linear.BUDGETS,
     goals=[
-        Goal(title, *goal, linear.FULL_SIZE) for title in (QWEN, QWEN_JSD) for goal in (("TRL", 1.7), ("Liger", 1.0))
+        Goal(title, peer, speedup, linear.FULL_SIZE, budget=budget)
+        for title in (QWEN, QWEN_JSD)
+        for peer, speedup, budget in (("TRL", 1.0, None), ("Liger", 1.0, None), ("TRL", 1.7, linear.ROOMY))
     ],
     traits=("matmul", "softmax"),
 )

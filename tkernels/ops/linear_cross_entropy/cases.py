@@ -14,13 +14,15 @@ from tkernels.launcher.layout import footprint
 from tkernels.ops.cross_entropy import cases as unfused
 from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.linear_cross_entropy.modules import LinearCrossEntropyLoss
-from tkernels.ops.spec import BUDGETED, Arguments, Case, Goal, Op, Sampler, Shape, Workload
+from tkernels.ops.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload
 
 HIDDEN, CLASSES = 4096, 128256
 BARE, LLAMA = "bare products", "Llama 3 8B"
 # In elements. It cuts the cases' own shapes into a few tiles each way.
 SMALL_BUDGET = 1024
-BUDGETS = {"32 MiB": 2**25, "512 MiB": 2**29, "2 GiB": 2**31}
+# With that much, no head of the goals builds a logit twice.
+ROOMY = "2 GiB"
+BUDGETS = {"32 MiB": 2**25, "512 MiB": 2**29, "1 GiB": 2**30, ROOMY: 2**31}
 FULL_SIZE = range(4096 * CLASSES, 2**63)
 
 
@@ -56,10 +58,6 @@ def _bare() -> Callable[..., Any]:
     return lambda input, linear_weight, **others: torch.nn.functional.linear(input, linear_weight)
 
 
-def with_budget(function: Callable[..., Any], budget: int) -> Callable[[], Callable[..., Any]]:
-    return lambda: lambda **arguments: function(**arguments | {"memory_budget": budget})
-
-
 def plain(draw: Sampler, shape: Shape) -> Arguments:
     tokens, hidden, classes = shape
     return {
@@ -83,6 +81,11 @@ def head(model: str, hidden: int, classes: int) -> Workload:
         return min(max(elements // 4096, 4096), 32768), hidden, classes
 
     return Workload("mean", torch.bfloat16, shape, most_counted=0, title=model, real=(16384, hidden, classes))
+
+
+def compared(workload: Workload) -> Workload:
+    """At a batch that a chunking peer cuts too fine, and at one that suits it."""
+    return workload._replace(compared=tuple((tokens, *workload.shape(0)[1:]) for tokens in (4096, 16384)))
 
 
 GPT2 = head("GPT-2", 768, 50257)._replace(shape=lambda elements: (8192, 768, 50257), most_counted=1)
@@ -124,8 +127,8 @@ LINEAR_CROSS_ENTROPY = Op(
     },
     workloads=[
         GPT2,
-        head(LLAMA, HIDDEN, CLASSES),
-        head(f"{LLAMA}, frozen head", HIDDEN, CLASSES)._replace(frozen=("linear_weight",)),
+        compared(head(LLAMA, HIDDEN, CLASSES)),
+        compared(head(f"{LLAMA}, frozen head", HIDDEN, CLASSES))._replace(frozen=("linear_weight",)),
         head("Qwen 3 0.6B", 1024, 151936),
         head("Gemma 2 9B", 3584, 256000)._replace(options=(("softcap", 30.0),)),
     ],
@@ -140,16 +143,15 @@ LINEAR_CROSS_ENTROPY = Op(
     labels=(("target", -(10**9)),),
     options=unfused.CROSS_ENTROPY.options,
     flops=lambda arguments: 6 * len(arguments["input"]) * arguments["linear_weight"].numel(),
-    peers={
-        "Liger": _liger,
-        "torch op": _torch_chunked,
-        BARE: _bare,
-        **{f"{BUDGETED} {title}": with_budget(linear_cross_entropy, budget) for title, budget in BUDGETS.items()},
-    },
+    peers={"Liger": _liger, "torch op": _torch_chunked, BARE: _bare},
+    budgets=BUDGETS,
     unchecked=(BARE,),
     goals=[
-        Goal(LLAMA, BARE, 1 / 1.08, FULL_SIZE),
-        Goal(LLAMA, "Liger", 1.0, FULL_SIZE),
+        Goal(LLAMA, BARE, 1 / 1.3, FULL_SIZE),
+        Goal(LLAMA, BARE, 1 / 1.08, FULL_SIZE, budget=ROOMY),
+        # At more tokens the default takes half a product more than Liger, and is not expected to keep up.
+        Goal(LLAMA, "Liger", 2.0, FULL_SIZE[:1]),
+        Goal(LLAMA, "Liger", 1.0, FULL_SIZE, budget=ROOMY),
         Goal(LLAMA, "torch op", 1.0, FULL_SIZE),
     ],
     traits=("matmul", "softmax"),

@@ -82,17 +82,10 @@ def _trl() -> Callable[..., Any]:
     return function
 
 
-def refuse_to_count_trl(input: Tensor) -> None:
-    """Off a GPU its heads take a path with wide temporaries, and the interpreter cannot run their kernels."""
-    if input.is_meta:
-        raise NotImplementedError("only on a GPU; docs/trl.md counts its products and memory")
-
-
 def _linear_trl() -> Callable[..., Any]:
     from trl.trainer.utils import _ChunkedLogProbFunction as Function
 
     def function(input: Tensor, linear_weight: Tensor, target: Tensor) -> Any:
-        refuse_to_count_trl(input)
         return Function.apply(input, linear_weight, None, target, 1.0, CLASSES_IN_A_CHUNK, None, 1.0, ())[0]
 
     return function
@@ -181,7 +174,7 @@ LINEAR_TOKEN_STATS = Op(
     },
     workloads=[
         linear.GPT2._replace(case="log-probabilities"),
-        linear.head(linear.LLAMA, linear.HIDDEN, linear.CLASSES)._replace(case="log-probabilities"),
+        linear.compared(linear.head(linear.LLAMA, linear.HIDDEN, linear.CLASSES))._replace(case="log-probabilities"),
         linear.head(FROZEN, linear.HIDDEN, linear.CLASSES)._replace(
             case="log-probabilities", frozen=("linear_weight",)
         ),
@@ -198,6 +191,7 @@ LINEAR_TOKEN_STATS = Op(
     options=_OPTIONS,
     flops=linear.LINEAR_CROSS_ENTROPY.flops,
     peers={"TRL": _linear_trl, "Liger": _linear_liger},
+    budgets=linear.BUDGETS,
     goals=[Goal(FROZEN, "TRL", 1.25, linear.FULL_SIZE)],
     traits=("matmul", "per token", "softmax"),
 )
