@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +13,9 @@ from tkernels.offline.meter import Meter
 
 pytestmark = pytest.mark.slow
 
-CLASSES, HIDDEN, SMALL_BUDGET = 151936, 4096, 2**28
+CLASSES, HIDDEN = 151936, 4096
 MANUAL = (ROOT / "docs/trl.md").read_text(encoding="utf-8")
-ROWS = re.findall(
-    r"^\| ([\w, -]+) \| (frozen|trained), (\w+) \| (\d+) \| (.+) \| (.+) \| (.+) \|$", MANUAL, re.MULTILINE
-)
+ROWS = re.findall(r"^\| ([\w, -]+) \| (frozen|trained), (\w+) \| (\d+) \| (.+) \| (.+) \|$", MANUAL, re.MULTILINE)
 BETAS = {"Distillation, KL": 0.0, "Distillation, JSD": 0.5}
 
 
@@ -40,8 +39,9 @@ def trl_as_on_a_gpu(monkeypatch):
 
 
 def cost(monkeypatch, work, head, dtype, tokens, patched):
-    # The meta device has no autocast. TRL casts each part of the head by itself, and the ops cast all of it first.
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    # The meta device has no autocast. TRL casts each part of the head without it.
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: patched)
+    monkeypatch.setattr(torch, "get_autocast_dtype", lambda *_: torch.bfloat16)
     utils, trainer = (importlib.import_module(f"trl.trainer.{name}") for name in ("utils", "distillation_trainer"))
     hidden = torch.empty(int(tokens), HIDDEN, dtype=torch.bfloat16, device="meta", requires_grad=True)
     weight = torch.empty(CLASSES, HIDDEN, dtype=getattr(torch, dtype), device="meta", requires_grad=head == "trained")
@@ -55,9 +55,11 @@ def cost(monkeypatch, work, head, dtype, tokens, patched):
         log_probs, entropy, *_ = utils._ChunkedLogProbFunction.apply(hidden, weight, None, labels, 1.0, chunk)
         return (log_probs + entropy if "entropy" in work else log_probs).sum()
 
+    if patched:
+        utils._ChunkedLogProbFunction.begin(SimpleNamespace(entropy_coef=0.01 * ("entropy" in work)))
     with Meter() as meter:
-        loss(weight.bfloat16() if patched else weight).backward()
-    return f"{meter.product_flops / (2 * hidden.numel() * CLASSES):.2g}, {meter.peak_bytes / 1e9:.1f} GB"
+        loss(weight).backward()
+    return f"{meter.product_flops / (2 * hidden.numel() * CLASSES):.2g}, {meter.peak_bytes / 1e9:.2f} GB"
 
 
 def test_every_row_of_the_table_is_counted():
@@ -72,8 +74,7 @@ def test_trls_cost(row, trl_as_on_a_gpu, monkeypatch):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: " ".join(row[:4]))
 def test_the_patched_cost(row, interpreted, monkeypatch):
     pytest.importorskip("trl")
-    found = []
-    for budget in (None, SMALL_BUDGET):
-        patch(memory_budget=budget)
-        found.append(cost(monkeypatch, *row[:4], patched=True))
-    assert tuple(found) == row[5:]
+    patch()
+    assert cost(monkeypatch, *row[:4], patched=True) == row[5]
+    theirs, ours = (float(cell.split()[1]) for cell in row[4:])
+    assert ours < theirs

@@ -104,9 +104,11 @@ def backward(call: Call, work: Work, plan: Plan, held: Held, upstream: Tensor, g
     if not work.wanted.head or 0 < held.stored == call.classes:
         return
 
+    chunks = {rows.start: (state.part(rows), scale[rows]) for rows in cover(call.tokens, plan.backward.rows)}
+
     def write_grads(tile: Tile, out: Tensor) -> None:
-        mine, first = state.part(tile.rows), tile.classes.start
-        call.steps.tile_grads(mine, tile.logits, out, first, None, scale[tile.rows], call.common)
+        mine, upstream = chunks[tile.rows.start]
+        call.steps.tile_grads(mine, tile.logits, out, tile.classes.start, None, upstream, call.common)
 
     tiles = Tiles(call, plan.backward, plan.cast, None, cleared=grads.weight is not None)
     for sums in pull_back(

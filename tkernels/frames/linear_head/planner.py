@@ -25,6 +25,8 @@ STEP = 256
 # With fewer rows than this, a product is bound by reading the head. More than the most gain nothing.
 FEWEST_ROWS, ADDED_ROWS, MOST_ROWS = 768, 1024, 4096
 KEPT_WIDTH = 4096
+# A larger tile would save the host nothing more.
+MOST_TILE_BYTES = 2**29
 # Registers hold a 16-bit row up to this long, so a kernel for whole rows reads it once.
 MOST_HELD_CLASSES = 32768
 
@@ -241,21 +243,22 @@ class _Options(NamedTuple):
     def keeping(self) -> Plan:
         """Slices of all the tokens. Each lies past its own part of the gradient, which is written in order."""
         work, wide = self.work, 4 * self.work.wide
-        frozen = self._tiling(min(self.budget, DEFAULT_BUDGET), work.row_bytes(True, False), work.itemsize + wide)
+        frozen = self._tiling(min(self.budget, MOST_TILE_BYTES), work.row_bytes(True, False), work.itemsize + wide)
         if not work.wanted.head:
             # If another value gets a gradient after all, the late schedule's backward takes the same tiles.
             return Plan(EARLY, 2, frozen, frozen)
         states, end = up(work.itemsize * work.tokens * work.hidden, ALIGNMENT), down(work.lent_bytes, ALIGNMENT)
         borrows = 2 * states > self.budget
         width = min(frozen.width, KEPT_WIDTH * max(KEPT_WIDTH // (2 * max(work.hidden, 1)), 1))
-        beside = frozen.rows * (work.row_bytes(True, False) + wide * padded(width))
-        spare, end = (0, end - states) if borrows else (self.budget - max(states, beside), end)
+        of_row = work.row_bytes(True, False) + wide * padded(width)
+        rows = self.fixed_rows or _chunk_rows(work, self.budget, of_row)
+        spare, end = (0, end - states) if borrows else (self.budget - max(states, rows * of_row), end)
         stores = _kept_stores(work, width, end, spare)
         # The other classes pass through the widest store, and would take many launches if that were narrow.
         widest = max([length(store.classes) for store in stores], default=0)
         if 2 * widest < width:
             return self._early(frozen, [])
-        return self._early(Tiling(frozen.rows, widest), stores)._replace(states_offset=end if borrows else None)
+        return self._early(Tiling(rows, widest), stores)._replace(states_offset=end if borrows else None)
 
     def adding(self) -> Plan | None:
         """A stored class needs its sums and one chunk's logits. Either may lie in the gradient, or beside it."""
@@ -337,13 +340,15 @@ class _Options(NamedTuple):
 
     def _tiling_for_backward(self, of_row: int, of_logit: int) -> Tiling:
         """A quarter of the budget is left over beside a trained head, towards the sums of all the input's gradient."""
-        work, budget = self.work, min(self.budget, DEFAULT_BUDGET)
+        work, budget = self.work, min(self.budget, MOST_TILE_BYTES)
         tiling = self._tiling(budget * 3 // 4 if work.wanted.weight else budget, of_row, of_logit, work.class_sum_bytes)
         return tiling._replace(summed=tiling.width)
 
     def _tiling(self, budget: int, of_row: int, of_logit: int, of_class: int = 0) -> Tiling:
         work, classes = self.work, max(self.work.classes, 1)
-        rows = self.fixed_rows or _chunk_rows(work, budget, of_row)
+        # Beside wide states, a tile of fewer rows is larger, unless the cast head bounds its width.
+        most_rows = MOST_ROWS // 2 if work.hidden >= 4096 and not self.cast else MOST_ROWS
+        rows = self.fixed_rows or _chunk_rows(work, budget, of_row, most_rows)
         fits = down((budget - rows * of_row) // (rows * of_logit + of_class), max(work.step, padded(1)))
         width = min(max(fits, _least_width(work)), self.cast or classes)
         if width < classes:
@@ -392,8 +397,6 @@ def _chunk_rows(work: Work, budget: int, of_row: int, most: int = MOST_ROWS) -> 
     """At most three fifths of the budget go to what the rows need beside the tile. Powers of two fill whole waves."""
     least = min(-(-max(work.tokens, 1) // 3), STEP)
     fits = budget * 3 // 5 // max(of_row, 3 * STEP * work.itemsize)
-    # Wide states make long products anyway, and a wider tile then halves the traffic of their sums.
-    most = min(most, MOST_ROWS // 2) if work.hidden >= 4096 else most
     return _even(work.tokens, max(min(2 ** fits.bit_length() // 2, most), least), 16)
 
 

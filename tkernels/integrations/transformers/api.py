@@ -52,7 +52,7 @@ def patch(
 
     Args:
         model: A causal, seq2seq, masked or image-text `PreTrainedModel`, or a wrapper of one, such as a `PeftModel`.
-        memory_budget: The most bytes of logits to hold at once, as in `tk.linear_cross_entropy`.
+        memory_budget: The bytes that the head may hold beside its gradients, as in `tk.linear_cross_entropy`.
         skip_ignored: Leave ignored tokens, such as a prompt's, out of the head's products, at the price of waiting for
             the device once a step. It has no effect under torch.compile.
         label_smoothing: Trainer's `label_smoothing_factor`, which must then stay 0. Only in training mode.

@@ -23,7 +23,7 @@ def patch(*, memory_budget: int | None = None) -> None:
     A trainer that uses neither head, such as ORPO's, warns after its first step.
 
     Args:
-        memory_budget: The most bytes of logits to hold at once, as in those two ops.
+        memory_budget: The bytes that a head may hold beside its gradients, as in those two ops.
 
     Raises:
         ImportError: TRL is not installed.

@@ -28,7 +28,7 @@ def watch_trainers(replacements: Sequence[Replacement]) -> None:
     @functools.wraps(Trainer.train)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         for each in replacements:
-            each.has_trained = False
+            each.begin(trainer.args)
         notice = Notice(type(trainer).__name__)
         trainer.add_callback(notice)
         try:

@@ -1,6 +1,7 @@
 """The head of SFT, DPO, KTO, GRPO and RLOO: log-probabilities and statistics for each token."""
 
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ _MOST_LABELS = 1024
 class LogProbs(Replacement):
     module = "trl.trainer.utils"
     name = "_ChunkedLogProbFunction"
+    has_entropy_bonus = False
+
+    def begin(self, config: Any) -> None:
+        super().begin(config)
+        self.has_entropy_bonus = any(getattr(config, name, False) for name in ("entropy_coef", "use_adaptive_entropy"))
 
     def fits_stock(self) -> bool:
         if not hasattr(self.stock, "forward"):
@@ -45,12 +51,15 @@ class LogProbs(Replacement):
         labels = targets
         if score_ids is not None:
             labels = torch.cat([targets[:, None], score_ids.masked_fill(score_ids < 0, IGNORE_INDEX)], dim=1)
+        # A compiled graph sends zeros back through an entropy that is only logged.
+        uses_entropy = "entropy" in outputs and (self.has_entropy_bonus or torch.compiler.is_compiling())
         stats = tk.linear_token_stats(
             hidden,
             weight,
             labels,
             linear_bias=bias,
             stats=tuple(stat for output, stat in _STATS.items() if output in outputs),
+            used_in_loss=("log_prob", "entropy") if uses_entropy else ("log_prob",),
             ignore_index=IGNORE_INDEX,
             logit_scale=logit_scale,
             softcap=final_logit_softcapping,

@@ -25,6 +25,10 @@ class Replacement:
         """Whether TRL's function has the parameters that this one was written for."""
         raise NotImplementedError
 
+    def begin(self, config: Any) -> None:
+        """A trainer with this configuration starts to train."""
+        self.has_trained = False
+
     def note_call(self) -> None:
         if torch.is_grad_enabled():
             self.has_trained = True

@@ -89,8 +89,8 @@ def linear_token_stats(
         input: Hidden states, [..., hidden]. Those of ignored tokens may hold anything, NaN too.
         linear_weight: The head's weight, [classes, hidden].
         used_in_loss: Which of "log_prob", "entropy" and "logsumexp" will get a gradient. Saying so saves up to a
-            product, whether the entropy is only logged or is in the loss. It chooses only the schedule: the other fields
-            stay differentiable, at the price of up to two products.
+            product, whether the entropy is only logged or is in the loss. It chooses only the schedule: the other
+            fields stay differentiable, at the price of up to two products.
         logits_dtype: torch.float32 has a 16-bit product write float32 logits. Rounded to bfloat16, a logit near 20
             moves a log-probability by about 0.03, which the ratios of RL notice. None keeps the product's type.
 
