@@ -119,7 +119,9 @@ def test_doctor_names_a_bad_variable(monkeypatch):
 
 def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
-    assert "Schedule: early, with the FLOPs of 3.51 matrix products" in tkernels(*command).output
+    output = tkernels(*command).output
+    assert "Schedule: early, with the FLOPs of 3.51 matrix products" in output
+    assert ("Counted peak: 1,3" in output, output.count("tile_powers")) == (True, 1)
     assert "for 128,256 of the 128,256 classes" in tkernels(*command, "--memory-budget", "2GB").output
 
 

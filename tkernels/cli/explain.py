@@ -1,12 +1,12 @@
-from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from tabulate import tabulate
 
+from tkernels._settings import configure
 from tkernels.cli.inputs import SHAPE_HELP, choose, parse_bytes, parse_shape, refuse, refusing, require_triton
 from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import DTYPES, Sampler, dtype_name
+from tkernels.ops.spec import DTYPES, Arguments, Op, Sampler, dtype_name
 
 if TYPE_CHECKING:
     from tkernels.launcher.kernel import Launch
@@ -47,14 +47,39 @@ def explain(
         if memory_budget is not None:
             arguments["memory_budget"] = parse_bytes("--memory-budget", memory_budget)
         rows = [{"pass": name, **_describe(launch, target)} for name, launch in launches_of(op, arguments)]
+        plan = op.schedule and f"{op.schedule(arguments, op.differentiable)}\n{_memory(op, arguments)}"
     typer.echo(f"{op.name}: {case}, {dtype_name(kind)} {list(sizes)}, planned for {gpu.name}")
     typer.echo(f"{op.describe_shape(sizes)}\n")
-    if op.schedule:
-        typer.echo(f"{op.schedule(arguments, op.differentiable)}\n")
-        rows = [{**dict(row), "times": times} for row, times in Counter(tuple(row.items()) for row in rows).items()]
+    if plan:
+        typer.echo(f"{plan}\n")
+        rows = _grouped(rows)
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo("\nA launch's bytes count each element once, even if it is read again or overwritten.")
     typer.echo(f"Floor: {floor_bytes(op, arguments, frozen):,} bytes are the least that any implementation can move.")
+
+
+def _memory(op: Op, arguments: Arguments) -> str:
+    from tkernels.offline.meter import Meter
+    from tkernels.perf.results import BOTH, FORWARD
+    from tkernels.perf.steps import make_step
+
+    with configure(backend="triton", check=False, autotune=False):
+        step = make_step(op, op.function, BOTH if op.differentiable else FORWARD, arguments, 1.0)
+        with Meter() as meter:
+            step()
+    grads = sum(arguments[name].nbytes for name in op.differentiable)
+    return f"Counted peak: {meter.peak_bytes:,} bytes beyond the inputs, of which {grads:,} are the gradients."
+
+
+def _grouped(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A head takes hundreds of launches. Those that differ only in size share a line, which shows the largest."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for row in rows:
+        groups.setdefault(tuple(value for name, value in row.items() if name not in ("grid", "bytes")), []).append(row)
+    return [
+        max(group, key=lambda row: row["bytes"]) | {"times": len(group), "all bytes": sum(x["bytes"] for x in group)}
+        for group in groups.values()
+    ]
 
 
 def _describe(launch: "Launch", target: str | None) -> dict[str, object]:
