@@ -62,14 +62,16 @@ loop that moves at least a quarter of the busiest one's bytes has a line, and a 
 fused or distilling kernel takes each logit through all of its loops, so add their lines. A lane is one place of the
 configuration's tile, and in matching a box with an anchor. What stands beside the loops runs once a program. The 64-bit
 column counts a thread's carries and widening multiplies, and the last two its global accesses, as count x bits. Of a
-linear head's many launches, each kernel's first in a pass is listed."""
+linear head's many launches, each kernel's first in a pass is listed. The short loop of tile_powers runs only for a
+token whose shift must rise."""
 
 
 def describe(launch: Launch) -> list[list[str]]:
     """A line for each of its loops."""
     binary, config = compile_launch(launch, "sm_90"), launch.plan.config
     assert isinstance(binary, NvidiaBinary)
-    loops = [code for code in binary.loops if 4 * binary.bits_moved(code) >= binary.bits_moved(binary.busiest_loop)]
+    loops = binary.loops
+    loops = [code for code in loops if 4 * binary.bits_moved(code) >= max(map(binary.bits_moved, loops))]
     # The flat focal pass takes two tiles at a step.
     lanes_per_thread = (
         math.prod(config.kwargs.values()) * (1 + launch.arguments.get("FLAT", 0)) / (32 * config.num_warps)

@@ -68,16 +68,27 @@ class NvidiaBinary(Binary):
 
     @property
     def loops(self) -> list[list[str]]:
-        """The opcodes of each innermost loop that reaches global memory, in their order in the code."""
-        jumps = [(to, at) for at, opcode, to in self._instructions if opcode.startswith("BRA") and 0 <= to < at]
-        innermost = [x for x in jumps if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in jumps)]
-        loops = [[opcode for at, opcode, _ in self._instructions if start <= at <= end] for start, end in innermost]
-        return [code for code in loops if self.bits_moved(code)]
+        """The opcodes of each loop that reaches global memory, less those of the loops inside it."""
+        # What follows the last exit is the slow path of a division, which jumps back without being a loop.
+        end = max(at for at, opcode, _ in self._instructions if opcode == "EXIT")
+        spans = sorted(span for span in self._jumps_back if span[1] < end)
+        own: dict[tuple[int, int], list[str]] = {span: [] for span in spans}
+        for at, opcode, _ in self._instructions:
+            if around := [span for span in spans if span[0] <= at <= span[1]]:
+                own[min(around, key=lambda span: span[1] - span[0])].append(opcode)
+        return [code for code in own.values() if self.bits_moved(code)]
 
     @property
     def busiest_loop(self) -> list[str]:
-        """That whose step moves the most bits, or no opcodes if there is none."""
-        return max(self.loops, key=self.bits_moved, default=[])
+        """The opcodes of the innermost loop whose step moves the most bits, or none if no loop reaches memory."""
+        jumps = self._jumps_back
+        innermost = [x for x in jumps if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in jumps)]
+        loops = [[opcode for at, opcode, _ in self._instructions if start <= at <= end] for start, end in innermost]
+        return max([[], *loops], key=self.bits_moved)
+
+    @property
+    def _jumps_back(self) -> list[tuple[int, int]]:
+        return [(to, at) for at, opcode, to in self._instructions if opcode.startswith("BRA") and 0 <= to < at]
 
     def bits_moved(self, opcodes: list[str]) -> int:
         return sum((self.widths(opcodes, "load") + self.widths(opcodes, "store")).elements())

@@ -256,17 +256,18 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
 
         ours = sorted((run for run in result.whole_runs if run.is_ours), key=point)
         axes.plot(*zip(*map(point, ours), strict=True), ".-", color=COLOURS[OURS], label="tkernels, by budget")
-        # Budgets that lead to one plan share a point, which the smallest of them names.
-        names = {point(run): run.label for run in reversed(ours) if _is_budgeted(run)}
-        for index, (place, name) in enumerate(sorted(names.items())):
+        # Budgets that lead to one plan share a point, which the default or the smallest of them names.
+        names = {point(run): run.label if _is_budgeted(run) else "" for run in reversed(ours)}
+        for place, name in names.items():
             style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 8, "color": COLOURS[OURS]}
-            axes.annotate(name.removeprefix(BUDGETED), place, (-12, -13 if index % 2 else 6), **style)
+            axes.annotate(name.removeprefix(BUDGETED), place, (0, -9), rotation=90, ha="center", va="top", **style)
         for run in _contenders(result):
             shape: dict[str, Any] = {"marker": "o"} if run.is_ours else {"marker": "D", "fillstyle": "none", "mew": 2}
             label = "tkernels, default" if run.is_ours else _plain_name(result, run)
             axes.plot(*point(run), linestyle="", color=_colour(run), markersize=8, label=label, **shape)
         axes.set(xscale="log", xlabel="peak GB beyond the inputs", ylabel="device ms" if is_timed else "products")
-        axes.margins(0.08, 0.2)
+        axes.margins(0.08, 0.1)
+        axes.set_ylim(0, 1.12 * max(point(run)[1] for run in result.whole_runs))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         _plain_ticks(axes.xaxis, "{x:g}")
     return _finished(figure, report, f"{'time' if is_timed else 'matrix products'} against memory")
