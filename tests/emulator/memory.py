@@ -15,6 +15,8 @@ from .report import Race, Report, UnwrittenRead
 
 # Buffers lie this many address bits apart, so that an access past the end of one never lands in another.
 SPACING = 44
+# Bytes for a load that races. A maximum or a comparison would swallow NaN, which the first make, but no large number.
+GARBAGE = (0xFF, 0x62)
 SECTOR_SHIFT = 5
 
 
@@ -59,6 +61,7 @@ class Space(ABC):
         self._report = report
         self.histories: dict[Buffer, History] = {}
         self.foresight: dict[Buffer, History] = {}
+        self.garbage = GARBAGE[0]
 
     def perform(self, access: Access, values: ndarray | None = None, combine: Combine | None = None) -> ndarray:
         """Return what was there, as [threads, bytes]. A store's `values` have that shape, and an atomic's a type."""
@@ -89,7 +92,7 @@ class Space(ABC):
             self._report.races.add(Race(buffer.name, self._report.kernel.instructions[earlier], access.instruction))
         if access.kind == "load" and buffer in self.foresight:
             racing = self.foresight[buffer].would_race(cells, access.stamps)
-            found[racing] = np.where(found[racing] == 0xFF, 0, 0xFF)
+            found[racing] = np.where(found[racing] == self.garbage, 0, self.garbage)
         return found
 
     def _note_lost_stores(self, buffer: Buffer, access: Access, row: ndarray, lost: ndarray) -> None:

@@ -73,10 +73,12 @@ def test_live_buffers_never_overlap(seed):
     assert len(seen) == 6
 
 
-def test_ranks_take_the_same_chunks_whatever_their_classes():
+def test_ranks_take_the_same_chunks_whatever_their_classes_and_layouts():
     draw = random.Random(0)
     for _ in range(300):
         work, budget = any_work(draw)._replace(is_sharded=True), int(2 ** draw.uniform(18, 32))
         others = [work._replace(classes=count) for count in (0, 999, 70000)]
+        others += [work._replace(staged_bytes=work.hidden * work.itemsize, stages_input=True)]
+        others += [work._replace(wanted=Wanted(True, False, False))] * any(work.wanted)
         plans = [planner.choose(each, budget) for each in (work, *others)]
         assert len({(plan.schedule, plan.forward.rows, plan.backward.rows) for plan in plans}) == 1

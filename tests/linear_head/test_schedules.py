@@ -82,7 +82,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
     draw, device = random.Random(seed), backend.device
     forcing(monkeypatch, PLANS[seed % 6])
     dtype, products = list(TYPES.values())[(seed // 24 + seed // 6 + seed) % 6]
-    shape, hidden, classes = (2, draw.choice([3, 5])), draw.choice([20, 64, 72]), draw.choice([50, 144, 203])
+    shape, hidden, classes = (2, draw.choice([3, 5])), draw.choice([20, 64, 72]), draw.choice([50, 144, 331])
     ours, theirs, options = LOSSES[seed // 6 % 4](draw, shape, classes, dtype, device)
     options = {"target": labels(shape, classes, device)} | options | some(draw, softcap=5.0, logit_scale=-0.7)
     options["target"][0, 1], options["target"][1, 0] = -100, classes - 1

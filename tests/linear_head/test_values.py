@@ -12,14 +12,16 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import tkernels as tk
 from tests.linear_head.support import BFLOAT16, forcing, sketch
 from tests.ops.cross_entropy.oracle import assert_close, doubled, error, exact, labels, normal, step
-from tests.ops.tokens.oracle import assert_stats_rival_torch, stats_step
-from tests.support import instructions_per_element
-from tkernels.frames.linear_head import held
+from tests.ops.tokens.oracle import assert_stats_rival_torch, by_torch, stats_step
+from tkernels.frames.linear_head import LinearHead, held
 from tkernels.frames.linear_head.operators import planning
+from tkernels.frames.linear_head.planner import length, padded
 from tkernels.frames.linear_head.products import add_product
+from tkernels.frames.rows import Settings
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
 from tkernels.ops.distill.cases import eager as unfused_distill
+from tkernels.ops.multi_margin import api as multi_margin
 
 # A budget that leaves some classes to be built again, and the options of each way to the head's gradient.
 EARLY = {"adding": {"memory_budget": 1500}, "keeping": {"memory_budget": 1500, "reduction": "none"}}
@@ -130,6 +132,55 @@ def test_a_kl_in_tiles_keeps_a_small_divergence_and_masked_classes(kernels, dive
     assert (losses[0].item(), losses[3].item()) == (0, math.inf)
     # The short sum of q * log(q / p) would be off by tenths.
     assert error(losses[1:3], wanted) < 1e-3
+
+
+def test_float32_logits_reach_stores_of_other_widths(backend, monkeypatch):
+    forcing(monkeypatch, "keeping")
+    leaves = {"input": normal(4, 64), "linear_weight": normal(1100, 64, seed=2) / 4}
+    leaves = {name: backend.tensor(x, BFLOAT16) for name, x in leaves.items()}
+    options = {"target": labels((4,), 1100, backend.device), "memory_budget": 16000}
+    with planning() as plans:
+        log_prob, *grads = stats_step(
+            tk.linear_token_stats, leaves, ["log_prob"], logits_dtype=torch.float32, **options
+        )
+    assert len({padded(length(store.classes)) for store in plans[0][1].stores}) > 1
+    wanted = by_torch({name: doubled(x) for name, x in leaves.items()}, ["log_prob"], target=options["target"].cpu())
+    assert_close([log_prob], wanted[:1])
+    assert_close(grads, wanted[-2:], ulps=1)
+
+
+@pytest.mark.parametrize("budget", [1, None])
+def test_a_label_does_not_break_a_tie_for_the_argmax(backend, budget):
+    """Classes 3 and 70 are the same, and their logit is rounded down."""
+    input, head = backend.tensor([[1.0, 1.0]], BFLOAT16), backend.tensor(torch.zeros(101, 2), BFLOAT16)
+    head[[3, 70]] = backend.tensor([16.0, 0.03], BFLOAT16)
+    found = tk.linear_token_stats(input, head, backend.tensor([70]), stats=["argmax"], memory_budget=budget)
+    assert found.argmax.item() == 3
+
+
+def test_a_formula_that_does_not_take_tiles_gets_whole_rows(kernels):
+    """The largest margin names its rival by its column."""
+    head = LinearHead(multi_margin.MAX, lambda heaviest, *_: heaviest)
+    leaves = {"input": normal(4, 8, device=kernels.device), "linear_weight": normal(600, 8, device=kernels.device)}
+    target = labels((4,), 600, kernels.device)
+
+    def in_chunks(input, linear_weight):
+        return head(
+            (input, linear_weight, None), target, None, Settings(), lambda _: multi_margin.Options(1.0, 600.0, False), 1
+        )
+
+    def whole(input, linear_weight):
+        z = input @ linear_weight.T
+        rivals = z.scatter(1, target.cpu()[:, None], -math.inf).amax(1)
+        return (1 + rivals - z.gather(1, target.cpu()[:, None])[:, 0]).relu().mean()
+
+    assert_close(step(in_chunks, leaves), step(whole, {name: doubled(x) for name, x in leaves.items()}))
+
+
+def test_a_head_without_a_hidden_size_under_autocast(backend):
+    with torch.autocast(backend.device, BFLOAT16):
+        loss = tk.linear_cross_entropy(*map(backend.tensor, (torch.ones(2, 0), torch.ones(5, 0), [0, 4])))
+    assert loss.item() == pytest.approx(math.log(5))
 
 
 def leaves_and_options(backend, way):
@@ -249,5 +300,7 @@ def test_the_sweeps_have_wide_accesses_and_no_kernel_spills(interpreted, head, d
         assert binary.spill_bytes == 0
         if name in ("tile_powers", "tile_grads", "copy_rows"):
             assert (binary.loads[128] > 0, binary.stores[128] > 0) == (True, True)
-        if name == "tile_grads":
-            assert instructions_per_element(launch) <= most
+        if name in ("tile_powers", "tile_grads"):
+            # The longest loop is the sweep. The others rescale, which is rare.
+            config = launch.plan.config
+            assert 5 < max(map(len, binary.loops)) * 32 * config.num_warps / config.kwargs["COLUMNS"] <= most

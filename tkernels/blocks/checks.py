@@ -32,7 +32,7 @@ def check_normalizer(normalizer, checked):
 
 
 CHECK_NORMALIZER = Kernel(
-    check_normalizer, Tiling([config(1)], lambda problem, gpu: config(1), lambda problem, config, gpu: (1,))
+    check_normalizer, Tiling([config(1), config(2)], lambda problem, gpu: config(1), lambda problem, config, gpu: (1,))
 )
 
 

@@ -69,7 +69,7 @@ def require_constant(name: str, value: Tensor) -> None:
 
 def require_corners(name: str, boxes: Tensor) -> None:
     """torchvision's BoundingBoxes declare their format, and any operation on them drops it."""
-    declared = None if type(boxes) is Tensor else getattr(boxes, "format", None)
+    declared = None if type(boxes) is Tensor or not isinstance(boxes, Tensor) else getattr(boxes, "format", None)
     if declared is not None and (given := getattr(declared, "name", declared)) != "XYXY":
         raise ValueError(
             f"{name} must have the format XYXY; got {given}."

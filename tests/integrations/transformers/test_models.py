@@ -68,7 +68,7 @@ def test_the_docstring_example():
 def test_a_step_needs_less_memory_than_the_logits_alone():
     sequences, length, vocabulary = 1024, 8, 2048
     peaks = []
-    for model in pair(vocab_size=vocabulary):
+    for model in with_patched_copy(tiny(vocab_size=vocabulary), memory_budget=2**24):
         with Meter() as meter:
             step(model, **batch(shape=(sequences, length), vocabulary=vocabulary))
         peaks.append(meter.peak_bytes / (4 * sequences * length * vocabulary))

@@ -97,7 +97,7 @@ class Call:
     @property
     def readers(self) -> list[Scorer]:
         """The scorers that must see the early schedule's tiles."""
-        return self.scorers[not self.scorers[0].has_more :]
+        return self.scorers if self.scorers[0].has_more else self.scorers[1:]
 
     @property
     def replaces_labels(self) -> bool:
@@ -105,7 +105,10 @@ class Call:
 
         A policy ratio divides one schedule's probability by another's, and must be 1 for the same weights.
         """
-        return self.batch.target is not None and self.batch.target.ndim == 1 and self.batch.logits.itemsize == 2
+        batch = self.batch
+        # A GPU's float32 product may run in TF32.
+        is_rounded = batch.logits.itemsize == 2 or (self.layer.dtype == torch.float32 and self.common.kernels)
+        return is_rounded and self.other.input is None and batch.target is not None and batch.target.ndim == 1
 
     def work(self) -> Work:
         layer, setup, other = self.layer, self.setup, self.other
@@ -133,6 +136,7 @@ class Call:
             sweeps=max(sweeps) if min(sweeps) else 0,
             is_cross_entropy=self.scorers[0].terms is not None and all(reader.sweeps for reader in self.readers),
             has_one_grad=setup.has_one_grad,
+            is_sure=setup.with_grad == 1,
             is_summed=self.reduction != "none",
             is_sharded=self.common.group is not None,
             lends=self._lends,

@@ -88,7 +88,7 @@ def forward(call: Call, work: Work, plan: Plan, grads: Gradients) -> Held:
         factors,
         head_sums,
         plan.stored,
-        [*stores] * keeps,
+        [*stores] if keeps else [],
     )
 
 

@@ -137,6 +137,9 @@ def store_powers(
     is_other = (place != label) & inside & counts if LAYOUT.form == "bounded" else place != label
     z = tl.where(is_other, z, float("-inf"))
     top = tl.max(z)
+    if place.shape[0] == 16:
+        # Every warp reads the whole tail, and none may find it overwritten: they must all take the same branch.
+        tl.debug_barrier()
     if top - shift > LIMIT:
         # In bfloat16, only a token whose loss is above 27 comes here.
         shrink = exp_below(shift, top - START)
@@ -150,7 +153,7 @@ def store_powers(
 
 @triton.jit
 def tile_powers(
-    state, logits, tile, stride, body, tail, first_class, shifts, sums, summed,
+    state, logits, logits_stride, tile, stride, body, tail, first_class, shifts, sums, summed,
     n0: tl.float64, n1: tl.float64, on_device,
     LAYOUT: tl.constexpr, START: tl.constexpr, LIMIT: tl.constexpr, RAGGED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -161,7 +164,7 @@ def tile_powers(
     DTYPE: tl.constexpr = state.shift.dtype.element_ty
     numbers = read_numbers((n0, n1), on_device, DTYPE)
     row, counts, label = own_row(state, first_class, body + tail)
-    source, target, earlier = logits + row * stride, tile + row * stride, tl.load(state.shift + row)
+    source, target, earlier = logits + row * logits_stride, tile + row * stride, tl.load(state.shift + row)
     shift, lanes = earlier, tl.zeros((COLUMNS,), DTYPE)
     for step in range(count_tiles(body, COLUMNS)):
         place = positions(step, body, COLUMNS)
@@ -269,8 +272,8 @@ def store_grads(source, target, place, end, counts, label, known, numbers, STORE
 
 @triton.jit
 def tile_grads(
-    state, logits, tile, stride, body, tail, first_class, shifts, upstream, n0: tl.float64, n1: tl.float64, on_device,
-    LAYOUT: tl.constexpr, RAGGED: tl.constexpr, COLUMNS: tl.constexpr,
+    state, logits, logits_stride, tile, stride, body, tail, first_class, shifts, upstream,
+    n0: tl.float64, n1: tl.float64, on_device, LAYOUT: tl.constexpr, RAGGED: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The gradient, from `logits` or, if they come with `shifts`, from stored powers."""
     DTYPE: tl.constexpr = state.shift.dtype.element_ty
@@ -285,7 +288,7 @@ def tile_grads(
         of_powers *= exp_below(tl.load(shifts + row), shift)
     at_label = chained(tl.load(state.at_label + row), factor) - of_all
     known = shift, tl.load(state.others + row), of_powers, at_label, of_all
-    source, target = logits + row * stride, tile + row * stride
+    source, target = logits + row * logits_stride, tile + row * stride
     for step in range(count_tiles(body, COLUMNS)):
         store_grads(source, target, positions(step, body, COLUMNS), body, counts, label, known, numbers, STORED, LAYOUT)
     if RAGGED:

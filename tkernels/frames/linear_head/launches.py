@@ -113,6 +113,7 @@ def _sweep(
     return {
         "state": state,
         "logits": logits,
+        "logits_stride": logits.stride(0),
         "tile": tile,
         "stride": tile.stride(0),
         "body": tile.shape[1] - tail,

@@ -104,10 +104,8 @@ class HeadOperators:
         layer, other = (input, linear_weight, linear_bias), (other_input, other_weight, other_bias)
         call = Call(self._scorers, *layer, used, target, weight, divisor, gain, *other, setup, common, options)
         first, *rest = [value for scorer in call.scorers for value in scorer.values]
-        total, ticket = (
-            first if common.reduction == "none" else first.new_empty(()),
-            first.new_empty(any(setup.wanted) * 1),
-        )
+        total = first if common.reduction == "none" else first.new_empty(())
+        ticket = first.new_empty(1 if any(setup.wanted) else 0)
         yield [total, *rest, ticket]
 
         work = call.work()
@@ -157,7 +155,8 @@ class HeadOperators:
         plan = planner.choose(work, setup.budget)
         if left is None:
             left = _SCHEDULES[plan.schedule].forward(call, work, plan, _held_by(call, plan, grads))
-            left = (left.without_head() if gave_way else None) or left
+            if gave_way:
+                left = left.without_head() or left
         if plan.schedule == LATE or of_second is not None or of_third is not None:
             left.stores.clear()
             late.backward(call, work, plan, left, (of_first, of_second, of_third), grads)

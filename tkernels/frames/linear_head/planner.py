@@ -55,7 +55,8 @@ class Work(NamedTuple):
         sweeps: How often the forward must go over a row in tiles, or 0 if it needs the row whole.
         is_cross_entropy, has_one_grad: Whether the early schedule can serve, and whether the forward's gradient would
             lack only the upstream one.
-        is_summed: Whether that is one number for all tokens.
+        is_sure: Whether no other value can get a gradient after all.
+        is_summed: Whether the upstream gradient is one number for all tokens.
         lends: Whether the head's gradient lies class by class, so that its bytes can be borrowed.
     """
 
@@ -75,6 +76,7 @@ class Work(NamedTuple):
     sweeps: int = 1
     is_cross_entropy: bool = True
     has_one_grad: bool = True
+    is_sure: bool = True
     is_summed: bool = True
     is_sharded: bool = False
     lends: bool = True
@@ -218,8 +220,8 @@ def choose(work: Work, budget: int) -> Plan:
     cast = 0
     if work.cast_bytes:
         cast = min(max(down(budget // 4 // work.cast_bytes, work.step), _least_width(work)), max(work.classes, 1))
-    # Ranks exchange sums chunk by chunk, so their chunks must not depend on their own classes.
-    rows = _chunk_rows(work, budget // 2, work.row_bytes(True, True)) if work.is_sharded else None
+    # Ranks exchange sums chunk by chunk, so a chunk must not depend on a rank's classes, layouts or frozen tensors.
+    rows = _chunk_rows(work, budget // 2, work.hidden * (work.itemsize + work.sum_size)) if work.is_sharded else None
     options = _Options(work, budget - cast * work.cast_bytes, cast, rows)
     is_early = work.is_cross_entropy and work.has_one_grad and any(work.wanted) and work.tokens > 0
     early = [options.keeping(), options.adding()] if is_early else []
@@ -227,7 +229,7 @@ def choose(work: Work, budget: int) -> Plan:
         candidates = early or [options.late_in_tiles()]
     else:
         whole = [options.rows(), options.kept()]
-        first = early + whole if work.is_summed and work.classes > MOST_HELD_CLASSES else whole + early
+        first = early + whole if work.is_sure and work.classes > MOST_HELD_CLASSES else whole + early
         candidates = [*first, options.late_in_tiles(), *options.late_in_rows()]
     return min(filter(None, candidates), key=lambda plan: plan.products)._replace(cast=cast)
 
@@ -247,13 +249,13 @@ class _Options(NamedTuple):
         if not work.wanted.head:
             # If another value gets a gradient after all, the late schedule's backward takes the same tiles.
             return Plan(EARLY, 2, frozen, frozen)
-        states, end = up(work.itemsize * work.tokens * work.hidden, ALIGNMENT), down(work.lent_bytes, ALIGNMENT)
+        states = up(work.itemsize * work.tokens * work.hidden, ALIGNMENT)
         borrows = 2 * states > self.budget
         width = min(frozen.width, KEPT_WIDTH * max(KEPT_WIDTH // (2 * max(work.hidden, 1)), 1))
         of_row = work.row_bytes(True, False) + wide * padded(width)
         rows = self.fixed_rows or _chunk_rows(work, self.budget, of_row)
-        spare, end = (0, end - states) if borrows else (self.budget - max(states, rows * of_row), end)
-        stores = _kept_stores(work, width, end, spare)
+        end = down(work.lent_bytes, ALIGNMENT) - (states if borrows else 0)
+        stores = _kept_stores(work, width, end, 0 if borrows else self.budget - max(states, rows * of_row))
         # The other classes pass through the widest store, and would take many launches if that were narrow.
         widest = max([length(store.classes) for store in stores], default=0)
         if 2 * widest < width:

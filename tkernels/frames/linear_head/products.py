@@ -15,7 +15,12 @@ CPU_BLOCK, DEVICE_BLOCK = 512, 2048
 def add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
     """total += left @ right, where `total` may be float32 beside 16-bit factors. If `first`, it is only written."""
     beta = 0 if first else 1
-    if total.dtype == left.dtype or total.is_meta:
+    # torch's counter of FLOPs does not see `addmm_`, but a meta tensor has no other product of mixed types.
+    if total.dtype == left.dtype and first:
+        torch.mm(left, right, out=total)
+    elif total.dtype == left.dtype:
+        torch.addmm(total, left, right, out=total)
+    elif total.is_meta:
         total.addmm_(left, right, beta=beta)
     elif total.dtype == torch.float32 and len(right) and _has_wide_product(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)

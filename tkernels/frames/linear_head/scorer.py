@@ -19,13 +19,17 @@ Upstreams = Sequence[Tensor | None]
 
 
 class Tile(NamedTuple):
-    """The logits of some tokens in some classes, and any second matrix there. They last until the next is built."""
+    """The logits of some tokens in some classes, and any second matrix there. They last until the next is built.
+
+    If the labels' own logits have been put into `logits`, `rounded` has those that the product gave.
+    """
 
     rows: slice
     classes: slice
     logits: Tensor
     other: Tensor | None
     window: Window
+    rounded: Tensor | None = None
 
     def of(self, batch: Batch) -> Batch:
         target = None if batch.target is None else batch.target[self.rows]

@@ -70,7 +70,7 @@ class Head:
     def _slices(self, classes: slice) -> Iterator[tuple[slice, Tensor]]:
         """The tile's columns, and their rows of the head."""
         weight, dtype = self._layer.weight, self._layer.dtype
-        if weight.dtype == dtype or not length(classes):
+        if weight.dtype == dtype or weight[classes].numel() == 0:
             yield slice(0, length(classes)), weight[classes].to(dtype)
             return
         if self._weights is None:
@@ -119,7 +119,8 @@ class Tiles:
             self.head.logits(rows, classes, logits)
         label_logits = None if self._label_logits is None else self._label_logits[rows]
         if label_logits is not None and not call.common.kernels:
-            logits, label_logits = self._with_labels(rows, classes, logits, label_logits), None
+            widened = self._with_labels(rows, classes, logits, label_logits)
+            return Tile(rows, classes, widened, None, Window(classes.start, is_first), logits)
         return Tile(rows, classes, logits, self._other(rows, classes), Window(classes.start, is_first, label_logits))
 
     def _other(self, rows: slice, classes: slice) -> Tensor | None:

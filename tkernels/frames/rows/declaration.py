@@ -34,6 +34,8 @@ class RowFormula:
         is_heavy: Whether, with these options and logits of this type, a thread has registers for only half as many.
         bounded_formula: A shorter formula for lean options and 16-bit logits under a cap of at most 60. Its z is good
             to cap * 2^-20, and is not -inf outside a tile's mask.
+        takes_tiles: Whether a linear head may give it a row in parts, which saves products. Its `of_tile` and
+            `gradient` must then do without the label's logit, and without a column's number among all the classes.
     """
 
     name: str
@@ -49,6 +51,7 @@ class RowFormula:
     is_lean: Callable[[Any], bool] = never
     is_heavy: Callable[[Any, torch.dtype], bool] = lambda options, dtype: False
     bounded_formula: str | None = None
+    takes_tiles: bool = False
 
     def __post_init__(self) -> None:
         self.fields = Fields(self.options, len(SLOTS) - 2)

@@ -57,8 +57,8 @@ class Launches(Passes):
         self.gradients = dataclasses.replace(gradients, sparse=_unread_logits)
         self.parts = with_formula(entry.parts_of_rows, tilings.PARTS, f"{loss.name}_parts", functions)
         self.merges = with_formula(entry.merge_parts, tilings.MERGE, f"{loss.name}_merge", functions)
-        self._first_stats = [] if loss.before is None else [importlib.import_module(loss.before).STATS]
-        self.sweeps = len(self._first_stats) + 1
+        self._first_stats = [importlib.import_module(loss.before).STATS] if loss.before and loss.takes_tiles else []
+        self.sweeps = len(self._first_stats) + 1 if loss.takes_tiles else 0
 
     def count(
         self, labels: Tensor | None, weight: Tensor | None, classes: int, ignore_index: int | None, counted: Tensor

@@ -17,6 +17,7 @@ CROSS_ENTROPY = RowLoss(
     reads_every_weight=lambda options: options.spread is not None,
     is_lean=lambda options: options.z_loss is None and options.spread is None,
     bounded_formula="tkernels.ops.cross_entropy.bounded_formula",
+    takes_tiles=True,
     target_slopes=reference.target_slopes,
     torch_passes=TorchPasses(),
 )

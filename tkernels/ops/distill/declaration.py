@@ -18,10 +18,17 @@ DISTILL = RowLoss(
     "tkernels.ops.distill.formula",
     saved=8,
     before="tkernels.ops.distill.normalisers",
+    takes_tiles=True,
     is_heavy=lambda options, dtype: True,
 )
 KL_IN_TILES = RowFormula(
-    "distill_kl", Options, reference.terms, "tkernels.ops.distill.kl_formula", saved=8, is_heavy=DISTILL.is_heavy
+    "distill_kl",
+    Options,
+    reference.terms,
+    "tkernels.ops.distill.kl_formula",
+    saved=8,
+    is_heavy=DISTILL.is_heavy,
+    takes_tiles=True,
 )
 
 

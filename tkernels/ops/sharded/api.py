@@ -77,7 +77,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`tkernels.linear_cross_entropy` over the heads of all ranks. Each gets the whole gradient of `input`.
 
-    The forward takes one collective, and two more for each chunk of the tokens. The backward takes none.
+    It takes one collective, and at most two more for each chunk of the tokens.
 
     Args:
         linear_weight: This rank's rows of the head. `linear_bias` and `weight` are sliced alike.

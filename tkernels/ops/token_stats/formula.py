@@ -6,7 +6,8 @@ and s of the label's log-probability, the entropy and the logsumexp,
     dz = g * (one_hot - p) + p * (s - h * (gap - mean_gap))
 
 The stats are `row_max` and `rest`, as in `blocks.softmax`, the sum of exp(gap) * gap, the rest of the squares, the
-argmax, the sum of z and the class count. One that is not wanted stays as it starts.
+argmax with its logit, the sum of z and the class count. One that is not wanted stays as it starts. The argmax goes by
+the logits as a product rounded them, so that a token's label cannot break a tie.
 """
 
 import triton
@@ -16,7 +17,7 @@ from tkernels.blocks.numerics import log1p, quotient
 from tkernels.blocks.softmax import excess, exp_below, neg_log_prob, no_logits, with_powers
 from tkernels.frames.rows.kernels.records import where_label
 
-STATS = 7
+STATS = 8
 NO_CLASS = tl.constexpr(2**30)
 
 
@@ -30,7 +31,7 @@ def finite_gap(z, row_max):
 def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
     lowest, rest = no_logits(ROWS, DTYPE)
     zero = tl.zeros_like(rest)
-    return lowest, rest, zero, rest, tl.full((ROWS,), NO_CLASS, DTYPE), zero, zero
+    return lowest, rest, zero, rest, tl.full((ROWS,), NO_CLASS, DTYPE), lowest, zero, zero
 
 
 @triton.jit
@@ -39,13 +40,13 @@ def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
     column = tile.column if FLAGS.argmax else zero
     logit = tl.where(tile.mask, tile.z, 0.0) if FLAGS.mean_logit else zero
     count = tile.mask.to(zero.dtype) if FLAGS.mean_logit else zero
-    return tile.z, zero, zero, zero, column, logit, count
+    return tile.z, zero, zero, zero, column, tile.rounded if FLAGS.argmax else zero, logit, count
 
 
 @triton.jit
 def merge(stats, others, numbers, FLAGS: tl.constexpr):
-    old_max, rest, gap_sum, square_rest, argmax, logit_sum, count = stats
-    maxima, rests, gap_sums, square_rests, columns, logit_sums, counts = others
+    old_max, rest, gap_sum, square_rest, argmax, best, logit_sum, count = stats
+    maxima, rests, gap_sums, square_rests, columns, bests, logit_sums, counts = others
     row_max = tl.maximum(old_max, tl.max(maxima, 1))
     shrink, powers = exp_below(old_max, row_max), exp_below(maxima, row_max[:, None])
     if FLAGS.entropy:
@@ -59,17 +60,18 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
         square_rest = with_powers(square_rest, shrink * shrink, squares, square_rests)
     if FLAGS.argmax:
         # A tile's columns are integers until its lowest is known, as converting each would cost an exponential's time.
-        lowest = tl.min(tl.where(maxima == row_max[:, None], columns, NO_CLASS), 1).to(argmax.dtype)
+        old_best, best = best, tl.maximum(best, tl.max(bests, 1))
+        lowest = tl.min(tl.where(bests == best[:, None], columns, NO_CLASS), 1).to(argmax.dtype)
         lowest += 0.0 if len(rests.shape) else numbers[0]
-        argmax = tl.minimum(tl.where(old_max == row_max, argmax, NO_CLASS), lowest)
+        argmax = tl.minimum(tl.where(old_best == best, argmax, NO_CLASS), lowest)
     if FLAGS.mean_logit:
         logit_sum, count = logit_sum + tl.sum(logit_sums, 1), count + tl.sum(counts, 1)
-    return row_max, with_powers(rest, shrink, powers, rests), gap_sum, square_rest, argmax, logit_sum, count
+    return row_max, with_powers(rest, shrink, powers, rests), gap_sum, square_rest, argmax, best, logit_sum, count
 
 
 @triton.jit
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
-    row_max, rest, gap_sum, square_rest, argmax, logit_sum, count = stats
+    row_max, rest, gap_sum, square_rest, argmax, _, logit_sum, count = stats
     is_empty = rest < -0.5
     rest = tl.where(is_empty, 0.0 if FLAGS.row_max else float("nan"), rest)
     log_sum, mean_gap = log1p(rest), quotient(gap_sum, 1 + rest)

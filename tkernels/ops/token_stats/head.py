@@ -24,7 +24,8 @@ class StatsScorer(Scorer):
     def __init__(self, batch: Batch, saves: bool, leads: bool) -> None:
         self._batch, self._passes, self._stats = batch, passes(batch.common), list[Tensor]()
         self._found, options = empty_found(batch, saves), batch.options
-        self.sweeps, self.saved = int(batch.common.kernels), [x for x in self._found[VALUES:] if x is not None]
+        self._saved_names = [name for name in Found._fields[VALUES:] if getattr(self._found, name) is not None]
+        self.sweeps, self.saved = int(batch.common.kernels), [getattr(self._found, x) for x in self._saved_names]
         self.values = wanted_values(self._found, options)
         if leads:
             self.values = [batch.logits.new_empty((*batch.rows, 0)) if x is None else x for x in self._found[:VALUES]]
@@ -32,7 +33,7 @@ class StatsScorer(Scorer):
             self.terms, self.has_more = Terms(on_target=-1.0), any(options[1:VALUES])
 
     def read(self, tile: Tile, sweep: int = 0) -> None:
-        part, found = tile.of(self._batch)._replace(other=None), self._found.part(tile.rows)
+        part, found = tile.of(self._batch)._replace(other=tile.rounded), self._found.part(tile.rows)
         if tile.is_whole(self._batch):
             self._passes.forward(part, found)
         else:
@@ -44,7 +45,7 @@ class StatsScorer(Scorer):
             self._passes.merge(self._batch, self._found, self._stats)
 
     def write_grads(self, tile: Tile, upstreams: Upstreams, grads: Tensor) -> None:
-        found = Found._make([*[None] * VALUES, *self.saved, None, None, None][: len(Found._fields)]).part(tile.rows)
+        found = self._found._replace(**dict(zip(self._saved_names, self.saved, strict=True))).part(tile.rows)
         given: list[Any] = [None if x is None else x[tile.rows] for x in (*upstreams, None, None)[:DIFFERENTIABLE]]
         self._passes.tile_backward(self._batch.part(tile.rows), found, given, tile.of(self._batch), grads)
 

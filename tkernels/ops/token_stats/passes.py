@@ -15,6 +15,7 @@ TOKEN_STATS = RowFormula(
     reference.values,
     "tkernels.ops.token_stats.formula",
     saved=3,
+    takes_tiles=True,
     is_heavy=lambda options, dtype: dtype == torch.float64 or options.log_sum_squares,
 )
 

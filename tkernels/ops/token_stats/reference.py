@@ -15,7 +15,15 @@ from tkernels.ops.token_stats.options import Options, has_several_labels
 
 
 def values(batch: Batch) -> list[Tensor | None]:
-    """The first fields of `Found`, as one expression."""
+    """The first fields of `Found`, as one expression. If there are `other` logits, the argmax is theirs."""
+    found = _values(batch)
+    if batch.other is not None and batch.options.argmax:
+        of_others = _values(batch._replace(logits=batch.other, options=Options(False, False, False, argmax=True)))
+        found[Found._fields.index("argmax")] = of_others[Found._fields.index("argmax")]
+    return found
+
+
+def _values(batch: Batch) -> list[Tensor | None]:
     logits, target, options = batch.logits.to(wide(batch.logits.dtype)), batch.target, batch.options
     if target is None:
         return _of_rows(adjusted(logits, batch.common), None, options)

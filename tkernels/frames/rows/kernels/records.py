@@ -38,7 +38,8 @@ class Formula(NamedTuple):
 class Tile(NamedTuple):
     """[ROWS, COLUMNS] logits z, which are -inf outside `mask`.
 
-    `other` is the second matrix, or a scalar 0. `weights` are the classes', or a scalar 1.
+    `other` is the second matrix, or a scalar 0. `weights` are the classes', or a scalar 1. `rounded` is z before
+    a `Window` has replaced the label's.
     """
 
     z: Any
@@ -47,6 +48,7 @@ class Tile(NamedTuple):
     column: Any
     mask: Any
     cap_slope: Any
+    rounded: Any
 
 
 class Label(NamedTuple):

@@ -98,6 +98,7 @@ def addresses_in(other, matrix, rows, place):
 def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.constexpr):
     offset, column, mask = place
     z, cap_slope = read_logits(reads.logits + offset, mask, rows.numbers, LAYOUT, EVICT)
+    rounded = z
     if reads.label_logits is not None:
         z = tl.where(mask & (column == rows.label.column.to(column.dtype)[:, None]), rows.label.logit[:, None], z)
     other, weights = tl.zeros((), z.dtype), tl.full((), 1, z.dtype)
@@ -106,7 +107,7 @@ def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.conste
     if reads.class_weights is not None:
         pointer, stride, classes = reads.class_weights
         weights = tl.load(pointer + column.to(tl.int64) * stride, column < classes).to(z.dtype)
-    return Tile(z, other, weights, column, mask, cap_slope)
+    return Tile(z, other, weights, column, mask, cap_slope, rounded)
 
 
 @triton.jit
@@ -116,7 +117,8 @@ def read_again(reads, matrix, rows, place, LAYOUT: tl.constexpr):
         return read_tile(reads, matrix, rows, place, LAYOUT, "evict_first")
     else:
         one = tl.full((), 1, rows.numbers[0].dtype)
-        return Tile(tl.zeros(place[2].shape, one.dtype), 0 * one, one, place[1], place[2], one)
+        z = tl.zeros(place[2].shape, one.dtype)
+        return Tile(z, 0 * one, one, place[1], place[2], one, z)
 
 
 @triton.jit
