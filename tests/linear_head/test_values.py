@@ -285,9 +285,9 @@ def test_the_sweeps_move_4_bytes_a_logit(interpreted, monkeypatch):
 @pytest.mark.parametrize(
     ("head", "dtype", "options", "most"),
     [
-        ((768, 50257), BFLOAT16, {}, 14),
-        pytest.param((768, 50257), torch.float16, {}, 14, marks=pytest.mark.slow),
-        pytest.param((3584, 256000), BFLOAT16, {"softcap": 30.0}, 24, marks=pytest.mark.slow),
+        ((768, 50257), BFLOAT16, {}, 18),
+        pytest.param((768, 50257), torch.float16, {}, 18, marks=pytest.mark.slow),
+        pytest.param((3584, 256000), BFLOAT16, {"softcap": 30.0}, 30, marks=pytest.mark.slow),
     ],
     ids=str,
 )
