@@ -16,6 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # The tests that interpret kernels, with the quickest and likeliest first.
 SUITES = [f"tests/contract/test_{name}.py" for name in ("values", "gradients", "huge", "bad_input", "layouts")]
+LINEAR_HEAD = [f"tests/linear_head/test_{name}.py" for name in ("planner", "values", "schedules")]
 COMPILED = ["tests/compiled/test_long_rows.py"]
 
 
@@ -37,7 +38,7 @@ def run_tests(copy: Path, words: str, log: Path) -> None:
             "-k",
             f"not reference and not compiles and ({words})",
         ]
-        status = pytest.main([*options, *SUITES, "tests/ops", *COMPILED])
+        status = pytest.main([*options, *SUITES, "tests/ops", *LINEAR_HEAD, *COMPILED])
     sys.exit(status)
 
 
