@@ -41,16 +41,21 @@ def test_a_shift_that_rises_rescales_all_that_came_before(backend, monkeypatch, 
     """Each token meets a logit just under the limit, and in another tile or block one just over it."""
     forcing(monkeypatch, way)
     near = 26.0 if dtype == BFLOAT16 else 4.0
-    logits, pairs = torch.zeros(6, 150), [(3, 20), (20, 3), (140, 3), (3, 140), (100, 149), (149, 148)]
-    for token, (under, over) in enumerate(pairs):
-        logits[token, under], logits[token, over] = near, near + 2.5
-    leaves, options = logits_as_a_layer(backend, logits, dtype), {"target": backend.tensor([7] * 6), **EARLY[way]}
+    logits, options = torch.zeros(6, 331), {"target": backend.tensor([7] * 6), **EARLY[way]}
     with planning() as plans:
-        _, *grads = backend.run(step, tk.linear_cross_entropy, leaves, **options)
-    assert 16 < plans[0][1].stored < 140
+        step(tk.linear_cross_entropy, logits_as_a_layer(backend, logits, dtype), **options)
+    # The classes that are not stored come first, and then the stores in their order.
+    last = plans[0][1].stored - 1
+    assert (len(plans[0][1].stores) > 1, last < 320) == (True, True)
+    for token, (under, over) in enumerate([(3, last), (last, 3), (320, 3), (3, 320), (320, 330), (330, 329)]):
+        logits[token, under], logits[token, over] = near, near + 2.5
+    leaves = logits_as_a_layer(backend, logits, dtype)
+    _, *grads = backend.run(step, tk.linear_cross_entropy, leaves, **options)
     _, *wanted = exact(leaves, **options)
     assert_close(grads, wanted, ulps=1)
-    torch.testing.assert_close(doubled(grads[1])[[3, 20, 140], :4], wanted[1][[3, 20, 140], :4], rtol=2**-6, atol=1e-6)
+    torch.testing.assert_close(
+        doubled(grads[1])[[3, last, 320], :4], wanted[1][[3, last, 320], :4], rtol=2**-6, atol=1e-6
+    )
 
 
 def test_a_shift_that_rises_within_a_row_rescales_its_earlier_blocks(kernels, monkeypatch):
