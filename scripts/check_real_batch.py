@@ -23,7 +23,7 @@ from examples import train_svm
 from tests.emulator.adapter import as_the_gpu
 from tests.support import errors_and_limits
 from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.planner import EARLY, LATE, ROWS
+from tkernels.frames.linear_head.plan import EARLY, LATE, ROWS
 from tkernels.launcher import execute
 from tkernels.ops.catalog import OPS
 from tkernels.ops.spec import Arguments, dtype_name

@@ -28,7 +28,7 @@ from tests.ops.cross_entropy.oracle import unfused_linear
 from tests.support import tier
 from tkernels.frames.linear_head import held
 from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.planner import DEFAULT_BUDGET, LATE, rounds
+from tkernels.frames.linear_head.plan import DEFAULT_BUDGET, LATE, rounds
 from tkernels.offline.meter import Meter
 
 TRAINED, FROZEN, FLOAT32 = ("input", "weight"), ("input",), torch.float32

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.planner import ALIGNMENT, EARLY, Wanted, Work, length, rounds, store_bytes
+from tkernels.frames.linear_head.plan import ALIGNMENT, EARLY, Wanted, Work, length, rounds, store_bytes
 
 
 def any_work(draw):

@@ -15,7 +15,7 @@ from tests.ops.cross_entropy.oracle import assert_close, doubled, error, exact, 
 from tests.ops.tokens.oracle import assert_stats_rival_torch, by_torch, stats_step
 from tkernels.frames.linear_head import LinearHead, held
 from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.planner import length, padded
+from tkernels.frames.linear_head.plan import length, padded
 from tkernels.frames.linear_head.products import add_product
 from tkernels.frames.rows import Settings
 from tkernels.launcher.execute import recording

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tkernels._settings import configure
-from tkernels.frames.linear_head.planner import DEFAULT_BUDGET
+from tkernels.frames.linear_head.plan import DEFAULT_BUDGET
 from tkernels.ops.spec import Arguments, Op, Shape
 from tkernels.perf.as_on_cuda import as_on_cuda
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tkernels.frames.linear_head import reference
 from tkernels.frames.linear_head.layer import Gradients, Layer, Other
-from tkernels.frames.linear_head.planner import Wanted, Work
+from tkernels.frames.linear_head.plan import Wanted, Work
 from tkernels.frames.linear_head.scorer import Scorer
 from tkernels.frames.linear_head.tokens import as_rows, counting
 from tkernels.frames.rows.batch import Batch, Common

@@ -13,7 +13,7 @@ from torch import Tensor
 from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.held import Held
 from tkernels.frames.linear_head.layer import Gradients
-from tkernels.frames.linear_head.planner import Plan, Store, Work, cover, length, padded, parts, rounds, store_bytes
+from tkernels.frames.linear_head.plan import Plan, Store, Work, cover, length, padded, parts, rounds, store_bytes
 from tkernels.frames.linear_head.pull_back import pull_back
 from tkernels.frames.linear_head.scorer import Tile
 from tkernels.frames.linear_head.state import State, Terms, empty_state

@@ -3,7 +3,7 @@
 from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.held import Held
 from tkernels.frames.linear_head.layer import Gradients
-from tkernels.frames.linear_head.planner import Plan, Work, cover, rounds
+from tkernels.frames.linear_head.plan import Plan, Work, cover, rounds
 from tkernels.frames.linear_head.pull_back import pull_back
 from tkernels.frames.linear_head.scorer import Upstreams
 from tkernels.frames.linear_head.state import State

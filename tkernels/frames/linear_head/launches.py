@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tkernels.frames.linear_head import kernels
 from tkernels.frames.linear_head.layer import Layer
-from tkernels.frames.linear_head.planner import length
+from tkernels.frames.linear_head.plan import length
 from tkernels.frames.linear_head.state import State, Terms, range_of
 from tkernels.frames.linear_head.tokens import Span
 from tkernels.frames.options import number_arguments

@@ -4,7 +4,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import DEFAULT_BUDGET
+from tkernels.frames.linear_head.plan import DEFAULT_BUDGET
 from tkernels.host import arguments, labels
 
 

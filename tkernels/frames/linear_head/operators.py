@@ -14,7 +14,7 @@ from tkernels.frames.linear_head import early, held, late, planner, rows
 from tkernels.frames.linear_head.call import Call, Scorers, Setup
 from tkernels.frames.linear_head.graph import gradients_with_graph
 from tkernels.frames.linear_head.layer import Gradients, Layer, Other, parse_budget
-from tkernels.frames.linear_head.planner import EARLY, LATE, ROWS, Plan, Wanted, Work
+from tkernels.frames.linear_head.plan import EARLY, LATE, ROWS, Plan, Wanted, Work
 from tkernels.frames.linear_head.scaling import SlopeBound, float16_gain
 from tkernels.frames.linear_head.scorer import Upstreams
 from tkernels.frames.linear_head.tokens import tokens_of

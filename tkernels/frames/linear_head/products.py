@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import parts
+from tkernels.frames.linear_head.plan import parts
 from tkernels.host.arguments import wide
 
 # The side of the blocks in which factors are widened, where torch has no product that is wider than its factors.

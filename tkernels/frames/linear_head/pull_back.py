@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.layer import Gradients
-from tkernels.frames.linear_head.planner import Tiling, cover, parts
+from tkernels.frames.linear_head.plan import Tiling, cover, parts
 from tkernels.frames.linear_head.scorer import Tile
 from tkernels.frames.linear_head.sums import HeadSums, InputSums
 from tkernels.frames.linear_head.tiles import Tiles

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels.frames.linear_head.layer import Layer
-from tkernels.frames.linear_head.planner import length, parts
+from tkernels.frames.linear_head.plan import length, parts
 from tkernels.frames.linear_head.state import ELSEWHERE, IGNORED, State, Terms, range_of
 from tkernels.frames.linear_head.tokens import Span, as_rows
 from tkernels.frames.rows.batch import Batch, Common

@@ -6,7 +6,7 @@ from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.held import Held
 from tkernels.frames.linear_head.late import label_state
 from tkernels.frames.linear_head.layer import Gradients
-from tkernels.frames.linear_head.planner import Plan, Work
+from tkernels.frames.linear_head.plan import Plan, Work
 from tkernels.frames.linear_head.pull_back import pull_back
 from tkernels.frames.linear_head.scorer import Tile
 from tkernels.frames.linear_head.sums import InputSums, scale_input_grad

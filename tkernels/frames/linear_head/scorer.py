@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import length
+from tkernels.frames.linear_head.plan import length
 from tkernels.frames.linear_head.state import Terms
 from tkernels.frames.rows import sharding
 from tkernels.frames.rows.batch import Batch, Window

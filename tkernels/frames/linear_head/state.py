@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head.planner import up
+from tkernels.frames.linear_head.plan import up
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import Number
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.layer import Gradients
-from tkernels.frames.linear_head.planner import Tiling, length
+from tkernels.frames.linear_head.plan import Tiling, length
 from tkernels.frames.linear_head.products import add_product
 from tkernels.frames.linear_head.tokens import Span, whole
 from tkernels.frames.rows import sharding

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tkernels.frames.linear_head.call import Call
 from tkernels.frames.linear_head.layer import Layer
-from tkernels.frames.linear_head.planner import Tiling, length, padded, parts
+from tkernels.frames.linear_head.plan import Tiling, length, padded, parts
 from tkernels.frames.linear_head.products import add_product
 from tkernels.frames.linear_head.scorer import Tile
 from tkernels.frames.linear_head.tokens import Span, as_rows, whole

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels._settings import configure
-from tkernels.frames.linear_head import planner
+from tkernels.frames.linear_head import plan
 from tkernels.frames.linear_head.operators import planning
 from tkernels.host.arguments import wide
 from tkernels.launcher.layout import footprint
@@ -101,7 +101,7 @@ def describe_plan(function: Callable[..., Any]) -> Callable[[Arguments, Sequence
         }
         with configure(backend="triton", check=False), planning() as plans:
             function(**given)
-        return planner.describe(*plans[0])
+        return plan.describe(*plans[0])
 
     return describe
 
