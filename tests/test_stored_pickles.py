@@ -11,29 +11,41 @@ from tkernels.offline.meter import Meter
 
 pytestmark = pytest.mark.versions
 
-FOLDER = ROOT / "tests" / "stored" / "pickles-1"
+RELEASES = 1, 2
+each_release = pytest.mark.parametrize("release", RELEASES)
 each_detector = pytest.mark.parametrize("name", ["ssd", "retinanet"])
 
 
-def load(name):
-    return torch.load(FOLDER / f"{name}.pt", weights_only=False)
+def folder(release):
+    return ROOT / "tests" / "stored" / f"pickles-{release}"
 
 
-def assert_as_stored(name, actual):
-    torch.testing.assert_close(actual, load("results")[name], rtol=1e-5, atol=0)
+def load(release, name):
+    return torch.load(folder(release) / f"{name}.pt", weights_only=False)
 
 
-@pytest.mark.parametrize("name", load("losses"))
-def test_a_loss_gives_its_stored_result(name):
-    loss = load("losses")[name]
-    assert_as_stored(name, loss(*pickles.loss_arguments(name)))
+def assert_as_stored(release, name, actual):
+    torch.testing.assert_close(actual, load(release, "results")[name], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("release", "name"), [(x, name) for x in RELEASES for name in load(x, "losses")])
+def test_a_loss_gives_its_stored_result(release, name):
+    loss = load(release, "losses")[name]
+    assert_as_stored(release, name, loss(*pickles.loss_arguments(name)))
     assert repr(loss) == repr(pickles.losses()[name])
 
 
+def test_teachers_and_other_records():
+    stored, fresh = load(2, "records"), pickles.records()
+    assert [type(record) for record in stored.values()] == [type(record) for record in fresh.values()]
+    torch.testing.assert_close(stored, fresh)
+
+
+@each_release
 @each_detector
-def test_a_patched_detector(name):
-    model = load(name)
-    assert_as_stored(name, model(*pickles.detector_arguments()))
+def test_a_patched_detector(release, name):
+    model = load(release, name)
+    assert_as_stored(release, name, model(*pickles.detector_arguments()))
     with tk.configure(check=False):
         with pytest.raises(RuntimeError, match=r"tkernels: .*label"):
             model(*pickles.detector_arguments(label=3))
@@ -44,16 +56,17 @@ def test_a_patched_detector(name):
     with Meter() as transform:
         model.transform(*pickles.detector_arguments())
     assert meter.syncs == transform.syncs
-    assert_as_stored(name, torchvision.unpatch(model)(*pickles.detector_arguments()))
+    assert_as_stored(release, name, torchvision.unpatch(model)(*pickles.detector_arguments()))
     assert not model._forward_pre_hooks
 
 
-def test_a_patched_language_model():
-    with (FOLDER / "granite-patch.pickle").open("rb") as file:
+@each_release
+def test_a_patched_language_model(release):
+    with (folder(release) / "granite-patch.pickle").open("rb") as file:
         model = pickles.load_patch(pickles.language_model(), file)
     output = model(**pickles.language_arguments())
     assert output.logits is None
-    assert_as_stored("granite", output.loss)
+    assert_as_stored(release, "granite", output.loss)
     with tk.configure(check=False), pytest.raises(RuntimeError, match=r"tkernels: .*label"):
         model(**pickles.language_arguments(label=-1))
     transformers.unpatch(model)

@@ -38,6 +38,22 @@ def losses():
         "RetinaNetLoss": tk.nn.RetinaNetLoss(alpha=0.5, gamma=1.5),
         "SSDLoss": tk.nn.SSDLoss(rule="per_prediction", negative_ratio=1.0),
         "gamma_nll_loss": tk.gamma_nll_loss,
+        "BCEWithLogitsLoss": tk.nn.BCEWithLogitsLoss(pos_weight=wave(4) + 2),
+        "BoxIoULoss": tk.nn.BoxIoULoss(kind="ciou"),
+        "DistillLoss": tk.nn.DistillLoss(divergence="reverse_kl", hard_weight=0.25),
+        "LinearDistillLoss": tk.nn.LinearDistillLoss(divergence="jsd", beta=0.25, memory_budget=128),
+        "MultiMarginLoss": tk.nn.MultiMarginLoss(margin=0.5),
+        "SigmoidFocalLoss": tk.nn.SigmoidFocalLoss(gamma=1.5),
+    }
+
+
+def records():
+    log_probs, indices = wave(4, 5).log_softmax(-1).topk(2)
+    return {
+        "TopKTeacher": tk.TopKTeacher(indices, log_probs),
+        "LinearTeacher": tk.LinearTeacher(wave(4, 6), wave(3, 6), softcap=2.0),
+        "GroundTruth": loss_arguments("SSDLoss")[2],
+        "TokenStats": tk.TokenStats(wave(4), argmax=indices[:, 0]),
     }
 
 
@@ -49,8 +65,14 @@ def loss_arguments(name):
         return wave(1, 3, 3), wave(1, 3, 4), truth, anchors
     if name in ("GammaNLLLoss", "gamma_nll_loss"):
         return wave(4) + 2, 0.5, wave(4) + 3, labels > 0
-    if name == "HingeLoss":
+    if name in ("HingeLoss", "BCEWithLogitsLoss"):
         return wave(4), labels > 0
+    if name == "BoxIoULoss":
+        return anchors + wave(3, 4), anchors
+    if name == "DistillLoss":
+        return wave(4, 5).flip(0), records()["TopKTeacher"], labels
+    if name == "LinearDistillLoss":
+        return wave(4, 2), wave(3, 2), records()["LinearTeacher"], labels
     return (wave(4, 2), wave(3, 2), labels) if name == "LinearCrossEntropyLoss" else (wave(4, 3), labels)
 
 
@@ -77,11 +99,11 @@ def language_arguments(label=5):
     return {"input_ids": torch.tensor([[3, 4, 5, 6]]), "labels": torch.tensor([[3, 4, label, 6]])}
 
 
-def store_patch(model, file):
+def store_patch(model, file, **options):
     """Only what the patch adds to each module. The model's own classes change with each version of transformers."""
     modules = dict(model.named_modules())
     stock = {name: set(vars(module)) for name, module in modules.items()}
-    transformers.patch(model)
+    transformers.patch(model, **options)
     added = {name: {k: v for k, v in vars(module).items() if k not in stock[name]} for name, module in modules.items()}
     pickler = pickle.Pickler(file)
     pickler.persistent_id = lambda value: next((name for name, module in modules.items() if module is value), None)
@@ -100,13 +122,14 @@ def store(folder):
     modules = losses()
     results = {name: loss(*loss_arguments(name)) for name, loss in modules.items()}
     torch.save(modules, folder / "losses.pt")
+    torch.save(records(), folder / "records.pt")
     for name in ("ssd", "retinanet"):
         model = torchvision.patch(detector(name))
         torch.save(model, folder / f"{name}.pt")
         results[name] = model(*detector_arguments())
     model = language_model()
     with (folder / "granite-patch.pickle").open("wb") as file:
-        store_patch(model, file)
+        store_patch(model, file, z_loss=0.1, label_smoothing=0.1, memory_budget=128)
     results["granite"] = model(**language_arguments()).loss
     torch.save(results, folder / "results.pt")
 
