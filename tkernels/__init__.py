@@ -4,6 +4,7 @@ from tkernels import distributed, fused, nn
 from tkernels._settings import configure
 from tkernels._version import __version__ as __version__
 from tkernels.host import operator as _operator
+from tkernels.integrations.dispatch import patch, unpatch
 from tkernels.ops.box_iou.api import box_iou_loss
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
@@ -47,11 +48,13 @@ __all__ = [
     "multi_margin_loss",
     "nll_loss",
     "nn",
+    "patch",
     "retinanet_loss",
     "sigmoid_focal_loss",
     "ssd_loss",
     "target_assign",
     "token_stats",
+    "unpatch",
 ]
 
 
