@@ -22,15 +22,15 @@ import tkernels as tk
 from examples import train_svm
 from tests.emulator.adapter import as_the_gpu
 from tests.support import errors_and_limits
-from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.plan import EARLY, LATE, ROWS
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Arguments, dtype_name
 from tkernels.launcher import execute
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Arguments, dtype_name
+from tkernels.templates.linear_head.plan import GRAD_IN_FORWARD, RECOMPUTE, WHOLE_ROWS
+from tkernels.templates.linear_head.template import planning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Not 1, which would hide a gradient that ignores it.
-UPSTREAM = 0.75
+GRAD_OUTPUT = 0.75
 STEPS = 3
 
 
@@ -97,15 +97,18 @@ def language_model_checks(batches: Sequence[Batch]) -> Iterator[Check]:
     for dtype in (torch.bfloat16, torch.float16):
         yield Check("cross_entropy", "cross_entropy", steps(from_logits, dtype), replays=True)
         yield Check("fused.cross_entropy", "cross_entropy", steps(from_logits, dtype), fused=True, replays=True)
-        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(in_tiles, dtype, 1), schedule=EARLY)
-    yield Check("linear_token_stats", "linear_token_stats", steps(with_entropy, torch.bfloat16, 1), schedule=LATE)
-    for arguments, schedule in ((from_a_colder_teacher, LATE), (with_room_for_whole_rows, ROWS)):
+        yield Check("linear_cross_entropy", "linear_cross_entropy", steps(in_tiles, dtype, 1), schedule=GRAD_IN_FORWARD)
+    yield Check("linear_token_stats", "linear_token_stats", steps(with_entropy, torch.bfloat16, 1), schedule=RECOMPUTE)
+    for arguments, schedule in ((from_a_colder_teacher, RECOMPUTE), (with_room_for_whole_rows, WHOLE_ROWS)):
         yield Check(
             "linear_distill_loss", "linear_distill_loss", steps(arguments, torch.bfloat16, 1), schedule=schedule
         )
     # Logits near -100 are rounded to halves in bfloat16, for torch too. In float32 the limit is far tighter.
     yield Check(
-        "linear_cross_entropy", "linear_cross_entropy", steps(with_common_classes, torch.float32, 1), schedule=EARLY
+        "linear_cross_entropy",
+        "linear_cross_entropy",
+        steps(with_common_classes, torch.float32, 1),
+        schedule=GRAD_IN_FORWARD,
     )
 
 
@@ -137,22 +140,22 @@ def compiled_kernels(dtype: torch.dtype) -> AbstractContextManager[None]:
     return as_the_gpu("mixed", "sm_75" if dtype == torch.float16 else "sm_90")
 
 
-def call(check: Check, arguments: Arguments, upstream: Tensor) -> tuple[tuple[Tensor, ...], int]:
+def call(check: Check, arguments: Arguments, grad_output: Tensor) -> tuple[tuple[Tensor, ...], int]:
     """The results, and how many launches were planned. A replay plans none."""
     op = OPS[check.op]
     with mock.patch.object(execute, "execute", wraps=execute.execute) as planned:
         if check.fused and op.fused:
-            return op.fused(**arguments, grad_output=upstream), planned.call_count
-        return op.step(op.function, arguments, upstream), planned.call_count
+            return op.fused(**arguments, grad_output=grad_output), planned.call_count
+        return op.step(op.function, arguments, grad_output), planned.call_count
 
 
 def judge(check: Check) -> Iterator[list[object]]:
     """A row for each result of the last step, and of the first too if the last is all replay."""
     op = OPS[check.op]
-    lead, is_per_token = check.steps[0][op.lead], "per token" in op.traits
-    upstream = torch.full(check.steps[0]["target"].shape * is_per_token, UPSTREAM, device=DEVICE)
-    with compiled_kernels(lead.dtype), planning() as plans:
-        calls = [call(check, arguments, upstream) for arguments in check.steps]
+    primary, is_per_token = check.steps[0][op.primary], "per token" in op.traits
+    grad_output = torch.full(check.steps[0]["target"].shape * is_per_token, GRAD_OUTPUT, device=DEVICE)
+    with compiled_kernels(primary.dtype), planning() as plans:
+        calls = [call(check, arguments, grad_output) for arguments in check.steps]
     launches = calls[0][1]
     for step in [0] * check.replays + [len(calls) - 1]:
         results, planned = calls[step]
@@ -160,14 +163,14 @@ def judge(check: Check) -> Iterator[list[object]]:
         took_its_path &= all(plan.schedule == check.schedule for _, plan in plans)
         heading = [
             f"{check.title} {check.schedule}",
-            dtype_name(lead.dtype),
-            list(lead.shape),
+            dtype_name(primary.dtype),
+            list(primary.shape),
             1 + step,
             launches,
             launches - planned,
         ]
         names = [f"loss {float(results[0].mean()):.5f}", *(f"gradient of {name}" for name in op.differentiable)]
-        errors = errors_and_limits(op, check.steps[step], upstream, results, True)
+        errors = errors_and_limits(op, check.steps[step], grad_output, results, True)
         for name, (error, limit) in zip(names, errors, strict=True):
             yield [*heading, name, error, limit, "ok" if took_its_path and error <= limit else "FAILED"]
 

@@ -4,13 +4,13 @@ import torch
 from tabulate import tabulate
 
 import tkernels as tk
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import recording
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.tilings import WARP
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 CALLS = {"gammaincc": "mixed", "log_gammaincc": "mixed", "gamma_nll_loss": "censored"}
 BRANCHES = ["Temme", "Small", "Series", "Fraction"]
@@ -38,8 +38,8 @@ def main() -> None:
         arguments = op.cases[case].make(Sampler(torch.float32, "meta"), (2**24,))
         with tk.configure(backend="triton"), recording() as alone:
             op.function(**arguments)
-        (_, with_slopes), *_ = launches_of(op, arguments)
-        rows += [[f"`{name}`", *per_element(alone[0])], ["with both slopes", *per_element(with_slopes)]]
+        (_, with_grads), *_ = launches_of(op, arguments)
+        rows += [[f"`{name}`", *per_element(alone[0])], ["with both slopes", *per_element(with_grads)]]
     print(tabulate(rows, ["Call", "All", *BRANCHES, "Shared", "Registers", "Spills"], "github"))
 
 

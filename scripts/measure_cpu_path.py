@@ -19,7 +19,7 @@ import tkernels as tk
 from tkernels.offline.meter import Meter
 from tkernels.perf.text import for_markdown
 
-LEAST_SECONDS, LEAST_TURNS = 1.0, 5
+MIN_SECONDS, MIN_TURNS = 1.0, 5
 
 
 class Row(NamedTuple):
@@ -55,10 +55,10 @@ def step(function: Callable[..., Tensor], arguments: list[Tensor]) -> tuple[Tens
     return torch.autograd.grad(function(*arguments).sum(), [x for x in arguments if x.requires_grad])
 
 
-def least_times(row: Row, arguments: list[Tensor]) -> list[float]:
+def min_times(row: Row, arguments: list[Tensor]) -> list[float]:
     """The two functions take turns, so that both meet the same disturbances."""
     times: list[list[float]] = [[], []]
-    while len(times[0]) < LEAST_TURNS or sum(map(sum, times)) < LEAST_SECONDS:
+    while len(times[0]) < MIN_TURNS or sum(map(sum, times)) < MIN_SECONDS:
         for samples, function in zip(times, (row.ours, row.torchs), strict=True):
             start = time.process_time()
             step(function, arguments)
@@ -74,7 +74,7 @@ def scratch(function: Callable[..., Tensor], arguments: list[Tensor]) -> float:
 
 def measure(row: Row) -> list[str]:
     arguments = row.make()
-    ours, torchs = least_times(row, arguments)
+    ours, torchs = min_times(row, arguments)
     shares = [f"{scratch(function, arguments):.2f}" for function in (row.ours, row.torchs)]
     return [row.title, f"{1e3 * ours:.2f}", f"{1e3 * torchs:.2f}", f"{ours / torchs:.2f}", *shares]
 

@@ -18,13 +18,13 @@ from torch import Tensor
 
 import tkernels as tk
 from scripts.gpu_visit.stub_driver import StubDriver
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Arguments, Op, Sampler
 from tkernels.launcher.execute import executing_with
 from tkernels.launcher.gpu import run_on_gpu
 from tkernels.launcher.kernel import Launch
 from tkernels.offline.compiler import active_driver
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Arguments, Op, Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 CALLS = {"hinge_loss": (4096,), "mean": (4096,), "nll_loss": (64, 64), "cross_entropy": (64, 64)}
 BATCHES, BATCH = 201, 10
@@ -37,7 +37,7 @@ def bare(op: Op, arguments: Arguments) -> Callable[..., Tensor]:
 
     def prepared(passes: str) -> Callable[[], None]:
         launches = [launch for name, launch in found if name == passes]
-        made = {x.data_ptr(): x for launch in launches for name, x in launch.tensors.items() if name != "upstream"}
+        made = {x.data_ptr(): x for launch in launches for name, x in launch.tensors.items() if name != "grad_output"}
         # The pass's own result is allocated by the Function.
         scratch = [tensor for address, tensor in made.items() if address not in known][1:]
         known.update(made)
@@ -53,7 +53,7 @@ def bare(op: Op, arguments: Arguments) -> Callable[..., Tensor]:
             return torch.empty_like(value)
 
         @staticmethod
-        def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
             input, *others = ctx.saved_tensors
             backward()
             return torch.empty_like(input), *[None] * len(others)

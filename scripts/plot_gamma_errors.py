@@ -13,7 +13,7 @@ import tkernels as tk
 from tests.gamma_oracle import FUNCTIONS
 from tests.ops.gamma import scoring
 from tests.support import ROOT, name_of
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 
 def worst_scores(dtype: torch.dtype) -> list[float]:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import triton
 
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import H100
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.machine_code import NvidiaBinary
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 from tkernels.perf.text import for_markdown, size
 
 # Each family at its target's size, with few long rows and many short ones where it has rows.

@@ -24,7 +24,7 @@ from tkernels.integrations.transformers import Fusion, patch
 
 TABLE = Path(__file__).parents[1] / "docs" / "transformers-models.md"
 VOCABULARY = 320
-MOST_PARAMETERS = 40_000_000
+MAX_PARAMETERS = 40_000_000
 LOSS_TOLERANCE = 1e-6
 GRADIENT_TOLERANCE = 1e-5
 
@@ -116,7 +116,7 @@ def tiny_models(family: Family, model_type: str) -> Iterator[nn.Module | Excepti
             fill_in(config, family)
             with torch.device("meta"):
                 size = build(family, config).num_parameters()
-            if size > MOST_PARAMETERS:
+            if size > MAX_PARAMETERS:
                 raise MemoryError(f"{size} parameters are left")
             torch.manual_seed(0)
             yield with_random_biases(with_short_rotary_sections(build(family, config).train()))

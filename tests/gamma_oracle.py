@@ -47,10 +47,10 @@ def tails(a, x):
     for name, sign, below, above in zip(
         ("gammainc", "gammaincc"), (1, -1), _log_tails(a - step, x), _log_tails(a + step, x), strict=True
     ):
-        log, slope = (below + above) / 2, (above - below) / (2 * step)
+        log, grad = (below + above) / 2, (above - below) / (2 * step)
         tail = mpmath.exp(log)
-        results[name] = float(tail), float(tail * slope), float(sign * density)
-        results[f"log_{name}"] = float(log), float(slope), float(sign * density / tail)
+        results[name] = float(tail), float(tail * grad), float(sign * density)
+        results[f"log_{name}"] = float(log), float(grad), float(sign * density / tail)
     return results
 
 

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from tests.gamma_oracle import ORACLES
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
-from tkernels.ops.catalog import OPS
 from tkernels.ops.hinge import api as hinge
-from tkernels.ops.spec import Sampler
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["interpreted", "cuda"] if torch.cuda.is_available() else ["interpreted"]
 # How approximate instructions err, if the "interpreted" backend is to run the kernels' PTX instead.
 EMULATED = os.environ.get("EMULATE")
-HINGE = hinge.HINGE.launches.kernel
+HINGE = hinge.HINGE.triton_backend.kernel
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
@@ -48,9 +48,9 @@ def has_normalizer(op):
     return "normalizer" in inspect.signature(op.function).parameters
 
 
-def most_elements(op):
+def max_elements(op):
     """For a shape that a test makes up. An op that caps its counted benchmark is slow to interpret, or to judge."""
-    return 1500 if all(workload.most_counted is not None for workload in op.workloads) else 20000
+    return 1500 if all(workload.max_counted is not None for workload in op.workloads) else 20000
 
 
 def every(op):
@@ -72,7 +72,7 @@ def leads_family(op):
 
 
 def leads_frame(op):
-    """For what the ops of one frame get from the same code. Detection stands for those on none."""
+    """For what the ops of one template get from the same code. Detection stands for those on none."""
     return op.name in ("hinge_loss", "cross_entropy", "linear_cross_entropy", "ssd_loss")
 
 
@@ -166,11 +166,11 @@ class Backend:
             pytest.skip("an assertion would end the process")
         return pytest.raises(RuntimeError, match=f"^tkernels: .*{message}")
 
-    def value_and_grad(self, function, input, *args, upstream=None, **kwargs):
+    def value_and_grad(self, function, input, *args, grad_output=None, **kwargs):
         def step():
             leaf = input.detach().requires_grad_()
             value = function(leaf, *args, **kwargs)
-            seed = torch.ones_like(value) if upstream is None else upstream
+            seed = torch.ones_like(value) if grad_output is None else grad_output
             return value.detach(), torch.autograd.grad(value, leaf, seed)[0]
 
         return self.run(step)
@@ -178,7 +178,7 @@ class Backend:
 
 def eager_value(op, arguments):
     """By way of the CPU, which has ops in types that CUDA lacks, such as torch.igammac in 16 bits."""
-    return op.eager(**map_tensors(torch.Tensor.cpu, arguments)).to(arguments[op.lead].device)
+    return op.eager(**map_tensors(torch.Tensor.cpu, arguments)).to(arguments[op.primary].device)
 
 
 def filled_like_value(op, arguments, number):
@@ -187,7 +187,7 @@ def filled_like_value(op, arguments, number):
     return torch.tensor(number, device=value.device).expand_as(value)
 
 
-def upstream_for(op, arguments):
+def grad_output_for(op, arguments):
     """Not 1, and different for each element."""
     if not op.differentiable:
         return None
@@ -200,32 +200,32 @@ def oracle(op):
     return ORACLES.get(op.name, op.eager)
 
 
-def cpu_step(op, function, arguments, upstream, dtype):
+def cpu_step(op, function, arguments, grad_output, dtype):
     """A step through `function` on the CPU, with every floating-point argument in `dtype`."""
     arguments = map_tensors(lambda x: x.to("cpu", dtype if x.is_floating_point() else x.dtype), arguments)
-    return op.step(function, arguments, None if upstream is None else upstream.to("cpu", dtype))
+    return op.step(function, arguments, None if grad_output is None else grad_output.to("cpu", dtype))
 
 
-def torch_error(op, arguments, upstream, dtype, index, wanted):
+def torch_error(op, arguments, grad_output, dtype, index, wanted):
     """The error of torch's own result number `index` in `dtype`, or 0 if it has none."""
     if op.differentiable:
         # One gradient at a time, as torch may lack another.
         op = replace(op, differentiable=(op.differentiable[index - 1],))
         index = min(index, 1)
     try:
-        result = cpu_step(op, op.eager, arguments, upstream, dtype)[index]
+        result = cpu_step(op, op.eager, arguments, grad_output, dtype)[index]
     except NotImplementedError:
         return 0.0
     return (result.double() - wanted).norm().nan_to_num(0, 0)
 
 
-def typical_float32_error(op, arguments, upstream, index):
+def typical_float32_error(op, arguments, grad_output, index):
     """Torch's error in a few numbers varies severalfold by luck. This is its root mean square over nearby arguments."""
     errors = []
     for step in range(4):
         nearby = arguments | {name: arguments[name] * (1 + step / 1000) for name in op.differentiable}
-        wanted = cpu_step(op, oracle(op), nearby, upstream, torch.float64)[index]
-        errors.append(float(torch_error(op, nearby, upstream, torch.float32, index, wanted)))
+        wanted = cpu_step(op, oracle(op), nearby, grad_output, torch.float64)[index]
+        errors.append(float(torch_error(op, nearby, grad_output, torch.float32, index, wanted)))
     return math.hypot(*errors) / len(errors) ** 0.5
 
 
@@ -239,9 +239,9 @@ def typical_16_bit_error(op, arguments):
     return math.hypot(*errors) / len(errors) ** 0.5
 
 
-def float64_error(op, arguments, upstream, index):
+def float64_error(op, arguments, grad_output, index):
     """The error of torch's float64 result, which no wider type shows. It is float32's, 29 bits further down."""
-    return 2**-29 * typical_float32_error(op, arguments, upstream, index)
+    return 2**-29 * typical_float32_error(op, arguments, grad_output, index)
 
 
 def floor_ulps(op, dtype, approximate):
@@ -257,14 +257,14 @@ def has_short_cap(op, arguments):
     return (
         op.name.endswith("cross_entropy")
         and is_lean
-        and arguments[op.lead].itemsize == 2
+        and arguments[op.primary].itemsize == 2
         and (arguments.get("softcap") or math.inf) <= 60
     )
 
 
-def errors_and_limits(op, arguments, upstream, actual, approximate):
+def errors_and_limits(op, arguments, grad_output, actual, approximate):
     """Each result's error against float64 by relative norm, and its limit: twice torch's in that type, or a few ulp."""
-    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
+    exact = cpu_step(op, oracle(op), arguments, grad_output, torch.float64)
     for index, (got, wanted) in enumerate(zip(actual, exact, strict=True)):
         got = got.cpu()
         assert got.shape == wanted.shape
@@ -276,17 +276,17 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         info, size = torch.finfo(got.dtype), float(wanted.double().norm())
         floor = floor_ulps(op, got.dtype, approximate) * info.eps * size
         # A matrix product rounds its logits to the arguments' type, whatever that of the loss.
-        dtype = arguments[op.lead].dtype if has_matmul(op) else got.dtype
+        dtype = arguments[op.primary].dtype if has_matmul(op) else got.dtype
         if has_matmul(op) and dtype == torch.float32:
             # A product's long sums round as the machine's BLAS orders them, with luck of their own on each side.
-            allowed = max(2 * typical_float32_error(op, arguments, upstream, index), floor)
+            allowed = max(2 * typical_float32_error(op, arguments, grad_output, index), floor)
         elif has_matmul(op) and dtype.itemsize == 2 and got.ndim == 0:
             allowed = max(2 * typical_16_bit_error(op, arguments), floor)
         else:
-            allowed = max(2 * torch_error(op, arguments, upstream, dtype, index, wanted), floor)
+            allowed = max(2 * torch_error(op, arguments, grad_output, dtype, index, wanted), floor)
         if ("softmax" in op.traits or "box_loss" in arguments) and dtype == torch.float64:
             # Here the oracle's own rounding is as large as ours.
-            allowed = max((2 + 1) * float64_error(op, arguments, upstream, index), floor)
+            allowed = max((2 + 1) * float64_error(op, arguments, grad_output, index), floor)
         if index == 0 and has_short_cap(op, arguments):
             # The short cap's bound, for losses of about 1. Torch's loss in the logits' type is 100 times further off.
             allowed = max(allowed, arguments["softcap"] * 2**-20 * size)
@@ -295,16 +295,16 @@ def errors_and_limits(op, arguments, upstream, actual, approximate):
         yield float((got.double() - wanted).norm()) / (size or 1), float(allowed) / (size or 1)
 
 
-def assert_accurate(op, arguments, upstream, actual, approximate=False):
+def assert_accurate(op, arguments, grad_output, actual, approximate=False):
     approximate = approximate or actual[0].is_cuda or EMULATED
-    for error, limit in errors_and_limits(op, arguments, upstream, actual, approximate):
+    for error, limit in errors_and_limits(op, arguments, grad_output, actual, approximate):
         assert error <= limit
 
 
 def assert_step_accurate(backend, op, arguments):
-    upstream = upstream_for(op, arguments)
-    actual = backend.run(op.step, op.function, arguments, upstream)
-    assert_accurate(op, arguments, upstream, actual)
+    grad_output = grad_output_for(op, arguments)
+    actual = backend.run(op.step, op.function, arguments, grad_output)
+    assert_accurate(op, arguments, grad_output, actual)
     return actual
 
 

@@ -12,8 +12,8 @@ import tkernels as tk
 from scripts import write_api_reference
 from tests.cli.support import tkernels
 from tests.support import ROOT, tier
+from tkernels.catalog import OPS
 from tkernels.cli import app
-from tkernels.ops.catalog import OPS
 from tkernels.tuning import tune
 
 PAGES = [

@@ -66,14 +66,14 @@ def test_kernels_run_and_are_metered_with_triton_interpret_set():
     code = """
         import torch, tkernels as tk
         from tests.support import Backend, assert_step_accurate, plainest
-        from tkernels.ops.catalog import OPS
+        from tkernels.catalog import OPS
 
         tk.configure(backend="triton", check=False)
         backend = Backend("interpreted")
         for op in OPS.values():
             assert_step_accurate(backend, op, backend.arguments(plainest(op), torch.bfloat16))
             assert backend.meter.bytes > 0
-        print(type(tk.ops.hinge.formula.terms).__name__)
+        print(type(tk.ops.hinge.loss_fn.loss_and_grad).__name__)
     """
     assert script(code, TRITON_INTERPRET="1") == "InterpretedFunction\n"
 

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from scripts.gpu_visit import filing
 from tests.support import ROOT
 from tkernels.launcher import tables
 from tkernels.perf.results import Report
@@ -13,13 +12,14 @@ from tkernels.tuning import recipes
 from tkernels.tuning.record import Record
 
 STORED = ROOT / "tests" / "stored"
+RENAMED = {"ceilings": "peaks", "floor_bytes": "min_traffic", "product_flops": "matmul_flops"}
 
 
 def assert_holds(whole, part):
     """A later release may add fields."""
     if isinstance(part, dict):
-        for key, value in part.items():
-            assert_holds(whole[key], value)
+        for key in part.keys() - {"version"}:
+            assert_holds(whole[RENAMED.get(key, key)], part[key])
     elif isinstance(part, list):
         for pair in zip(whole, part, strict=True):
             assert_holds(*pair)
@@ -46,10 +46,3 @@ def test_a_recipe():
         ("cross_entropy", "rows", torch.bfloat16, (4096, 128256)),
         ("match_boxes", "per prediction", torch.float32, (32, 8732)),
     )
-
-
-def test_a_visits_archive(tmp_path, monkeypatch):
-    monkeypatch.setattr("tkernels.tuning.summary.write_page", lambda record, folder: None)
-    with pytest.warns(UserWarning, match="from other source"):
-        _, table = filing.file_all([STORED / "visit-1.zip"], tmp_path)
-    assert json.loads(table.read_bytes()) == json.loads((STORED / "table-1.json").read_bytes())

@@ -1,26 +1,27 @@
 """Fused Triton kernels for PyTorch training losses."""
 
-from tkernels import distributed, fused, nn
+import inspect
+import sys
+
+from tkernels import _migrations, distributed, fused, nn
 from tkernels._settings import configure
 from tkernels._version import __version__ as __version__
 from tkernels.host import operator as _operator
 from tkernels.integrations.dispatch import patch, unpatch
 from tkernels.ops.box_iou.api import box_iou_loss
 from tkernels.ops.cross_entropy.api import cross_entropy
+from tkernels.ops.cross_entropy.linear import linear_cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
-from tkernels.ops.detection.truth import GroundTruth
 from tkernels.ops.distill.api import distill_loss, linear_distill_loss
-from tkernels.ops.distill.teachers import LinearTeacher, TopKTeacher
 from tkernels.ops.gamma.api import gamma_nll_loss, gammainc, gammaincc, log_gammainc, log_gammaincc
 from tkernels.ops.hinge.api import hinge_loss
-from tkernels.ops.linear_cross_entropy.api import linear_cross_entropy
 from tkernels.ops.mean.api import mean
 from tkernels.ops.multi_margin.api import multi_margin_loss
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.sigmoid.api import binary_cross_entropy_with_logits, sigmoid_focal_loss
 from tkernels.ops.target_assign.api import target_assign
 from tkernels.ops.token_stats.api import linear_token_stats, token_stats
-from tkernels.ops.token_stats.options import TokenStats
+from tkernels.records import GroundTruth, LinearTeacher, TokenStats, TopKTeacher
 
 __all__ = [
     "GroundTruth",
@@ -65,3 +66,10 @@ def _tune_at_first_use(call: _operator.Call) -> None:
 
 
 _operator.Operator.tuner = _tune_at_first_use
+_migrations.install()
+
+# A pickle of a function then names its public place, which never moves.
+for _home in (sys.modules[__name__], fused):
+    for _name in _home.__all__:
+        if inspect.isfunction(_function := getattr(_home, _name)):
+            _function.__module__, _function.__qualname__ = _home.__name__, _name

@@ -11,14 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tkernels._checkpointing import as_in_forward
-
-try:
-    import triton  # noqa: F401
-
-    HAS_TRITON = True
-except ImportError:
-    HAS_TRITON = False
+from tkernels._torch import running_checkpoint
+from tkernels._triton import HAS_TRITON
 
 T = TypeVar("T")
 
@@ -105,11 +99,11 @@ def configure(
     """
     changes: dict[str, object] = {}
     if backend is not None:
-        changes["backend"] = _choose("backend", backend, _BACKENDS)
+        changes["backend"] = choose("backend", backend, _BACKENDS)
     if check is not None:
-        changes["check"] = _choose("check", check, _SWITCH)
+        changes["check"] = choose("check", check, _SWITCH)
     if autotune is not None:
-        changes["autotune"] = _choose("autotune", autotune, _SWITCH)
+        changes["autotune"] = choose("autotune", autotune, _SWITCH)
     return _Change(changes)
 
 
@@ -140,21 +134,39 @@ def uses_kernels(tensor: Tensor) -> bool:
     chosen = backend()
     if chosen == "triton" and not HAS_TRITON:
         raise RuntimeError("the 'triton' backend needs Triton, which is not installed; choose 'auto'")
-    return as_in_forward("backend", chosen == "triton" or (chosen == "auto" and HAS_TRITON and tensor.is_cuda))
+    return _as_in_forward("backend", chosen == "triton" or (chosen == "auto" and HAS_TRITON and tensor.is_cuda))
 
 
 def checks_values(tensor: Tensor) -> bool:
     chosen = check()
-    return as_in_forward("check", tensor.is_cpu if chosen is None else chosen)
+    return _as_in_forward("check", tensor.is_cpu if chosen is None else chosen)
+
+
+def _as_in_forward(setting: str, choice: bool) -> bool:
+    """`choice`, which a checkpointed forward notes down, and which its recomputation replaces with that note.
+
+    The recomputation runs in the backward, when a `with configure(...)` block may have ended. Another backend would
+    then fill the forward's graph with tensors that mean something else, and torch notices only if their shapes differ.
+    """
+    checkpoint = None if torch.compiler.is_compiling() else running_checkpoint()
+    if checkpoint is None:
+        return choice
+    name = f"_tkernels_{setting}"
+    choices = checkpoint.notes.setdefault(name, [])
+    if checkpoint.recomputation is None:
+        choices.append(choice)
+        return choice
+    return bool(next(checkpoint.recomputation.setdefault(name, iter(choices)), choice))
 
 
 def _from_environment(variable: str, choices: Mapping[str, T]) -> T | None:
     text = os.environ.get(variable)
-    return _choose(variable, text, choices) if text else None
+    return choose(variable, text, choices) if text else None
 
 
-def _choose(name: str, given: object, choices: Mapping[str, T]) -> T:
+def choose(name: str, given: object, choices: Mapping[str, T]) -> T:
+    """For a word that a user typed, in any case."""
     key = str(given).strip().lower()
     if key not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {given!r}")
+        raise ValueError(f"unknown {name} {given!r}; the known ones are {', '.join(map(repr, choices))}")
     return choices[key]

@@ -4,11 +4,13 @@ import dataclasses
 import json
 import os
 import typing
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def write(path: Path, version: int, content: Any) -> None:
@@ -22,19 +24,26 @@ def write(path: Path, version: int, content: Any) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path, version: int) -> dict[str, Any]:
+def read(path: Path, version: int, upgrades: Sequence[Upgrade] = ()) -> dict[str, Any]:
+    """`upgrades` lead from each earlier version to the next."""
     document = json.loads(path.read_bytes())
     if not isinstance(document, dict) or "version" not in document:
         raise ValueError("it has no format version")
-    if document["version"] != version:
-        raise ValueError(f"its format version is {document['version']!r}, and this release reads {version}")
-    return document
+    stored = document["version"]
+    if type(stored) is not int or not 1 <= stored <= version:
+        raise ValueError(f"its format version is {stored!r}, and this release reads {version}")
+    try:
+        for upgrade in upgrades[stored - 1 :]:
+            document = upgrade(document)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"it is not laid out as version {stored} is: {error!r}") from None
+    return dict(document)
 
 
-def load(path: Path, version: int, kind: type[T]) -> T:
+def load(path: Path, version: int, kind: type[T], upgrades: Sequence[Upgrade] = ()) -> T:
     """Raises ValueError, naming the file and the cause, if the file cannot be read as a `kind`."""
     try:
-        loaded: T = _build(kind, read(path, version), "it")
+        loaded: T = _build(kind, read(path, version, upgrades), "it")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
@@ -48,10 +57,7 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return None if value is None else _build(parts[0], value, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = typing.get_type_hints(kind)
-        # A field with a default came after the first files were written, so a file may lack it.
-        optional = {field.name for field in dataclasses.fields(kind) if field.default is not dataclasses.MISSING}
-        names = [name for name in hints if name in value or name not in optional]
-        return kind(**{name: _build(hints[name], value.get(name), repr(name)) for name in names})
+        return kind(**{name: _build(hint, value.get(name), repr(name)) for name, hint in hints.items()})
     if origin in (list, tuple) and isinstance(value, list):
         return origin(_build(parts[0], item, where) for item in value)
     if origin is dict and isinstance(value, dict):

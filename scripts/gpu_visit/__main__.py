@@ -10,8 +10,8 @@ from scripts.gpu_visit import filing, stages
 from scripts.gpu_visit.archive import Archive, StageName
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from scripts.gpu_visit.wheels import WHEELS, importing_from
+from tkernels.catalog import OPS
 from tkernels.cli.inputs import choose, refuse, refusing
-from tkernels.ops.catalog import OPS
 from tkernels.perf.provenance import CHECKOUT
 from tkernels.perf.timer import local_timer
 

@@ -17,11 +17,11 @@ import torch
 from scripts.gpu_visit.archive import Archive
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from scripts.gpu_visit.testing import Step, pytest, run_queues
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Op
 from tkernels.launcher import tables
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import Gpu
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Op
 from tkernels.perf import benchmark, summary
 from tkernels.perf.benchmark import Job
 from tkernels.perf.provenance import CHECKOUT
@@ -75,7 +75,7 @@ def headline_jobs(jobs: Sequence[Job], timer: GpuTimer) -> list[Job]:
 
 def _for_training_and_its_targets(job: Job) -> Job:
     """Each further pass would cost a compile of torch.compile's."""
-    named = {passes for goal in benchmark.goals_of(job) for passes in (goal.passes, goal.peer_passes)}
+    named = {passes for goal in benchmark.goals_of(job) for passes in (goal.passes, goal.baseline_passes)}
     training, *others = passes_of(job.op)
     return job._replace(passes=(training, *(passes for passes in others if passes in named)))
 

@@ -8,12 +8,12 @@ import torch
 import triton
 
 from tests.cli.support import tkernels
-from tests.support import each_op, has_matmul, is_detection, plainest, upstream_for
+from tests.support import each_op, grad_output_for, has_matmul, is_detection, plainest
 from tkernels._version import __version__
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import executing_with, run_on_device
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 
 def test_explain_prints_grid_configuration_source_and_bytes():
@@ -40,8 +40,8 @@ def test_explain_reads_a_shape_as_people_type_it(shape):
 @each_op(lambda op: not is_detection(op) and not has_matmul(op))
 def test_the_bytes_that_explain_prints_are_those_that_the_meter_counts(interpreted, op):
     arguments = plainest(op).make(Sampler(torch.float32, "cpu"), plainest(op).shape)
-    interpreted.run(op.step, op.function, arguments, upstream_for(op, arguments))
-    predicted = [launch.least_bytes for name, launch in launches_of(op, arguments) if name != "fused"]
+    interpreted.run(op.step, op.function, arguments, grad_output_for(op, arguments))
+    predicted = [launch.min_bytes for name, launch in launches_of(op, arguments) if name != "fused"]
     assert predicted == [event.distinct for event in interpreted.meter.events]
 
 
@@ -120,7 +120,7 @@ def test_doctor_names_a_bad_variable(monkeypatch):
 def test_explain_shows_the_schedule_that_a_budget_leads_to():
     command = ["explain", "linear_cross_entropy", "--shape", "16384,4096,128256", "--dtype", "bfloat16"]
     output = tkernels(*command).output
-    assert "Schedule: early, with the FLOPs of 3.51 matrix products" in output
+    assert "Schedule: grad_in_forward, with the FLOPs of 3.51 matmuls" in output
     assert ("Counted peak: 1,3" in output, output.count("tile_powers")) == (True, 1)
     assert "for 128,256 of the 128,256 classes" in tkernels(*command, "--memory-budget", "2GB").output
 
@@ -130,7 +130,7 @@ def test_explain_takes_sizes_and_types_as_people_type_them(budget):
     words = "--shape", "8192,4096,128256", "--dtype", "BF16", "--memory-budget", budget
     output = tkernels("explain", "linear_cross_entropy", *words).output
     assert "tokens = 8192, hidden size = 4096, classes = 128256" in output
-    assert "the FLOPs of 3.07 matrix products" in output
+    assert "the FLOPs of 3.07 matmuls" in output
 
 
 def test_explain_says_which_axis_it_takes_for_the_classes():

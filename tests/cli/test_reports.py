@@ -10,7 +10,7 @@ import torch
 
 from tests.cli.support import tkernels
 from tests.support import ROOT
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 from tkernels.perf import benchmark, folders, plots, summary
 from tkernels.perf.results import Report
 
@@ -64,7 +64,7 @@ def test_a_second_run_keeps_the_firsts_results_and_compare_lists_regressions(ben
 
 def test_a_wrong_answer_of_ours_sets_the_exit_status(bench, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
-    monkeypatch.setattr("tkernels.ops.mean.reference.wide_mean", lambda input, options: input.sum(options.dims))
+    monkeypatch.setattr("tkernels.ops.mean.api.unrounded_mean", lambda input, options: input.sum(options.dims))
     result = bench("mean")
     assert result.exit_code == 1
     assert "mean: whole, float32, tkernels, forward: differs" in result.output

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from tests.contract.test_layouts import LAYOUTS
-from tests.support import has_matmul, is_detection, is_original, map_tensors, most_elements
-from tkernels.frames.rows.kernels.tilings import LONGEST_UNSPLIT
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Op, Options, Sampler
-from tkernels.perf.launches import launches_of
+from tests.support import has_matmul, is_detection, is_original, map_tensors, max_elements
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Op, Options, Sampler
+from tkernels.perf.steps import launches_of
+from tkernels.templates.rows.kernels.tilings import LONGEST_UNSPLIT
 
 # Enough for several programs and loop steps.
 ELEMENTS = 2**15
 # Two rows of 128256 classes.
-MOST_ELEMENTS = 2**18
+MAX_ELEMENTS = 2**18
 
 
 class Call(NamedTuple):
@@ -47,9 +47,9 @@ def benchmark_shapes():
     calls = []
     for op in filter(is_original, OPS.values()):
         for workload in op.workloads:
-            shape = workload.shape(min(ELEMENTS, workload.most_counted or ELEMENTS))
-            shape = op.few_rows(shape) if op.elements(shape) > MOST_ELEMENTS else shape
-            if op.elements(shape) <= MOST_ELEMENTS and not workload.frozen:
+            shape = workload.shape(min(ELEMENTS, workload.max_counted or ELEMENTS))
+            shape = op.few_rows(shape) if op.elements(shape) > MAX_ELEMENTS else shape
+            if op.elements(shape) <= MAX_ELEMENTS and not workload.frozen:
                 calls.append((Call(op, workload.case, shape, options=workload.options), workload.dtype))
     return calls
 
@@ -89,7 +89,7 @@ def stretched_shapes():
     for call in own_shapes():
         for axis in range(len(call.shape)) if is_original(call.op) else ():
             others = [min(size, 3) for size in call.shape]
-            length = most_elements(call.op) * others[axis] // math.prod(others) | 1
+            length = max_elements(call.op) * others[axis] // math.prod(others) | 1
             # Every image has programs of its own.
             length = 9 if is_detection(call.op) and axis == 0 else length
             calls.append(call._replace(shape=(*others[:axis], length, *others[axis + 1 :])))

@@ -10,7 +10,7 @@ from tests.contract.test_bad_input import spoil
 from tests.emulator import AssertionFailed
 from tests.emulator.adapter import emulating
 from tests.support import ROOT, each_op, leads_family, plainest
-from tkernels.ops.spec import Sampler
+from tkernels.catalog.spec import Sampler
 
 # Valid calls come first, so that the bad one is a replay, or a replay of a CUDA graph.
 ON_A_GPU = """

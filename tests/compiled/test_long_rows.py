@@ -10,9 +10,9 @@ from tests.emulator import Fault, Interleaving, machine
 from tests.emulator.adapter import emulating
 from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import assert_close, assert_rivals_torch, doubled, error, exact, normal, step
-from tkernels.frames.rows.kernels.tilings import WHOLE_ROWS
 from tkernels.launcher.choose import choosing
 from tkernels.launcher.tilings import config
+from tkernels.templates.rows.kernels.tilings import WHOLE_ROWS
 
 pytestmark = [pytest.mark.compiled, pytest.mark.versions]
 
@@ -35,7 +35,7 @@ def test_trailing_programs_wait_for_their_row_however_they_are_interleaved(seed,
 
 
 def test_a_program_that_trails_by_less_than_a_row_would_hang(monkeypatch):
-    monkeypatch.setattr(machine, "MOST_BLOCKS", 3000)
+    monkeypatch.setattr(machine, "MAX_BLOCKS", 3000)
     with trailing(-3), emulating(interleaving=Interleaving(0, 1)), pytest.raises(Fault, match="has not ended"):
         tk.fused.cross_entropy(*long_rows())
 
@@ -65,12 +65,12 @@ def test_the_short_cap_keeps_its_bound_a_confident_token_and_a_saturated_slope(m
     input[2] = -40
     input[2, 7], input[3, 7], input[4, 7], input[0, 5] = 40, -300, -1e30, math.inf
     options = {"target": target, "softcap": 50.0, "reduction": "none"}
-    losses, grads = exact({"input": input}, **options)
+    losses, exact_grads = exact({"input": input}, **options)
     with emulating(mode):
-        found, slopes = step(tk.cross_entropy, {"input": input}, **options)
+        found, grads = step(tk.cross_entropy, {"input": input}, **options)
     assert ((doubled(found) - losses).abs() <= 50 * 2**-20 * 2).all()
     # float64's own loss is 0 here.
     assert math.isclose(found[2], 4098 * math.exp(-100 * math.tanh(0.8)), rel_tol=50 * 2**-19)
-    assert math.isclose(slopes[3, 7], grads[3, 7], rel_tol=2**-7)
-    assert slopes[4, 7] == slopes[0, 5] == 0
-    assert error(slopes, grads) < 2**-8
+    assert math.isclose(grads[3, 7], exact_grads[3, 7], rel_tol=2**-7)
+    assert grads[4, 7] == grads[0, 5] == 0
+    assert error(grads, exact_grads) < 2**-8

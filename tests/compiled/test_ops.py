@@ -13,13 +13,13 @@ from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.ops.cross_entropy.oracle import assert_close, normal, step
 from tests.ops.tokens.test_top_k import exactly
-from tests.support import DTYPES, assert_accurate, cpu_step, name_of, oracle, tier, upstream_for
-from tkernels.frames.elementwise import Elementwise
-from tkernels.frames.rows import RowFormula
-from tkernels.host.arguments import wide
+from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, name_of, oracle, tier
+from tkernels.catalog import OPS
+from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.catalog import OPS
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
+from tkernels.templates.elementwise import Elementwise
+from tkernels.templates.rows import RowSpec
 
 pytestmark = pytest.mark.compiled
 
@@ -54,13 +54,13 @@ CALLS = [
 ]
 
 
-def assert_no_element_is_far(op, arguments, upstream, actual):
+def assert_no_element_is_far(op, arguments, grad_output, actual):
     """A norm can hide a few wrong elements. Where terms cancel, the reference in the wide type shows by how much."""
-    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float64)
+    exact = cpu_step(op, oracle(op), arguments, grad_output, torch.float64)
     with tk.configure(backend="reference", check=False):
-        yardsticks = op.step(op.function, arguments, upstream)
+        yardsticks = op.step(op.function, arguments, grad_output)
     for got, wanted, yardstick in zip(actual, exact, yardsticks, strict=True):
-        info, wide_eps = torch.finfo(got.dtype), torch.finfo(wide(got.dtype)).eps
+        info, wide_eps = torch.finfo(got.dtype), torch.finfo(acc_dtype(got.dtype)).eps
         rounding = (info.eps + 64 * wide_eps) * wanted.abs() + info.smallest_normal * info.eps
         seen = ((yardstick.double() - wanted).abs() - rounding).max()
         assert ((got.double() - wanted).abs() <= rounding + max(4 * seen, 8 * wide_eps * wanted.abs().max())).all()
@@ -68,21 +68,21 @@ def assert_no_element_is_far(op, arguments, upstream, actual):
 
 def assert_right_when_compiled(call, dtype, mode, change=lambda arguments: arguments):
     op, arguments = call.op, change(call.arguments(dtype))
-    upstream = upstream_for(op, arguments)
-    steps = [lambda given: op.step(op.function, given, upstream)]
-    steps += [lambda given: op.fused(**given, grad_output=upstream)] if op.fused else []
+    grad_output = grad_output_for(op, arguments)
+    steps = [lambda given: op.step(op.function, given, grad_output)]
+    steps += [lambda given: op.fused(**given, grad_output=grad_output)] if op.fused else []
     for each in steps:
         with emulating(mode) as reports:
             actual = each(arguments)
         assert reports
-        assert_accurate(op, arguments, upstream, actual, approximate=True)
+        assert_accurate(op, arguments, grad_output, actual, approximate=True)
         if op.differentiable:
-            assert_no_element_is_far(op, arguments, upstream, actual)
+            assert_no_element_is_far(op, arguments, grad_output, actual)
         if call.may_be_in_place:
             spare = change(call.arguments(dtype))
             with emulating(mode):
                 value, _ = each(spare | {"inplace": True})
-            assert_accurate(op, arguments, upstream, (value, spare[op.lead]), approximate=True)
+            assert_accurate(op, arguments, grad_output, (value, spare[op.primary]), approximate=True)
 
 
 @pytest.mark.parametrize(("call", "dtype", "mode"), CALLS)
@@ -91,7 +91,7 @@ def test_compiled_code_is_right_and_has_no_hazard(call, dtype, mode):
 
 
 # The catalog's cases pass only tensors, and so no `TopKTeacher`.
-TOP_K_KERNELS = {"sweep_remainder", "remainder_gaps", "gap_slopes"}
+TOP_K_KERNELS = {"remainder_pass", "remainder_gaps", "gap_grads"}
 
 
 @pytest.mark.versions
@@ -107,13 +107,11 @@ def test_a_top_k_teacher():
 def test_the_calls_of_each_stack_reach_every_kernel():
     modules = [
         importlib.import_module(module.name)
-        for package in ("tkernels.ops", "tkernels.frames", "tkernels.blocks")
+        for package in ("tkernels.ops", "tkernels.templates", "tkernels.blocks")
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
     ]
     values = [value for module in modules for value in vars(module).values()]
-    values += [
-        x for value in values if isinstance(value, Elementwise | RowFormula) for x in vars(value.launches).values()
-    ]
+    values += [x for value in values if isinstance(value, Elementwise | RowSpec) for x in vars(value.launches).values()]
     defined = {value.name for value in values if isinstance(value, Kernel)}
     on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
     reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}

@@ -13,14 +13,14 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
+    grad_output_for,
     has_normalizer,
     is_detection,
     leads_frame,
     plainest,
     tier,
-    upstream_for,
 )
-from tkernels.ops.spec import Sampler
+from tkernels.catalog.spec import Sampler
 
 
 def holds_labels(op, arguments, name):
@@ -62,7 +62,7 @@ def test_unchecked_bad_label_stops_the_forward(backend, op, case, name, bad):
         with backend.stops():
             backend.run(function, **spoil(clean, name, label)[0])
     with backend.stops():
-        backend.run(op.step, op.function, spoil(clean, name, bad)[0], upstream_for(op, clean))
+        backend.run(op.step, op.function, spoil(clean, name, bad)[0], grad_output_for(op, clean))
 
 
 @pytest.mark.parametrize(("op", "case", "name", "bad"), BAD_LABELS)
@@ -94,9 +94,9 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
             op.function(**{**arguments, name: value.to(torch.complex64)})
         with pytest.raises(TypeError, match=f"^{shown} must be .*; got str"):
             op.function(**{**arguments, name: "text"})
-        if name != op.lead:
+        if name != op.primary:
             # Matching comes first, and knows only the anchors.
-            whose = "anchors" if shown.startswith("truth.") and "matches" not in arguments else op.lead
+            whose = "anchors" if shown.startswith("truth.") and "matches" not in arguments else op.primary
             whose = "teacher.input" if shown == "teacher.linear_weight" else whose
             with pytest.raises(ValueError, match=f"^{shown} must be on {whose}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})
@@ -139,9 +139,9 @@ def test_nothing_counted_gives_no_gradient_whatever_the_upstream_is(backend, op)
     if "target" in clean and "ignore_index" in inspect.signature(op.function).parameters:
         labelled = holds_labels(op, clean, "target")
         calls += [clean | {"target": torch.full_like(clean["target"], -100), "reduction": "sum"}] * labelled
-    for arguments, upstream in zip(calls, (math.inf, math.nan, math.inf), strict=False):
-        results = [backend.run(op.step, op.function, arguments, backend.tensor(upstream))]
-        results += [backend.run(op.fused, **arguments, grad_output=upstream)] if op.fused else []
+    for arguments, grad_output in zip(calls, (math.inf, math.nan, math.inf), strict=False):
+        results = [backend.run(op.step, op.function, arguments, backend.tensor(grad_output))]
+        results += [backend.run(op.fused, **arguments, grad_output=grad_output)] if op.fused else []
         assert not any(tensor.any() for tensors in results for tensor in tensors)
 
 
@@ -158,11 +158,11 @@ def test_grad_output_must_broadcast_to_the_value(interpreted, op):
 @each_op()
 def test_dtensor_and_sparse_inputs_are_refused(interpreted, op):
     arguments = interpreted.arguments(plainest(op))
-    sharded = arguments[op.lead].as_subclass(type("DTensor", (torch.Tensor,), {}))
+    sharded = arguments[op.primary].as_subclass(type("DTensor", (torch.Tensor,), {}))
     with pytest.raises(TypeError, match=r"got a DTensor. Under FSDP2"):
-        op.function(**{**arguments, op.lead: sharded})
-    with pytest.raises(TypeError, match=f"{op.lead} must be a dense tensor"):
-        op.function(**{**arguments, op.lead: arguments[op.lead].to_sparse()})
+        op.function(**{**arguments, op.primary: sharded})
+    with pytest.raises(TypeError, match=f"{op.primary} must be a dense tensor"):
+        op.function(**{**arguments, op.primary: arguments[op.primary].to_sparse()})
 
 
 @each_op(lambda op: op.module)

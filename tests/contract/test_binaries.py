@@ -21,12 +21,12 @@ from tests.support import (
     plainest,
     tier,
 )
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.choose import override
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import TARGETS, compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 BOTH = ["loads", "stores"]
 
@@ -145,8 +145,8 @@ def test_transposed_and_sliced_arguments_compile(op):
         ("hinge_loss", "float labels", torch.float32, (2**26 + 1,), "hinge_loss", BOTH),
         ("hinge_loss", "float labels", torch.float32, (4100,), "hinge_loss", BOTH),
         ("hinge_loss", "bool labels", torch.bfloat16, (1000003,), "hinge_loss", BOTH),
-        ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_slopes", BOTH),
-        ("gammaincc", "mixed", torch.float32, (11, 100003), "gamma_from_slopes", BOTH),
+        ("hinge_loss", "float labels", torch.float32, (1000003,), "from_byte_grads", BOTH),
+        ("gammaincc", "mixed", torch.float32, (11, 100003), "gamma_from_local_grads", BOTH),
         ("mean", "whole", torch.float32, (2**26 + 1,), "row_means", BOTH),
         ("mean", "last axis", torch.bfloat16, (4097, 50257), "row_means", BOTH),
         ("mean", "first axis", torch.float32, (65537, 1000), "row_means", BOTH),
@@ -172,7 +172,7 @@ def test_bulk_traffic_is_128_bits_wide_at_odd_sizes(name, case, dtype, shape, ke
     op = OPS[name]
     found = [x for x in launches(op, op.cases[case], dtype, shape) if x.kernel.name == kernel]
     # The last of them is the fused or backward one. A second pass over partial sums is no bulk.
-    launch = [x for x in found if x.least_bytes >= math.prod(shape)][-1]
+    launch = [x for x in found if x.min_bytes >= math.prod(shape)][-1]
     binary = compile_launch(launch, "sm_90")
     assert binary.spill_bytes == 0
     for direction in bulk:
@@ -208,7 +208,7 @@ def first_users():
 def configurations():
     """CI runs them all, and compiles every twelfth from the end of a space. A sweep drops any that fails to.
 
-    Of a frame's later formulas it takes only those that it compiles.
+    Of a template's later formulas it takes only those that it compiles.
     """
     first_kernels = {}
     for kernel, (op, case) in first_users().items():

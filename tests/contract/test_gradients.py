@@ -10,11 +10,11 @@ from tests.support import (
     each_op,
     eager_value,
     filled_like_value,
+    grad_output_for,
     has_matmul,
     is_detection,
     plainest,
     rotation,
-    upstream_for,
 )
 
 
@@ -34,8 +34,8 @@ def with_leaves(op, arguments):
 @each_case(differentiable)
 def test_expanded_upstream(backend, op, case):
     arguments = backend.arguments(case)
-    upstream = filled_like_value(op, arguments, -2.5)
-    assert_accurate(op, arguments, upstream, backend.run(op.step, op.function, arguments, upstream))
+    grad_output = filled_like_value(op, arguments, -2.5)
+    assert_accurate(op, arguments, grad_output, backend.run(op.step, op.function, arguments, grad_output))
 
 
 @each_op(lambda op: op.fused)
@@ -54,10 +54,10 @@ def test_float16_loss_scale_neither_overflows_nor_underflows(backend, op):
 @each_case(differentiable)
 def test_second_backward_gives_the_same_gradient(backend, op, case):
     arguments = backend.arguments(case)
-    upstream = upstream_for(op, arguments)
+    grad_output = grad_output_for(op, arguments)
     leaves = with_leaves(op, arguments)
     value = op.function(**arguments)
-    first, second = (backward(backend, op, value, leaves, upstream, retain_graph=True) for _ in range(2))
+    first, second = (backward(backend, op, value, leaves, grad_output, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
@@ -66,7 +66,7 @@ def test_double_backward_raises_and_names_the_way_out(kernels, op):
     arguments = kernels.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
     with pytest.raises(RuntimeError, match=r"no double backward.*backend='reference'"):
-        torch.autograd.grad(op.function(**arguments), leaves, upstream_for(op, arguments), create_graph=True)
+        torch.autograd.grad(op.function(**arguments), leaves, grad_output_for(op, arguments), create_graph=True)
 
 
 @each_case(differentiable)
@@ -147,12 +147,12 @@ def test_no_gradient_is_paid_for_unless_required(kernels, op):
 )
 def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind):
     arguments = backend.arguments(case, torch.float64 if kind == "number" else torch.float32)
-    upstream = upstream_for(op, arguments)
-    grad_output = {"number": -0.1, "scalar": backend.tensor(1.5), "per element": upstream}[kind]
+    each = grad_output_for(op, arguments)
+    grad_output = {"number": -0.1, "scalar": backend.tensor(1.5), "per element": each}[kind]
     with_leaves(op, arguments)
     actual = backend.run(op.fused, **arguments, grad_output=grad_output)
     assert not any(result.requires_grad for result in actual)
-    assert_accurate(op, arguments, torch.zeros_like(upstream) + grad_output, actual)
+    assert_accurate(op, arguments, torch.zeros_like(each) + grad_output, actual)
 
 
 @each_case(lambda op: op.fused)

@@ -12,6 +12,7 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
+    grad_output_for,
     has_normalizer,
     is_detection,
     is_sample,
@@ -20,12 +21,11 @@ from tests.support import (
     map_tensors,
     no,
     plainest,
-    upstream_for,
 )
+from tkernels.catalog.spec import Sampler
 from tkernels.host.operator import Operator
 from tkernels.launcher.execute import recording
-from tkernels.ops.mean.options import Options as MeanOptions
-from tkernels.ops.spec import Sampler
+from tkernels.ops.mean.operators import MeanOptions as MeanOptions
 
 
 @pytest.fixture(autouse=True)
@@ -44,11 +44,11 @@ def test_fullgraph_with_dynamic_shapes(backend, op, case):
     compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
     for growth, stance in ((0, "default"), (20, "fail_on_recompile")):
         arguments = backend.arguments(case, shape=small(case, growth))
-        upstream = upstream_for(op, arguments)
+        grad_output = grad_output_for(op, arguments)
         with torch.compiler.set_stance(stance):
-            assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+            assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
     with recording() as launches:
-        op.step(compiled, arguments, upstream)
+        op.step(compiled, arguments, grad_output)
     assert bool(launches) == (backend.name != "reference")
 
 
@@ -109,9 +109,9 @@ def test_a_bad_numpy_float32_stops_the_graph_when_it_runs():
 @each_op(lambda op: 0 in op.ranks)
 def test_fullgraph_with_no_axes(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=())
-    upstream = upstream_for(op, arguments)
+    grad_output = grad_output_for(op, arguments)
     compiled = torch.compile(op.function, backend="aot_eager", fullgraph=True)
-    assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+    assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
 
 
 @each_op(lambda op: op.fused, quick=is_sample, ci=leads_frame)
@@ -124,24 +124,24 @@ def test_fused_fullgraph(backend, op):
 @each_op(quick=no, ci=leads_family)
 def test_inductor_with_a_transposed_input(kernels, op):
     arguments = kernels.arguments(plainest(op), shape=small(plainest(op)))
-    arguments[op.lead] = LAYOUTS["transposed"](arguments[op.lead])
-    upstream = upstream_for(op, arguments)
+    arguments[op.primary] = LAYOUTS["transposed"](arguments[op.primary])
+    grad_output = grad_output_for(op, arguments)
     compiled = torch.compile(op.function, fullgraph=True)
-    assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+    assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
 
 
 @each_op(lambda op: op.labels, quick=is_sample, ci=leads_frame)
 def test_checks_stay_in_a_compiled_graph(backend, op):
     name, bad = op.labels[0]
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
-    upstream = upstream_for(op, arguments)
+    grad_output = grad_output_for(op, arguments)
     compiled = torch.compile(op.function, backend="aot_eager", fullgraph=True, dynamic=True)
     with tk.configure(check=True):
-        assert_accurate(op, arguments, upstream, op.step(compiled, arguments, upstream))
+        assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
         arguments[name] = arguments[name].to(torch.promote_types(arguments[name].dtype, torch.int8))
         arguments[name].view(-1)[0] = bad
         with pytest.raises((IndexError, ValueError), match=rf"{name}\[0.*\] is {bad}"):
-            op.step(compiled, arguments, upstream)
+            op.step(compiled, arguments, grad_output)
 
 
 @pytest.mark.parametrize("kind", [int, float])
@@ -167,7 +167,7 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
     arguments = kernels.arguments(case, shape=small(case))
     with monkeypatch.context() as patch:
         patch.setattr(Operator, "run", record)
-        op.step(op.function, arguments, upstream_for(op, arguments))
+        op.step(op.function, arguments, grad_output_for(op, arguments))
         if op.fused:
             op.fused(**arguments)
     assert calls

@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import tkernels as tk
-from tests.support import assert_step_accurate, each_case, map_tensors, plainest, upstream_for
+from tests.support import assert_step_accurate, each_case, grad_output_for, map_tensors, plainest
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import executing_with
 from tkernels.launcher.interpreter.run import interpret
 from tkernels.offline.accesses import Trace
-from tkernels.ops.spec import Sampler
 
 
 def far_apart(near, axis):
@@ -35,7 +35,7 @@ def tiny(backend, case):
 @each_case()
 def test_offsets_past_2_to_the_31(kernels, op, case, axis):
     arguments = tiny(kernels, case)
-    assert_step_accurate(kernels, op, {**arguments, op.lead: far_apart(arguments[op.lead], axis)})
+    assert_step_accurate(kernels, op, {**arguments, op.primary: far_apart(arguments[op.primary], axis)})
 
 
 @pytest.mark.parametrize("axis", [0, -1])
@@ -44,14 +44,16 @@ def test_offsets_past_2_to_the_31_in_every_other_argument(interpreted, op, case,
     """In the narrowest types, since each takes gigabytes of address space."""
     arguments = tiny(interpreted, case)
     for name, value in arguments.items():
-        if torch.is_tensor(value) and value.ndim and name != op.lead:
+        if torch.is_tensor(value) and value.ndim and name != op.primary:
             narrow = (
                 torch.bfloat16 if value.is_floating_point() else torch.bool if value.dtype == torch.bool else torch.int8
             )
             arguments[name] = far_apart(value.to(narrow), axis)
-    actual = interpreted.run(op.step, op.function, arguments, upstream := upstream_for(op, tiny(interpreted, case)))
+    actual = interpreted.run(
+        op.step, op.function, arguments, grad_output := grad_output_for(op, tiny(interpreted, case))
+    )
     dense = map_tensors(lambda tensor: tensor.clone(memory_format=torch.contiguous_format), arguments)
-    torch.testing.assert_close(actual, op.step(op.function, dense, upstream))
+    torch.testing.assert_close(actual, op.step(op.function, dense, grad_output))
 
 
 @pytest.fixture

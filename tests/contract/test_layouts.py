@@ -10,6 +10,7 @@ from tests.support import (
     each_case,
     each_op,
     filled_like_value,
+    grad_output_for,
     has_matmul,
     is_detection,
     is_loss,
@@ -18,7 +19,6 @@ from tests.support import (
     oracle,
     plainest,
     rotation,
-    upstream_for,
 )
 
 
@@ -63,7 +63,7 @@ def test_strided_arguments(backend, op, case, layout):
 @each_case()
 def test_expanded_input(backend, op, case):
     arguments = backend.arguments(case)
-    arguments[op.lead] = arguments[op.lead][:1].expand_as(arguments[op.lead])
+    arguments[op.primary] = arguments[op.primary][:1].expand_as(arguments[op.primary])
     assert_step_accurate(backend, op, arguments)
     assert_read_in_place(backend, op)
 
@@ -88,14 +88,14 @@ def test_zero_dimensional(backend, op):
 @each_case()
 def test_empty_batch_launches_no_kernel(backend, op, case):
     arguments = backend.arguments(case, shape=(0, *case.shape[1:]))
-    upstream = upstream_for(op, arguments)
-    actual = op.step(op.function, arguments, upstream)
-    exact = cpu_step(op, oracle(op), arguments, upstream, torch.float32)
+    grad_output = grad_output_for(op, arguments)
+    actual = op.step(op.function, arguments, grad_output)
+    exact = cpu_step(op, oracle(op), arguments, grad_output, torch.float32)
     expected = tuple(
         tensor.to(backend.device, torch.float32 if tensor.is_floating_point() else None) for tensor in exact
     )
     if is_loss(op):
         expected = tuple(tensor.nan_to_num(0) for tensor in expected)
     torch.testing.assert_close(actual, expected, equal_nan=True)
-    backend.run(op.step, op.function, arguments, upstream)
+    backend.run(op.step, op.function, arguments, grad_output)
     assert backend.meter.kernel_launches == 0

@@ -11,18 +11,18 @@ from tests.support import (
     DTYPES,
     assert_accurate,
     each_op,
+    grad_output_for,
     has_matmul,
     is_detection,
     is_loss,
     leads_frame,
     map_tensors,
-    most_elements,
+    max_elements,
     plainest,
     tier,
-    upstream_for,
 )
+from tkernels.catalog.spec import Sampler
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Sampler
 
 SIZES = [1, 2, 3, 8, 17, 64, 67, 260]
 
@@ -31,7 +31,7 @@ def draw_arguments(draw, op, device):
     case = draw.choice(list(op.cases.values()))
     shape = (math.inf,)
     # Every image has programs of its own.
-    while math.prod(shape) > most_elements(op) or (is_detection(op) and shape[0] > 2):
+    while math.prod(shape) > max_elements(op) or (is_detection(op) and shape[0] > 2):
         shape = tuple(draw.choices(SIZES, k=len(case.shape)))
     arguments = case.make(Sampler(draw.choice(DTYPES), device, draw.randrange(1000)), shape)
     reductions = {"reduction": ["none", "sum", "mean"]} if is_loss(op) and "normalizer" not in arguments else {}
@@ -49,18 +49,18 @@ def test_drawn_shapes_layouts_types_options_and_upstreams(kernels, op, seed):
         return restride(tensor, order, draw.randint(1, 2), draw.randint(0, 1), draw.randint(0, 1))
 
     arguments = map_tensors(any_layout, draw_arguments(draw, op, kernels.device))
-    upstream = any_layout(upstream_for(op, arguments) * draw.choice([-2, 0.25, 1])) if op.differentiable else None
-    assert_accurate(op, arguments, upstream, kernels.run(op.step, op.function, arguments, upstream))
+    grad_output = any_layout(grad_output_for(op, arguments) * draw.choice([-2, 0.25, 1])) if op.differentiable else None
+    assert_accurate(op, arguments, grad_output, kernels.run(op.step, op.function, arguments, grad_output))
     if op.fused:
-        assert_accurate(op, arguments, upstream, kernels.run(op.fused, **arguments, grad_output=upstream))
+        assert_accurate(op, arguments, grad_output, kernels.run(op.fused, **arguments, grad_output=grad_output))
 
 
 def cost(op, shape, device):
     arguments = plainest(op).make(Sampler(torch.float32, device), shape)
     value = op.function(**arguments)
-    upstream = torch.ones_like(value) if op.differentiable else None
+    grad_output = torch.ones_like(value) if op.differentiable else None
     with Meter() as meter:
-        op.step(op.function, arguments, upstream)
+        op.step(op.function, arguments, grad_output)
     return meter
 
 

@@ -9,15 +9,15 @@ import tkernels as tk
 from tests.support import (
     each_case,
     each_op,
+    grad_output_for,
     has_matmul,
     has_normalizer,
     is_detection,
     is_sample,
     leads_frame,
     plainest,
-    upstream_for,
 )
-from tkernels.ops.spec import Sampler
+from tkernels.catalog.spec import Sampler
 
 
 def first_name(arguments):
@@ -32,14 +32,14 @@ def lazily_negated(tensor):
 
 @each_op(quick=is_sample)
 def test_a_lazily_negated_input_and_upstream(backend, op):
-    arguments, upstream = backend.arguments(plainest(op)), None
+    arguments, grad_output = backend.arguments(plainest(op)), None
     name = first_name(arguments)
     if op.differentiable:
-        upstream = torch.full_like(op.function(**arguments), 2.0)
-    expected = op.step(op.function, arguments, upstream)
+        grad_output = torch.full_like(op.function(**arguments), 2.0)
+    expected = op.step(op.function, arguments, grad_output)
     lazy = {**arguments, name: lazily_negated(arguments[name])}
     torch.testing.assert_close(
-        op.step(op.function, lazy, None if upstream is None else lazily_negated(upstream)), expected
+        op.step(op.function, lazy, None if grad_output is None else lazily_negated(grad_output)), expected
     )
 
 
@@ -65,24 +65,24 @@ def test_under_activation_checkpointing(backend, op):
     arguments = backend.arguments(plainest(op))
     expected = op.fused(**arguments)
     torch.testing.assert_close(checkpoint(op.fused, use_reentrant=False, **arguments), expected)
-    upstream = torch.ones_like(expected[0])
-    actual = op.step(lambda **given: checkpoint(op.function, use_reentrant=False, **given), arguments, upstream)
+    grad_output = torch.ones_like(expected[0])
+    actual = op.step(lambda **given: checkpoint(op.function, use_reentrant=False, **given), arguments, grad_output)
     torch.testing.assert_close(actual, expected)
 
 
 @each_op(lambda op: op.differentiable, versions=is_sample, quick=is_sample)
 def test_a_checkpoint_recomputes_with_the_settings_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
-    upstream = upstream_for(op, arguments)
+    grad_output = grad_output_for(op, arguments)
     own, other = ("reference", "triton")[:: 1 if backend.name == "reference" else -1]
 
     def checkpointed(**given):
         with tk.configure(backend=own, check=False):
             return checkpoint(op.function, use_reentrant=False, **given)
 
-    expected = op.step(op.function, arguments, upstream)
+    expected = op.step(op.function, arguments, grad_output)
     with tk.configure(backend=other, check=True):
-        torch.testing.assert_close(op.step(checkpointed, arguments, upstream), expected, rtol=0, atol=0)
+        torch.testing.assert_close(op.step(checkpointed, arguments, grad_output), expected, rtol=0, atol=0)
 
 
 @each_op()
@@ -90,22 +90,22 @@ def test_torch_func_on_the_kernels_names_the_way_out(kernels, op):
     arguments = kernels.arguments(plainest(op))
     for function in filter(None, [op.function, op.fused]):
         with pytest.raises(RuntimeError, match=r"torch\.func.*backend='reference'"):
-            torch.func.vmap(lambda x, f=function: f(**{**arguments, op.lead: x}))(arguments[op.lead][None])
+            torch.func.vmap(lambda x, f=function: f(**{**arguments, op.primary: x}))(arguments[op.primary][None])
 
 
 @each_case(lambda op: op.differentiable and not has_matmul(op))
 def test_the_reference_gives_gradients_for_each_sample_under_torch_func(op, case):
     """With checks on, as they are for a CPU user, and with every tensor batched."""
     arguments = case.make(Sampler(torch.float64, "cpu"), tuple(min(size, 5) for size in case.shape))
-    name, upstream = op.differentiable[0], upstream_for(op, arguments)
+    name, grad_output = op.differentiable[0], grad_output_for(op, arguments)
     batched = [name] if is_detection(op) else [key for key, x in arguments.items() if torch.is_tensor(x)]
 
     def loss(leaf, others):
-        return (op.function(**{**arguments, **others, name: leaf}) * upstream).sum()
+        return (op.function(**{**arguments, **others, name: leaf}) * grad_output).sum()
 
     twice = {key: torch.stack([arguments[key]] * 2) for key in batched}
     grads = torch.func.vmap(torch.func.grad(loss))(twice.pop(name), twice)
-    torch.testing.assert_close(grads[1], op.step(op.function, arguments, upstream)[1])
+    torch.testing.assert_close(grads[1], op.step(op.function, arguments, grad_output)[1])
 
 
 def test_a_bad_label_is_found_under_vmap():

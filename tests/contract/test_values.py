@@ -13,6 +13,7 @@ from tests.support import (
     cpu_step,
     each_case,
     each_op,
+    grad_output_for,
     has_matmul,
     has_normalizer,
     is_detection,
@@ -25,10 +26,9 @@ from tests.support import (
     oracle,
     plainest,
     tier,
-    upstream_for,
 )
+from tkernels.catalog import OPS
 from tkernels.host.arguments import INTEGERS
-from tkernels.ops.catalog import OPS
 
 
 def cases_and_types():
@@ -47,7 +47,7 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
     value, *rest = assert_step_accurate(backend, op, arguments)
 
     wide = torch.promote_types(dtype, torch.float32)
-    own = torch.int32 if is_detection(op) and not op.differentiable else arguments[op.lead].dtype
+    own = torch.int32 if is_detection(op) and not op.differentiable else arguments[op.primary].dtype
     assert value.dtype == (wide if is_loss(op) or is_per_token(op) else own)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
@@ -66,7 +66,7 @@ def test_labels_may_have_any_integer_type(backend, op, labels):
     arguments[name] = arguments[name].clamp(min=0).long()
     expected = assert_step_accurate(backend, op, arguments)
     actual = backend.run(
-        op.step, op.function, {**arguments, name: arguments[name].to(labels)}, upstream_for(op, arguments)
+        op.step, op.function, {**arguments, name: arguments[name].to(labels)}, grad_output_for(op, arguments)
     )
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
 
@@ -74,11 +74,11 @@ def test_labels_may_have_any_integer_type(backend, op, labels):
 @each_op()
 def test_same_bits_on_every_run_and_under_autocast(backend, op):
     arguments = backend.arguments(plainest(op), torch.bfloat16)
-    upstream = upstream_for(op, arguments)
-    first = backend.run(op.step, op.function, arguments, upstream)
+    grad_output = grad_output_for(op, arguments)
+    first = backend.run(op.step, op.function, arguments, grad_output)
     # Autocast chooses the type of a matrix product, and of nothing else.
     with torch.autocast(backend.device, torch.bfloat16 if has_matmul(op) else torch.float16):
-        second = op.step(op.function, arguments, upstream)
+        second = op.step(op.function, arguments, grad_output)
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 
 import tkernels as tk
 from tests.support import name_of
-from tkernels.host.arguments import wide
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
+from tkernels.host.arguments import acc_dtype
 
 pytestmark = pytest.mark.gpu
 
 each_half_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
 each_vocabulary = pytest.mark.parametrize("classes", [32000, 128256])
-UPSTREAM = 0.75
+GRAD_OUTPUT = 0.75
 
 
 def rows(timer):
@@ -31,7 +31,7 @@ def labels(draw, count, classes):
 def torch_step(function, tensors, dtype):
     leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in tensors]
     loss = function(*leaves)
-    return loss.detach(), *torch.autograd.grad(UPSTREAM * loss, leaves)
+    return loss.detach(), *torch.autograd.grad(GRAD_OUTPUT * loss, leaves)
 
 
 def assert_as_near_as_torch(actual, function, tensors):
@@ -50,15 +50,15 @@ def test_cross_entropy_at_a_real_vocabulary(timer, dtype, classes, fused, inplac
     """compute-sanitizer's memcheck runs these too."""
     draw = Sampler(dtype, timer.device)
     logits, target = 2 * draw.normal((rows(timer), classes)), labels(draw, rows(timer), classes)
-    given, upstream = logits.clone(), torch.tensor(UPSTREAM, device=timer.device)
+    given, grad_output = logits.clone(), torch.tensor(GRAD_OUTPUT, device=timer.device)
     if fused:
-        loss, grad = tk.fused.cross_entropy(given, target, inplace=inplace, grad_output=upstream)
+        loss, grad = tk.fused.cross_entropy(given, target, inplace=inplace, grad_output=grad_output)
     else:
         op = OPS["cross_entropy"]
-        loss, grad = op.step(op.function, {"input": given, "target": target, "inplace": inplace}, upstream)
+        loss, grad = op.step(op.function, {"input": given, "target": target, "inplace": inplace}, grad_output)
     assert torch.equal(given, grad if inplace else logits)
     assert not grad[1::7].any()
-    assert_as_near_as_torch((loss, grad), lambda z: F.cross_entropy(z.to(wide(z.dtype)), target), [logits])
+    assert_as_near_as_torch((loss, grad), lambda z: F.cross_entropy(z.to(acc_dtype(z.dtype)), target), [logits])
 
 
 @pytest.mark.parametrize("chunks", [1, 2])
@@ -69,7 +69,7 @@ def test_linear_cross_entropy_at_a_real_vocabulary(timer, dtype, classes, chunks
     layer, target = [draw.normal((tokens, 64)), draw.normal((classes, 64)) / 4], labels(draw, tokens, classes)
     budget = 2 * rows(timer) * classes
     actual = torch_step(lambda x, w: tk.linear_cross_entropy(x, w, target, memory_budget=budget), layer, dtype)
-    assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
+    assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(acc_dtype(x.dtype)), target), layer)
 
 
 @pytest.fixture
@@ -93,4 +93,4 @@ def test_sharded_cross_entropy_on_one_rank(timer, dtype):
         lambda x, w: tk.distributed.linear_cross_entropy(x, w, target, class_offset=0),
     ):
         actual = torch_step(loss, layer, dtype)
-        assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(wide(x.dtype)), target), layer)
+        assert_as_near_as_torch(actual, lambda x, w: F.cross_entropy((x @ w.T).to(acc_dtype(x.dtype)), target), layer)

@@ -7,26 +7,34 @@ import pytest
 import torch
 
 import tkernels as tk
-from tests.support import assert_accurate, each_case, each_op, has_matmul, is_detection, is_loss, plainest, upstream_for
+from tests.support import (
+    assert_accurate,
+    each_case,
+    each_op,
+    grad_output_for,
+    has_matmul,
+    is_detection,
+    is_loss,
+    plainest,
+)
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.cli.doctor import launch_fault
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.agreement import disagreement
-from tkernels.perf.third_call import difference, first_and_third
+from tkernels.perf.agreement import difference, disagreement, first_and_third
 
 
 def prepared(timer, op, case, dtype=torch.float32):
     arguments = case.make(Sampler(dtype, timer.device), case.shape)
-    upstream = upstream_for(op, arguments)
-    return arguments, upstream, functools.partial(op.step, op.function, arguments, upstream)
+    grad_output = grad_output_for(op, arguments)
+    return arguments, grad_output, functools.partial(op.step, op.function, arguments, grad_output)
 
 
 @pytest.mark.gpu
 @each_case()
 def test_small_cases_never_make_the_host_wait(timer, op, case):
     """compute-sanitizer runs these too."""
-    arguments, upstream, step = prepared(timer, op, case, torch.bfloat16)
-    assert_accurate(op, arguments, upstream, step())
+    arguments, grad_output, step = prepared(timer, op, case, torch.bfloat16)
+    assert_accurate(op, arguments, grad_output, step())
     assert not timer.syncs(step)
 
 
@@ -36,9 +44,11 @@ def test_a_third_call_in_float16_gives_the_first_calls_bits(timer, op, case):
     def draw(seed):
         return case.make(Sampler(torch.float16, timer.device, seed), case.shape)
 
-    upstream = upstream_for(op, draw(0))
-    first, third = first_and_third(lambda given: functools.partial(op.step, op.function, given, upstream), draw, timer)
-    assert_accurate(op, draw(0), upstream, third)
+    grad_output = grad_output_for(op, draw(0))
+    first, third = first_and_third(
+        lambda given: functools.partial(op.step, op.function, given, grad_output), draw, timer
+    )
+    assert_accurate(op, draw(0), grad_output, third)
     assert difference(first, third) == ""
     if op.fused:
         assert difference(*first_and_third(lambda given: functools.partial(op.fused, **given), draw, timer)) == ""
@@ -52,13 +62,13 @@ def test_doctors_kernel_runs(timer):
 @pytest.mark.gpu
 @each_op(lambda op: not is_detection(op) and not has_matmul(op))
 def test_a_captured_step_follows_its_inputs(timer, op):
-    arguments, upstream, step = prepared(timer, op, plainest(op))
+    arguments, grad_output, step = prepared(timer, op, plainest(op))
     # With the warm-up of the capture, what is captured is a third call, as in training.
     step()
     replay, results = timer.capture(step)
     next(iter(arguments.values())).mul_(0.5)
     replay()
-    assert_accurate(op, arguments, upstream, results)
+    assert_accurate(op, arguments, grad_output, results)
 
 
 @pytest.mark.gpu
@@ -85,7 +95,7 @@ def test_a_captured_detection_step_follows_its_boxes_and_their_number(timer, mod
 @pytest.mark.parametrize("case", OPS["linear_cross_entropy"].cases)
 def test_a_step_with_matrix_products_can_be_captured(timer, case):
     op = OPS["linear_cross_entropy"]
-    arguments, upstream, step = prepared(timer, op, op.cases[case], torch.bfloat16)
+    arguments, grad_output, step = prepared(timer, op, op.cases[case], torch.bfloat16)
     replay, results = timer.capture(step)
     # The stand-in's graph holds kernels, but not the products between them.
     if timer.device.type == "cuda":
@@ -93,7 +103,7 @@ def test_a_step_with_matrix_products_can_be_captured(timer, case):
         replay()
     else:
         results = step()
-    assert_accurate(op, arguments, upstream, results)
+    assert_accurate(op, arguments, grad_output, results)
 
 
 @pytest.mark.huge
@@ -116,11 +126,11 @@ def test_real_tensors_past_2_to_the_31_elements(timer, op):
         whole[-len(value) :] = value
         return whole
 
-    upstream = upstream_for(op, small)
+    grad_output = grad_output_for(op, small)
     with tk.configure(backend="reference"):
-        expected = op.step(op.function, small, upstream)
-    if upstream is not None:
-        upstream = torch.cat([upstream.new_zeros(shape[0] - 4, *upstream.shape[1:]), upstream])
-    actual = op.step(op.function, {name: grown(name, value) for name, value in small.items()}, upstream)
+        expected = op.step(op.function, small, grad_output)
+    if grad_output is not None:
+        grad_output = torch.cat([grad_output.new_zeros(shape[0] - 4, *grad_output.shape[1:]), grad_output])
+    actual = op.step(op.function, {name: grown(name, value) for name, value in small.items()}, grad_output)
     assert max(result.numel() for result in actual) > elements
     assert disagreement([result[-4:] for result in actual], expected) == ""

@@ -7,7 +7,7 @@ from scripts.gpu_visit.archive import Archive
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from scripts.gpu_visit.wheels import importing_from
 from tests.tuning.timers import T4
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 from tkernels.perf import benchmark, provenance
 from tkernels.perf.results import Report
 from tkernels.tuning import recipes

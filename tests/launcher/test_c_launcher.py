@@ -13,11 +13,11 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver, include_dirs
 
 from tests.support import plainest
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import run_on_device
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 STREAM = 0x5EED
 PTX_TYPES = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_float, "f64": ctypes.c_double}

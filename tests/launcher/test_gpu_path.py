@@ -11,14 +11,14 @@ from triton.runtime.jit import native_specialize_impl
 
 from scripts.gpu_visit.stub_driver import StubDriver
 from tests.support import each_op, is_sample, plainest
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import run_on_device
 from tkernels.launcher.gpu import _integer_traits
-from tkernels.launcher.kernel import Launch, with_formula
+from tkernels.launcher.kernel import Launch, specialised
 from tkernels.launcher.plan import Gpu, gpu_for
 from tkernels.offline.compiler import TARGETS, active_driver, compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def remembering(monkeypatch):
 
 def fresh(kernel):
     """With no binary yet. It keeps its name, which Triton's disk cache leaves out of its key."""
-    return with_formula(kernel.function, kernel.tiling, kernel.name, kernel.formula)
+    return specialised(kernel.function, kernel.tiling, kernel.name, kernel.loss_fn)
 
 
 @each_op(quick=is_sample)
@@ -63,8 +63,8 @@ def test_a_remembered_binary_is_the_one_that_triton_would_choose(monkeypatch):
         for margin, launch in enumerate(2 * launches):
             arguments = {
                 **launch.arguments,
-                "n0": float(margin),
-                "walk": (4096 - 16 * margin, *launch.arguments["walk"][1:]),
+                "scalar0": float(margin),
+                "iteration_space": (4096 - 16 * margin, *launch.arguments["iteration_space"][1:]),
             }
             run_on_device(Launch(kernel, launches[0].plan, torch.device("cuda", 0), arguments))
     binaries = [binary for binary, *_ in driver.launched]

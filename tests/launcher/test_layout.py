@@ -5,25 +5,25 @@ from hypothesis import strategies as st
 from tkernels.launcher.layout import as_matrix, flatten
 
 
-def offsets(walk):
-    coordinates = torch.unravel_index(torch.arange(walk.total), walk.sizes)
-    return sum(coordinate * stride for coordinate, stride in zip(coordinates, walk.strides[0], strict=True))
+def offsets(iteration_space):
+    coordinates = torch.unravel_index(torch.arange(iteration_space.total), iteration_space.sizes)
+    return sum(coordinate * stride for coordinate, stride in zip(coordinates, iteration_space.strides[0], strict=True))
 
 
 def test_dense_tensors_in_one_order_become_one_axis():
     tensor = torch.empty(2, 3, 1, 5).contiguous(memory_format=torch.channels_last)
-    walk, (same, scalar, absent) = flatten(tensor, torch.empty_like(tensor), torch.empty(()), None)
-    assert (walk.sizes, same[1:], scalar[1:], absent) == ((30,), (1,), (), None)
+    iteration_space, (same, scalar, absent) = flatten(tensor, torch.empty_like(tensor), torch.empty(()), None)
+    assert (iteration_space.sizes, same[1:], scalar[1:], absent) == ((30,), (1,), (), None)
 
 
 def test_a_dense_tensor_stays_flat_beside_a_broadcast_one():
-    walk, (dense, column) = flatten(torch.empty(81, 101), torch.empty(81, 101), torch.empty(101))
-    assert (walk.sizes, dense[1:], column[1:]) == ((81, 101), (1,), (0, 1))
+    iteration_space, (dense, column) = flatten(torch.empty(81, 101), torch.empty(81, 101), torch.empty(101))
+    assert (iteration_space.sizes, dense[1:], column[1:]) == ((81, 101), (1,), (0, 1))
 
 
 def test_axes_merge_only_where_every_tensor_allows():
-    walk, (sliced, column) = flatten(torch.empty(2, 3, 4), torch.empty(2, 3, 5)[..., :4], torch.empty(4))
-    assert (walk.sizes, sliced[1:], column[1:]) == ((6, 4), (5, 1), (0, 1))
+    iteration_space, (sliced, column) = flatten(torch.empty(2, 3, 4), torch.empty(2, 3, 5)[..., :4], torch.empty(4))
+    assert (iteration_space.sizes, sliced[1:], column[1:]) == ((6, 4), (5, 1), (0, 1))
 
 
 @given(st.data())
@@ -41,6 +41,6 @@ def test_the_vector_promised_to_the_compiler_is_aligned_and_contiguous(data):
             assert grid.diff(dim=1).eq(1).all()
             continue
         width = matrix.vector
-        vectors = (grid.T if matrix.access == "down" else grid).unflatten(1, (-1, width))
+        vectors = (grid.T if matrix.access == "column_major" else grid).unflatten(1, (-1, width))
         assert (vectors[..., 0] % width == 0).all()
         assert vectors.diff(dim=2).eq(1).all()

@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DTYPES, HINGE, each_op, has_matmul
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.choose import plan, plan_on
 from tkernels.launcher.execute import launch_kernel, recording
 from tkernels.launcher.plan import GRID_LIMITS, H100, Gpu, Problem, Variant
 from tkernels.ops.mean.kernels import ROW_MEANS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 
 def test_a_plan_is_frozen_and_reused():
@@ -36,7 +36,9 @@ def test_heuristics_stay_in_their_search_space_and_the_grid_limits(op, data):
 
 
 @pytest.mark.parametrize("gpu", [H100, Gpu("small", 20)])
-@pytest.mark.parametrize(("shape", "variant"), [((1, 2**26), "across"), ((2**23, 8), "across"), ((64, 2**20), "down")])
+@pytest.mark.parametrize(
+    ("shape", "variant"), [((1, 2**26), "row_major"), ((2**23, 8), "row_major"), ((64, 2**20), "column_major")]
+)
 def test_large_means_fill_the_gpu_whatever_their_shape(gpu, shape, variant):
     row_tiles, splits = plan(ROW_MEANS, Problem(shape, torch.float32, Variant(variant)), gpu).grid
     assert row_tiles * splits >= 8 * gpu.multiprocessors

@@ -8,15 +8,15 @@ import triton
 import triton.language as tl
 
 from tests.support import HINGE, plainest
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import launch_kernel, recording
 from tkernels.launcher.gpu import _traits
 from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Plan, Problem
 from tkernels.launcher.tilings import STREAMING, config
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 CPU = torch.device("cpu")
 

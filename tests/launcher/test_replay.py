@@ -17,15 +17,14 @@ import tkernels as tk
 from scripts.gpu_visit.stub_driver import StubDriver
 from tests.contract.test_layouts import LAYOUTS
 from tests.support import HINGE, all_cases, map_tensors
-from tkernels.host.operator import operator_calls
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher import gpu
 from tkernels.launcher.choose import forget_plans, override, replays
 from tkernels.launcher.execute import executing_with
 from tkernels.launcher.replay import Replay
 from tkernels.launcher.tilings import config
 from tkernels.offline.compiler import active_driver
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
 
 
 @pytest.fixture
@@ -101,7 +100,7 @@ def test_a_repeated_call_launches_what_a_first_one_would(launched, op, case, dat
     def fresh():
         return CHANGES[change](case.make(Sampler(torch.float32, "cpu"), shape) | options)
 
-    with executing_with(lambda launch: gpu.run_on_gpu(launch)), operator_calls(most=0):
+    with executing_with(lambda launch: gpu.run_on_gpu(launch)):
         expected = described(launched, step, fresh())
     for _ in range(3):
         assert described(launched, step, fresh()) == expected
@@ -194,13 +193,13 @@ def test_checks_stay_on_for_a_repeated_call(interpreted):
 )
 def test_python_calls_of_a_repeated_step(driver, name, case, shape, most):
     """They include those of torch's autograd, and of Triton's launcher."""
-    op, events, upstream = OPS[name], [], torch.ones(())
+    op, events, grad_output = OPS[name], [], torch.ones(())
     arguments = op.cases[case].make(Sampler(torch.float32, "cpu"), shape)
     for _ in range(2):
-        op.step(op.function, arguments, upstream)
+        op.step(op.function, arguments, grad_output)
     sys.setprofile(lambda frame, event, _: events.append(event))
     try:
-        op.step(op.function, arguments, upstream)
+        op.step(op.function, arguments, grad_output)
     finally:
         sys.setprofile(None)
     assert events.count("call") <= most

@@ -11,17 +11,17 @@ import tkernels as tk
 from tests.cli.support import tkernels
 from tests.support import HINGE, plainest
 from tkernels.blocks import numerics
-from tkernels.frames.elementwise import kernels
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher import tables
 from tkernels.launcher.choose import forget_plans, override, plan, table_key
 from tkernels.launcher.execute import recording
 from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.plan import H100, Gpu, Problem
 from tkernels.launcher.tilings import config
-from tkernels.ops.catalog import OPS
-from tkernels.ops.hinge import formula
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.ops.hinge import loss_fn
+from tkernels.perf.steps import launches_of
+from tkernels.templates.elementwise import kernels
 
 PROBLEM = Problem((10**6,), torch.float32)
 META = Sampler(torch.float32, "meta")
@@ -165,7 +165,7 @@ def test_an_unusable_table_warns_once_and_is_left_alone(store, content, cause):
     assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize(("module", "name"), [(kernels, "pack_slope"), (formula, "at_least")])
+@pytest.mark.parametrize(("module", "name"), [(kernels, "pack_grad"), (loss_fn, "at_least")])
 def test_the_fingerprint_covers_the_device_functions_that_a_kernel_or_its_formula_calls(monkeypatch, module, name):
     assert replace(HINGE).fingerprint == HINGE.fingerprint
     monkeypatch.setattr(module, name, triton.jit(numerics.divide.fn))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 import tkernels as tk
-from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.operators import planning
 from tkernels.offline.meter import Meter
+from tkernels.templates.linear_head import planner
+from tkernels.templates.linear_head.template import planning
 
 BFLOAT16, MB = torch.bfloat16, 10**6
 LLAMA, GEMMA, GPT2 = (4096, 128256), (1152, 262144), (768, 50257)
@@ -17,7 +17,7 @@ QWEN_SMALL, QWEN_06B, QWEN_8B = (896, 151936), (1024, 151936), (4096, 151936)
 
 class Count(NamedTuple):
     over_floor: int
-    products: float
+    matmuls: float
     launches: int
     plans: list
 
@@ -50,7 +50,7 @@ def counted(loss, input, weight, trained=("input", "weight"), bias=None, **optio
             torch.autograd.grad(values, leaves, [value.detach() for value in values])
     assert meter.syncs == 0
     over_floor = meter.peak_bytes - sum(leaf.nbytes for leaf in leaves)
-    return Count(over_floor, meter.product_flops / max(2 * input.numel() * len(weight), 1), meter.launches, plans)
+    return Count(over_floor, meter.matmul_flops / max(2 * input.numel() * len(weight), 1), meter.launches, plans)
 
 
 def cross_entropy(input, weight, target, **options):
@@ -74,15 +74,15 @@ def distilled(hidden, tokens, classes, dtype=BFLOAT16):
 
 def forcing(monkeypatch, name):
     """Makes the planner take one of its options, wherever that applies. The budget then only sizes it."""
-    monkeypatch.setattr(planner, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(planner, "MIN_ROWS", 1)
     choose = planner.choose.__wrapped__
 
     def chosen(work, budget):
         cast = choose(work, budget).cast
-        is_early = work.is_cross_entropy and work.has_one_grad and any(work.wanted) and work.tokens > 0
-        if name in ("keeping", "adding") and not is_early:
+        in_forward = work.is_cross_entropy and work.has_one_grad and any(work.wanted) and work.tokens > 0
+        if name in ("keeping", "adding") and not in_forward:
             return choose(work, budget)
-        plan = getattr(planner._Options(work, budget, cast, None), name)()
+        plan = getattr(planner._Candidates(work, budget, cast, None), name)()
         plan = plan[-1] if isinstance(plan, list) and plan else plan
         return plan._replace(cast=cast) if plan else choose(work, budget)
 

@@ -26,10 +26,10 @@ from tests.linear_head.support import (
 )
 from tests.ops.cross_entropy.oracle import unfused_linear
 from tests.support import tier
-from tkernels.frames.linear_head import held
-from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.plan import DEFAULT_BUDGET, LATE, rounds
 from tkernels.offline.meter import Meter
+from tkernels.templates.linear_head import held
+from tkernels.templates.linear_head.plan import DEFAULT_BUDGET, RECOMPUTE, rounds
+from tkernels.templates.linear_head.template import planning
 
 TRAINED, FROZEN, FLOAT32 = ("input", "weight"), ("input",), torch.float32
 BUDGETS = [
@@ -61,16 +61,16 @@ def layer(head, tokens, dtype=BFLOAT16):
 
 @pytest.mark.parametrize("row", [pytest.param(x, marks=tier(quick=x not in (4, 12, 15, 17, 18))) for x in range(19)])
 def test_the_default_budget(row):
-    head, tokens, loss, trained, dtype, megabytes, products = BUDGETS[row]
+    head, tokens, loss, trained, dtype, megabytes, matmuls = BUDGETS[row]
     with autocast():
         count = counted(loss, *layer(head, tokens, dtype), trained)
     assert count.over_floor <= (megabytes + 3) * MB
-    assert count.products <= products + 0.02
-    assert count.products == pytest.approx(count.plans[0][1].products)
+    assert count.matmuls <= matmuls + 0.02
+    assert count.matmuls == pytest.approx(count.plans[0][1].matmuls)
 
 
 @pytest.mark.parametrize(
-    ("head", "tokens", "loss", "trained", "options", "megabytes", "products"),
+    ("head", "tokens", "loss", "trained", "options", "megabytes", "matmuls"),
     [
         (LLAMA, 16384, cross_entropy, TRAINED, {}, 1613, 3),
         (GEMMA, 16384, cross_entropy, TRAINED, {}, 1683, 3.01),
@@ -81,9 +81,9 @@ def test_the_default_budget(row):
         (QWEN_06B, 16384, distilled(2048, 16384, QWEN_06B[1]), TRAINED, {"divergence": "jsd"}, 1869, 5),
     ],
 )
-def test_a_larger_budget_buys_the_products_back(head, tokens, loss, trained, options, megabytes, products):
+def test_a_larger_budget_buys_the_products_back(head, tokens, loss, trained, options, megabytes, matmuls):
     count = counted(loss, *layer(head, tokens), trained, memory_budget=megabytes * MB, **options)
-    assert (count.products <= products, count.over_floor <= (megabytes + 3) * MB) == (True, True)
+    assert (count.matmuls <= matmuls, count.over_floor <= (megabytes + 3) * MB) == (True, True)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(x, marks=tier(quick=x < 20, ci=x < 60)) for x in range(600)])
@@ -92,15 +92,15 @@ def test_any_step_holds_its_gradients_and_its_budget(seed):
     draw = random.Random(seed)
     tokens, hidden = 2 * draw.randint(100, 1200), draw.choice([64, 200, 256, 512])
     classes, budget = draw.randint(1000, 24000), draw.choice([6, 8, 16, 64]) * 2**20
-    products, weight_type = draw.choice(
+    matmuls, weight_type = draw.choice(
         [(BFLOAT16, BFLOAT16), (torch.float16,) * 2, (BFLOAT16, FLOAT32), (FLOAT32,) * 2]
     )
-    input = sketch(2, tokens // 2 + 1, hidden, dtype=draw.choice([products, weight_type]))[:, 1:]
+    input = sketch(2, tokens // 2 + 1, hidden, dtype=draw.choice([matmuls, weight_type]))[:, 1:]
     input = draw.choice([input, input.contiguous(), input.transpose(0, 1).contiguous().transpose(0, 1)])
     weight = sketch(classes, hidden, dtype=weight_type)
     weight = weight.T.contiguous().T if draw.random() < 0.1 else weight
     bias = sketch(classes, dtype=weight_type) if draw.random() < 0.3 else None
-    teacher = tk.LinearTeacher(sketch(2, tokens // 2, 128, dtype=products), sketch(classes, 128, dtype=weight_type))
+    teacher = tk.LinearTeacher(sketch(2, tokens // 2, 128, dtype=matmuls), sketch(classes, 128, dtype=weight_type))
     loss, choices = draw.choice(
         [
             *[(cross_entropy, {"reduction": "none", "label_smoothing": 0.1, "z_loss": 0.1, "softcap": 9.0})] * 2,
@@ -111,14 +111,14 @@ def test_any_step_holds_its_gradients_and_its_budget(seed):
     )
     options = {name: value for name, value in choices.items() if draw.random() < 0.4}
     trained = draw.choice([(), FROZEN, TRAINED, (*TRAINED, *["bias"] * (bias is not None))])
-    with autocast(products if products != FLOAT32 else None):
+    with autocast(matmuls if matmuls != FLOAT32 else None):
         count = counted(loss, input, weight, trained, bias, memory_budget=budget, **options)
     ((work, plan),) = count.plans
-    sums_all_tokens = plan.schedule == LATE and len(rounds(work, plan.backward)) > 1
+    sums_all_tokens = plan.schedule == RECOMPUTE and len(rounds(work, plan.backward)) > 1
     few_numbers = 128 * tokens + 8 * classes * (bias is not None) + 256 * hidden
     assert count.over_floor <= budget + few_numbers + 4 * tokens * hidden * sums_all_tokens, plan
     # A bias's gradient is one more column of a product.
-    assert count.products == pytest.approx(plan.products + ("bias" in trained) / hidden)
+    assert count.matmuls == pytest.approx(plan.matmuls + ("bias" in trained) / hidden)
 
 
 @pytest.mark.parametrize("trained", [(), pytest.param(TRAINED, marks=pytest.mark.slow)])
@@ -164,7 +164,7 @@ def test_a_compiled_step_hands_out_the_forwards_own_buffers(compiler, monkeypatc
     compiled = torch.compile(cross_entropy, backend=compiler, fullgraph=True)
     with planning() as plans:
         (2 * compiled(input, weight, torch.arange(16), memory_budget=8000)).backward()
-    assert (addresses, plans[0][1].schedule) == ([input.grad.data_ptr(), weight.grad.data_ptr()], "early")
+    assert (addresses, plans[0][1].schedule) == ([input.grad.data_ptr(), weight.grad.data_ptr()], "grad_in_forward")
     expected = torch.autograd.grad(
         2 * unfused_linear(input, weight, torch.arange(16), reduction="sum"), (input, weight)
     )

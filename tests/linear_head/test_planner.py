@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tkernels.frames.linear_head import planner
-from tkernels.frames.linear_head.plan import ALIGNMENT, EARLY, Wanted, Work, length, rounds, store_bytes
+from tkernels.templates.linear_head import planner
+from tkernels.templates.linear_head.plan import ALIGNMENT, GRAD_IN_FORWARD, Wanted, Work, length, rounds, store_bytes
 
 
 def any_work(draw):
@@ -60,16 +60,16 @@ def test_live_buffers_never_overlap(seed):
         work = any_work(draw)
         plan = planner.choose(work, int(2 ** draw.uniform(18, 32)))
         seen.add((plan.schedule, plan.adds, plan.keeps, plan.states_offset is None))
-        if plan.schedule == EARLY:
+        if plan.schedule == GRAD_IN_FORWARD:
             check_early(work, plan)
         first = plan.stored
-        for classes, own in rounds(work, plan.backward, first) if plan.schedule != "rows" else []:
+        for classes, own in rounds(work, plan.backward, first) if plan.schedule != "whole_rows" else []:
             assert (classes.start, own <= length(classes)) == (first, True)
             if work.class_sum_bytes and work.tokens > plan.backward.rows:
                 assert own * work.sum_size <= (work.classes - first) * work.grad_size * work.lends
                 assert length(classes) - own <= plan.backward.summed
             first = classes.stop
-        assert plan.schedule == "rows" or first == work.classes
+        assert plan.schedule == "whole_rows" or first == work.classes
     assert len(seen) == 6
 
 

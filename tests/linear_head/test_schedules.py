@@ -11,10 +11,10 @@ from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import doubled, error, labels, normal, step, unfused_linear
 from tests.ops.tokens.oracle import plain_linear_stats
 from tests.support import tier
-from tkernels.frames.linear_head.operators import planning
-from tkernels.ops.distill.cases import eager as unfused_distill
+from tkernels.catalog.distill import eager as unfused_distill
+from tkernels.templates.linear_head.template import planning
 
-PLANS = ("keeping", "adding", "rows", "kept", "late_in_tiles", "late_in_rows")
+PLANS = ("keeping", "adding", "rows", "kept", "recompute_in_tiles", "recompute_in_rows")
 TYPES = {
     "bfloat16": (torch.bfloat16, None),
     "float16": (torch.float16, None),
@@ -81,7 +81,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
     """The seed takes plans, losses and types in turn, and draws the rest."""
     draw, device = random.Random(seed), backend.device
     forcing(monkeypatch, PLANS[seed % 6])
-    dtype, products = list(TYPES.values())[(seed // 24 + seed // 6 + seed) % 6]
+    dtype, matmuls = list(TYPES.values())[(seed // 24 + seed // 6 + seed) % 6]
     shape, hidden, classes = (2, draw.choice([3, 5])), draw.choice([20, 64, 72]), draw.choice([50, 144, 331])
     ours, theirs, options = LOSSES[seed // 6 % 4](draw, shape, classes, dtype, device)
     options = {"target": labels(shape, classes, device)} | options | some(draw, softcap=5.0, logit_scale=-0.7)
@@ -99,7 +99,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
 
     def run(function, given, **more):
         def loss(**all_given):
-            with torch.autocast(device, products, enabled=products is not None):
+            with torch.autocast(device, matmuls, enabled=matmuls is not None):
                 value = function(**all_given)
             return value * (1 + torch.arange(value.numel(), device=value.device).view(value.shape) % 3)
 
@@ -117,7 +117,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
             actual = backend.run(run, ours, given, **spoiled, **own)
     torchs = run(theirs, leaves, **options)
     # In a single number, torch's own error may be small by luck.
-    info, products = torch.finfo(products or dtype), None
+    info, matmuls = torch.finfo(matmuls or dtype), None
     exact = run(
         theirs, *[{name: doubled(x) for name, x in leaves.items()}], **{k: doubled(x) for k, x in options.items()}
     )

@@ -13,19 +13,20 @@ import tkernels as tk
 from tests.linear_head.support import BFLOAT16, forcing, sketch
 from tests.ops.cross_entropy.oracle import assert_close, doubled, error, exact, labels, normal, step
 from tests.ops.tokens.oracle import assert_stats_rival_torch, by_torch, stats_step
-from tkernels.frames.linear_head import LinearHead, held
-from tkernels.frames.linear_head.operators import planning
-from tkernels.frames.linear_head.plan import length, padded
-from tkernels.frames.linear_head.products import add_product
-from tkernels.frames.rows import Settings
+from tkernels.catalog.distill import eager as unfused_distill
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.distill.cases import eager as unfused_distill
 from tkernels.ops.multi_margin import api as multi_margin
+from tkernels.templates.linear_head import Limits, LinearHead, Request, held
+from tkernels.templates.linear_head.layer import parse_layer
+from tkernels.templates.linear_head.plan import length, padded
+from tkernels.templates.linear_head.template import planning
+from tkernels.templates.linear_head.tiles import add_matmul
+from tkernels.templates.rows import RowOptions
 
 # A budget that leaves some classes to be built again, and the options of each way to the head's gradient.
-EARLY = {"adding": {"memory_budget": 1500}, "keeping": {"memory_budget": 1500, "reduction": "none"}}
-each_way = pytest.mark.parametrize("way", EARLY)
+GRAD_IN_FORWARD = {"adding": {"memory_budget": 1500}, "keeping": {"memory_budget": 1500, "reduction": "none"}}
+each_way = pytest.mark.parametrize("way", GRAD_IN_FORWARD)
 
 
 def logits_as_a_layer(backend, logits, dtype):
@@ -41,7 +42,7 @@ def test_a_shift_that_rises_rescales_all_that_came_before(backend, monkeypatch, 
     """Each token meets a logit just under the limit, and in another tile or block one just over it."""
     forcing(monkeypatch, way)
     near = 26.0 if dtype == BFLOAT16 else 4.0
-    logits, options = torch.zeros(6, 331), {"target": backend.tensor([7] * 6), **EARLY[way]}
+    logits, options = torch.zeros(6, 331), {"target": backend.tensor([7] * 6), **GRAD_IN_FORWARD[way]}
     with planning() as plans:
         step(tk.linear_cross_entropy, logits_as_a_layer(backend, logits, dtype), **options)
     # The classes that are not stored come first, and then the stores in their order.
@@ -74,21 +75,28 @@ def test_a_confident_token_keeps_its_loss_and_its_gradient(backend, monkeypatch,
     forcing(monkeypatch, way)
     logits, target = normal(2, 150, dtype=BFLOAT16).float(), backend.tensor([5, 149])
     logits[[0, 1], [5, 149]] = 32
-    leaves, options = logits_as_a_layer(backend, logits, BFLOAT16), {"target": target, "softcap": softcap, **EARLY[way]}
+    leaves, options = (
+        logits_as_a_layer(backend, logits, BFLOAT16),
+        {"target": target, "softcap": softcap, **GRAD_IN_FORWARD[way]},
+    )
     loss, _, grad = backend.run(step, tk.linear_cross_entropy, leaves, **options)
     z = logits.double() if softcap is None else softcap * (logits.double() / softcap).tanh()
     others = (z - z.amax(1, True)).exp().scatter(1, target.cpu()[:, None], 0).sum(1)
-    slope = 1 if softcap is None else math.cosh(32 / softcap) ** -2
+    cap_grad = 1 if softcap is None else math.cosh(32 / softcap) ** -2
     assert float(loss.sum() if way == "keeping" else 2 * loss) == pytest.approx(float(others.sum()), rel=1e-4, abs=0)
     at_labels = doubled(grad)[[5, 149], [0, 1]] * (1 if way == "keeping" else 2)
-    torch.testing.assert_close(at_labels, -others * slope, rtol=2**-7, atol=0)
+    torch.testing.assert_close(at_labels, -others * cap_grad, rtol=2**-7, atol=0)
 
 
 @each_way
 def test_masked_classes_and_a_models_nan(backend, monkeypatch, way):
     forcing(monkeypatch, way)
     leaves = logits_as_a_layer(backend, normal(3, 150), torch.float32)
-    options = {"target": backend.tensor([0, 149, 70]), "linear_bias": backend.tensor(torch.zeros(150)), **EARLY[way]}
+    options = {
+        "target": backend.tensor([0, 149, 70]),
+        "linear_bias": backend.tensor(torch.zeros(150)),
+        **GRAD_IN_FORWARD[way],
+    }
     options["linear_bias"][1:60] = options["linear_bias"][80:149] = -math.inf
     assert_close(backend.run(step, tk.linear_cross_entropy, leaves, **options), exact(leaves, **options))
     for wild in (math.nan, math.inf):
@@ -165,14 +173,14 @@ def test_a_label_does_not_break_a_tie_for_the_argmax(backend, budget):
 
 def test_a_formula_that_does_not_take_tiles_gets_whole_rows(kernels):
     """The largest margin names its rival by its column."""
-    head = LinearHead(multi_margin.MAX, lambda heaviest, *_: heaviest)
+    head = LinearHead(multi_margin.MAX, lambda max_class_weight, *_: max_class_weight)
     leaves = {"input": normal(4, 8, device=kernels.device), "linear_weight": normal(600, 8, device=kernels.device)}
     target = labels((4,), 600, kernels.device)
 
     def in_chunks(input, linear_weight):
-        return head(
-            (input, linear_weight, None), target, None, Settings(), lambda _: multi_margin.Options(1.0, 600.0, False), 1
-        )
+        options = multi_margin.MultiMarginOptions(1.0, 600.0, False)
+        layer = parse_layer(input, linear_weight, None)
+        return head(layer, target, None, RowOptions(), lambda _: options, Limits(1), Request())[0]
 
     def whole(input, linear_weight):
         z = input @ linear_weight.T
@@ -191,7 +199,7 @@ def test_a_head_without_a_hidden_size_under_autocast(backend):
 def leaves_and_options(backend, way):
     leaves = {"input": normal(6, 64), "linear_weight": normal(150, 64, seed=2) / 8}
     leaves = {name: backend.tensor(x, BFLOAT16).requires_grad_() for name, x in leaves.items()}
-    return leaves, {"target": labels((6,), 150, backend.device), **EARLY[way]}
+    return leaves, {"target": labels((6,), 150, backend.device), **GRAD_IN_FORWARD[way]}
 
 
 @each_way
@@ -270,7 +278,7 @@ def test_factors_are_widened_where_cuda_has_no_product_into_float32(dtype, capab
         mock.patch.object(torch._C, "_get_cublas_allow_fp16_accumulation", return_value=accumulates_narrow),
     ):
         for first in (True, False):
-            add_product(total, left.as_subclass(OnCuda), right, first)
+            add_matmul(total, left.as_subclass(OnCuda), right, first)
     assert direct.call_count == 2 * is_direct
     assert error(total, 2 * left.double() @ right.double()) < 1e-6
     assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::addmm.dtype_out", "CUDA") == bool(torch.version.cuda)

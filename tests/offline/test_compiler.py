@@ -9,7 +9,7 @@ from tkernels.offline.compiler import TARGETS, compile_launch
 
 
 @triton.jit
-def widen_argument(out, count):
+def upcast_argument(out, count):
     tl.store(out, count.to(tl.int64))
 
 
@@ -43,10 +43,10 @@ def test_spills_and_shared_memory_show():
 
 def test_what_interprets_may_still_fail_to_compile():
     out = torch.zeros(1)
-    launch(widen_argument, out=out, count=1)
+    launch(upcast_argument, out=out, count=1)
     assert out == 1
     with pytest.raises(triton.CompilationError):
-        compiled("sm_90", launch, widen_argument, out=out, count=1)
+        compiled("sm_90", launch, upcast_argument, out=out, count=1)
 
 
 def test_a_program_too_large_for_its_target_is_refused():

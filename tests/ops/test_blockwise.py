@@ -8,12 +8,12 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tkernels as tk
-from tests.support import assert_accurate, upstream_for
+from tests.support import assert_accurate, grad_output_for
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.host import blockwise
 from tkernels.host.blockwise import Result
 from tkernels.offline.meter import Meter
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
 
 
 @pytest.fixture
@@ -41,9 +41,9 @@ def leaves(*shapes):
 @pytest.mark.parametrize("shapes", [((3, 4, 5), ()), ((3, 1, 5), (4, 1))], ids=str)
 def test_values_and_gradients_whatever_is_broadcast_summed_or_cut(block_of, shapes, result, size):
     block_of(size)
-    tensors, (upstream,) = leaves(*shapes), leaves(result)
+    tensors, (grad_output,) = leaves(*shapes), leaves(result)
     values = [function(*tensors) for function in whole_and_blocked(result)]
-    expected, actual = ((value, *torch.autograd.grad(value, tensors, upstream.detach())) for value in values)
+    expected, actual = ((value, *torch.autograd.grad(value, tensors, grad_output.detach())) for value in values)
     torch.testing.assert_close(actual, expected, rtol=1e-13, atol=1e-14)
 
 
@@ -52,7 +52,7 @@ def in_forward_mode(function, u):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(u, u))).tangent
 
 
-def with_batched_upstreams(function, u):
+def with_batched_grad_outputs(function, u):
     value = function(u)
     return torch.vmap(lambda seed: torch.autograd.grad(value, u, seed, retain_graph=True)[0])(torch.eye(3).double())
 
@@ -60,7 +60,7 @@ def with_batched_upstreams(function, u):
 TRANSFORMS = {
     "double backward": lambda f, u: torch.autograd.functional.hessian(lambda u: f(u).square().sum(), u),
     "vectorized jacobian": lambda f, u: torch.autograd.functional.jacobian(f, u, vectorize=True),
-    "vmap of a backward": with_batched_upstreams,
+    "vmap of a backward": with_batched_grad_outputs,
     "torch.func": lambda f, u: torch.func.vmap(torch.func.hessian(f))(torch.stack([u, 2 * u])),
     "forward mode": in_forward_mode,
     "checkpoint": lambda f, u: torch.autograd.grad(checkpoint(f, u, use_reentrant=False).sum(), u),
@@ -107,10 +107,10 @@ def test_a_reference_in_blocks_is_accurate(block_of, name, case):
     op, make = OPS[name], OPS[name].cases[case].make
     arguments = make(Sampler(torch.float32, "cpu"), (2, 25) if op.ranks[0] == 0 else (2, 25, 3))
     block_of(20)
-    upstream = upstream_for(op, arguments)
-    assert_accurate(op, arguments, upstream, op.step(op.function, arguments, upstream))
+    grad_output = grad_output_for(op, arguments)
+    assert_accurate(op, arguments, grad_output, op.step(op.function, arguments, grad_output))
     if op.fused:
-        assert_accurate(op, arguments, upstream, op.fused(**arguments, grad_output=upstream))
+        assert_accurate(op, arguments, grad_output, op.fused(**arguments, grad_output=grad_output))
 
 
 def scratch(call):
@@ -129,8 +129,8 @@ def test_gamma_holds_the_temporaries_of_one_block(block_of, name, fused):
     block_of(size)
     for blocks in (2, 4):
         arguments = next(iter(op.cases.values())).make(Sampler(torch.float32, "cpu"), (blocks * size,))
-        upstream = torch.ones(()).expand(blocks * size) if "a" in arguments else None
-        held.append(scratch(lambda: op.fused(**arguments) if fused else op.step(op.function, arguments, upstream)))  # noqa: B023
+        grad_output = torch.ones(()).expand(blocks * size) if "a" in arguments else None
+        held.append(scratch(lambda: op.fused(**arguments) if fused else op.step(op.function, arguments, grad_output)))  # noqa: B023
     assert held[1] - held[0] < size
     # Even half-precision arguments, cut into that many blocks, outweigh it.
     assert 0 < held[1] < 2 * size * blockwise.CPU_BLOCK_COUNT

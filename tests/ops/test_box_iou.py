@@ -7,7 +7,7 @@ from torchvision import ops, tv_tensors
 
 import tkernels as tk
 from tests.support import each_dtype
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 each_kind = pytest.mark.parametrize("kind", ["iou", "giou", "diou", "ciou"])
 TORCHVISION = {
@@ -50,11 +50,11 @@ def exact(box, target, kind):
     with mpmath.workdps(80):
         box, eps, nudge = [mpmath.mpf(x) for x in box], mpmath.mpf("1e-7"), mpmath.mpf("1e-30")
         plain, v, a = terms(*box)
-        is_point, slopes = box[:2] == box[2:], []
+        is_point, grads = box[:2] == box[2:], []
         for edge in range(4):
             above, below = (terms(*[x + sign * nudge * (i == edge) for i, x in enumerate(box)]) for sign in (1, -1))
-            slopes.append(float((above[0] - below[0] + (0 if is_point else a * (above[1] - below[1]))) / (2 * nudge)))
-        return float(plain + a * v), slopes
+            grads.append(float((above[0] - below[0] + (0 if is_point else a * (above[1] - below[1]))) / (2 * nudge)))
+        return float(plain + a * v), grads
 
 
 @each_kind
@@ -99,9 +99,9 @@ def test_ciou_of_boxes_without_a_size_or_inside_out(backend, box, dtype):
 def test_float16_boxes_whose_areas_overflow_float16(backend, kind):
     box, target = (100, 200, 900, 1100), (150, 120, 1000, 1000)
     loss, grad = step(backend, backend.tensor(box, torch.float16), backend.tensor(target, torch.float16), kind=kind)
-    wanted, slopes = exact(box, target, kind)
+    wanted, grads = exact(box, target, kind)
     assert loss.item() == pytest.approx(wanted, rel=4e-7)
-    torch.testing.assert_close(grad, backend.tensor(slopes, torch.float16), rtol=2**-10, atol=0)
+    torch.testing.assert_close(grad, backend.tensor(grads, torch.float16), rtol=2**-10, atol=0)
 
 
 def test_giou_of_a_box_that_dwarfs_its_target(backend):

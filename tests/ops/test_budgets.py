@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 
 @pytest.mark.parametrize(
@@ -43,12 +43,12 @@ from tkernels.ops.catalog import OPS
 def test_bytes_and_launches(interpreted, name, case, shape, fused, bytes_per_element, launches):
     op = OPS[name]
     arguments = interpreted.arguments(op.cases[case], shape=shape)
-    upstream = torch.full_like(op.eager(**arguments), 0.3)
+    grad_output = torch.full_like(op.eager(**arguments), 0.3)
     if fused:
-        interpreted.run(op.fused, **arguments, grad_output=upstream)
+        interpreted.run(op.fused, **arguments, grad_output=grad_output)
     else:
-        interpreted.run(op.step, op.function, arguments, upstream)
-    assert op.floor_bytes(arguments) <= interpreted.meter.bytes <= bytes_per_element * arguments[op.lead].numel()
+        interpreted.run(op.step, op.function, arguments, grad_output)
+    assert op.min_traffic(arguments) <= interpreted.meter.bytes <= bytes_per_element * arguments[op.primary].numel()
     assert interpreted.meter.launches <= launches
 
 

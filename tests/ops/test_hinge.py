@@ -11,10 +11,10 @@ from tkernels.offline.compiler import compile_launch
 
 @golden("hinge_loss")
 def test_agrees_with_paddle(backend, golden):
-    scores, labels, upstream = (backend.tensor(golden[key]) for key in ("logits", "labels", "grad_out"))
+    scores, labels, grad_output = (backend.tensor(golden[key]) for key in ("logits", "labels", "grad_out"))
     # Paddle computes with 2 * label - 1 whatever the label is.
     shared = (golden["labels"] == 0) | (golden["labels"] == 1)
-    options = {"weight": backend.tensor(shared), "reduction": "none", "upstream": upstream}
+    options = {"weight": backend.tensor(shared), "reduction": "none", "grad_output": grad_output}
     loss, grad = backend.value_and_grad(tk.hinge_loss, scores, labels, **options)
     assert shared.all() == (golden["name"] != "other_labels")
     assert_matches_golden(loss.cpu()[shared], golden["loss"][shared])
@@ -66,7 +66,7 @@ def test_a_margin_schedule_needs_no_new_graph(backend):
 
 def test_an_infinite_upstream_gradient_shows_even_past_the_margin(backend):
     infinite = backend.tensor(math.inf)
-    assert backend.value_and_grad(tk.hinge_loss, backend.tensor([9.0]), backend.tensor([1]), upstream=infinite)[
+    assert backend.value_and_grad(tk.hinge_loss, backend.tensor([9.0]), backend.tensor([1]), grad_output=infinite)[
         1
     ].isnan()
 
@@ -100,13 +100,13 @@ def test_near_misses_are_bad_labels(backend, label, dtype):
 @pytest.mark.parametrize("squared", [False, True])
 def test_an_element_of_weight_0_may_hold_anything(backend, squared):
     scores, labels, weight = map(backend.tensor, ([math.nan, 0.0, 0.5], [1, 7, 1], [0, 0, 2]))
-    upstream = backend.tensor([math.inf, math.nan, 1.0])
+    grad_output = backend.tensor([math.inf, math.nan, 1.0])
     for check in (False, True):
         with tk.configure(check=check):
             leaf = scores.clone().requires_grad_()
             loss = tk.hinge_loss(leaf, labels, weight=weight, squared=squared, reduction="none")
         assert loss.tolist() == [0, 0, 0.5 if squared else 1]
-        assert torch.autograd.grad(loss, leaf, upstream)[0].tolist() == [0, 0, -2]
+        assert torch.autograd.grad(loss, leaf, grad_output)[0].tolist() == [0, 0, -2]
 
 
 def test_labels_get_no_gradient(backend):

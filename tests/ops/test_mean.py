@@ -20,8 +20,8 @@ def few_programs(backend):
 @pytest.mark.parametrize(("dtype", "suffix"), [(torch.float32, "f32"), (torch.float64, "f64")])
 @golden("mean")
 def test_agrees_with_paddle(backend, golden, dtype, suffix):
-    input, upstream = backend.tensor(golden["x"], dtype), backend.tensor(golden["grad_out"], dtype)
-    value, grad = backend.value_and_grad(tk.mean, input, upstream=upstream)
+    input, grad_output = backend.tensor(golden["x"], dtype), backend.tensor(golden["grad_out"], dtype)
+    value, grad = backend.value_and_grad(tk.mean, input, grad_output=grad_output)
     assert_matches_golden(value, golden[f"out_{suffix}"])
     assert_matches_golden(grad * input.numel(), golden[f"grad_{suffix}"] * input.numel())
 

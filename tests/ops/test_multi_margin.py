@@ -6,7 +6,7 @@ from sklearn.metrics import hinge_loss
 
 import tkernels as tk
 from tests.support import assert_step_accurate
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 INF, NAN = math.inf, math.nan
 each_rule = pytest.mark.parametrize("rule", ["sum", "max"])

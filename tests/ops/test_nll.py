@@ -19,7 +19,7 @@ def test_agrees_with_paddle_and_torch(backend, golden, reduction, dtype, suffix)
         reduction=reduction,
         log_input=bool(golden["input_is_log"]),
         dim=-1,
-        upstream=backend.tensor(golden[f"{reduction}_grad_out"], dtype),
+        grad_output=backend.tensor(golden[f"{reduction}_grad_out"], dtype),
     )
     source = "paddle" if f"paddle_{reduction}_loss_{suffix}" in golden else "torch"
     expected = golden[f"{source}_{reduction}_loss_{suffix}"]
@@ -64,7 +64,7 @@ def test_ignore_index_is_compared_in_64_bits(backend):
 
 @each_dtype
 def test_probabilities_have_popart_floors(backend, dtype):
-    loss_floor, slope_floor = (6.104e-5, 6.104e-5) if dtype == torch.float16 else (1e-7, 1e-10)
+    loss_floor, grad_floor = (6.104e-5, 6.104e-5) if dtype == torch.float16 else (1e-7, 1e-10)
     probabilities = backend.tensor([[0.0], [2**-30], [0.5]], dtype)
     loss, grad = backend.value_and_grad(
         tk.nll_loss, probabilities, backend.tensor([0, 0, 0]), log_input=False, reduction="none"
@@ -77,7 +77,7 @@ def test_probabilities_have_popart_floors(backend, dtype):
         atol=0,
     )
     torch.testing.assert_close(
-        grad.cpu(), (-1 / exact.clamp(min=slope_floor)).to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=0
+        grad.cpu(), (-1 / exact.clamp(min=grad_floor)).to(dtype), rtol=2 * torch.finfo(dtype).eps, atol=0
     )
 
 

@@ -72,11 +72,11 @@ def test_infinite_and_saturated_logits(backend, gamma, target_type, dtype):
     input = backend.tensor([INF, -INF, INF, -INF, 1024, -1024, 1024, -1024], dtype)
     target = backend.tensor([1, 0, 0, 1] * 2, target_type)
     function, options = (tk.binary_cross_entropy_with_logits, {}) if gamma is None else (focal, {"gamma": gamma})
-    losses, slopes = backend.value_and_grad(function, input, target, reduction="none", **options)
+    losses, grads = backend.value_and_grad(function, input, target, reduction="none", **options)
     torch.testing.assert_close(
         losses.tolist(), [0, 0, INF, INF, 0, 0, 1024, 1024.0], rtol=1e-6, atol=0, check_dtype=False
     )
-    torch.testing.assert_close(slopes.tolist(), [0, 0, 1, -1.0] * 2, rtol=1e-6, atol=0, check_dtype=False)
+    torch.testing.assert_close(grads.tolist(), [0, 0, 1, -1.0] * 2, rtol=1e-6, atol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("bad", [-0.016, 1.016, NAN])

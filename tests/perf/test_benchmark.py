@@ -9,13 +9,13 @@ import tkernels as tk
 from scripts.gpu_visit.fake_timer import FakeGpuTimer
 from tests.emulator.adapter import as_the_gpu
 from tests.tuning.timers import T4
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Goal
 from tkernels.launcher import execute
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Goal
-from tkernels.perf import benchmark, sketch, summary, third_call
+from tkernels.perf import agreement, benchmark, sketch, summary
 from tkernels.perf.agreement import disagreement
-from tkernels.perf.goals import judge
-from tkernels.perf.results import Ceilings, Report, Run, Spread
+from tkernels.perf.compare import judge
+from tkernels.perf.results import Peaks, Report, Run, Spread
 
 
 def measured(op, timer=None, shape=(4096,)):
@@ -30,8 +30,8 @@ def statuses(report):
 def test_a_counted_report_holds_counts_and_no_times():
     report = measured(OPS["hinge_loss"])
     (result,) = report.results
-    assert (report.title, report.ceilings) == ("Counted, not timed", None)
-    assert result.floor_bytes == {"forward": 8 * 4096, "forward+backward": 12 * 4096, "fused": 12 * 4096}
+    assert (report.title, report.peaks) == ("Counted, not timed", None)
+    assert result.min_traffic == {"forward": 8 * 4096, "forward+backward": 12 * 4096, "fused": 12 * 4096}
     assert {run.label: run.counts.bytes // 4096 for run in result.whole_runs if run.label != "torch op"} == {
         "tkernels": 14,
         "tkernels fused": 12,
@@ -49,13 +49,13 @@ def test_whatever_stops_an_implementation_is_listed_and_it_gets_no_figures():
         value, grad = tk.fused.mean(**arguments)
         return value, torch.zeros_like(grad)
 
-    peers = {
+    baselines = {
         "Liger": lambda: __import__("a_library_that_is_not_installed"),
         "greedy": lambda: out_of_memory,
         "wrong": lambda: lambda input: input.sum(),
         "forward only": lambda: lambda input: input.detach().mean(),
     }
-    report = measured(dataclasses.replace(OPS["mean"], peers=peers, fused=without_gradient))
+    report = measured(dataclasses.replace(OPS["mean"], baselines=baselines, fused=without_gradient))
     assert (
         statuses(report).items()
         >= {
@@ -83,8 +83,8 @@ def test_a_timed_report_judges_each_target_and_survives_storage(tmp_path):
     ]
     report = measured(dataclasses.replace(OPS["mean"], goals=goals), FakeGpuTimer())
     assert set(statuses(report).values()) == {"ok"}
-    assert report.ceilings.copy_gigabytes_per_second == pytest.approx(2 * 2**22 / 3e-6 / 1e9)
-    assert report.ceilings.matmul_teraflops == pytest.approx(2 * 256**3 / 3e-6 / 1e12)
+    assert report.peaks.copy_gigabytes_per_second == pytest.approx(2 * 2**22 / 3e-6 / 1e9)
+    assert report.peaks.matmul_teraflops == pytest.approx(2 * 256**3 / 3e-6 / 1e12)
     of_copy = (4 * 4096 / 4.1) / (2 * 2**22 / 3)
     assert [verdict.measured for verdict in report.verdicts] == pytest.approx([3 / 4.1, 3 / 5.2, of_copy, None])
     assert [line.split("  ")[-1].strip() for line in summary.for_console(report).splitlines()[-4:]] == [
@@ -109,11 +109,11 @@ def test_a_compared_head_gets_its_budgets_and_the_errors_of_a_sum_in_16_bits(tmp
 
     op, shape = OPS["linear_cross_entropy"], (16384, 1024, 8192)
     goal = Goal("GPT-2", "eager", 1.0, range(2**63), budget="1 GiB")
-    op = dataclasses.replace(op, peers={"chunks": lambda: in_chunks}, budgets={"1 GiB": 2**30}, goals=[goal])
+    op = dataclasses.replace(op, baselines={"chunks": lambda: in_chunks}, budgets={"1 GiB": 2**30}, goals=[goal])
     *_, report = benchmark.run([benchmark.Job(op, op.workloads[0]._replace(compared=(shape,)), shape)], None)
     (result,) = report.results
     ours, eager, chunks, roomy = result.runs
-    assert (result.error_shape, roomy.implementation, result.products(roomy)) == ((512, 32, 256), "budget 1 GiB", 3)
+    assert (result.error_shape, roomy.implementation, result.matmuls(roomy)) == ((512, 32, 256), "budget 1 GiB", 3)
     assert ours.peak_bytes < roomy.peak_bytes < eager.peak_bytes
     errors = [run.grad_errors["states of mean 0.5"]["linear_weight"] for run in (ours, eager, chunks)]
     assert 1e-3 < errors[0] < 1.5 * errors[1] < errors[2]
@@ -125,7 +125,7 @@ def test_a_compared_head_gets_its_budgets_and_the_errors_of_a_sum_in_16_bits(tmp
     times = {"tkernels": 4.0, "eager": 3.0, "budget 1 GiB": 2.0}
     runs = [Run(name, "forward+backward", device_us=Spread(us, us, us)) for name, us in times.items()]
     timed = dataclasses.replace(
-        report, kind="timed", ceilings=Ceilings(1, 1), results=[dataclasses.replace(result, runs=runs)]
+        report, kind="timed", peaks=Peaks(1, 1), results=[dataclasses.replace(result, runs=runs)]
     )
     assert [verdict.measured for verdict in judge([op], timed)] == [1.5]
 
@@ -164,10 +164,10 @@ def test_the_third_call_is_a_replay(monkeypatch):
     monkeypatch.setattr(execute, "execute", lambda launch, run=execute.execute: (planned.append(launch), run(launch)))
     job = benchmark.Job(op, op.workloads[0], (64,))
     with as_the_gpu():
-        calls = third_call.first_and_third(
+        calls = agreement.first_and_third(
             lambda given: lambda: [op.function(**given)], lambda seed: job.arguments("cpu", seed), FakeGpuTimer()
         )
-    assert (len(planned), third_call.difference(*calls)) == (2, "")
+    assert (len(planned), agreement.difference(*calls)) == (2, "")
 
 
 def test_below_sm_80_the_workloads_and_the_ceiling_are_float16_and_bfloat16_is_not_called_compiled():
@@ -198,8 +198,8 @@ def test_slow_kernels_are_counted_once_at_their_cap_and_a_missing_gradient_is_no
     assert job.shape == (1024,)
     assert list(statuses(report).values()) == ["ok", "ok", "unsupported", "ok"]
     (result,) = report.results
-    assert result.floor_bytes == {"forward": 12 * 1024, "forward+backward": 24 * 1024, "fused": 20 * 1024}
-    assert result.gain(result.runs[0]) == 12 / 40
+    assert result.min_traffic == {"forward": 12 * 1024, "forward+backward": 24 * 1024, "fused": 20 * 1024}
+    assert result.speedup(result.runs[0]) == 12 / 40
 
 
 def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
@@ -211,7 +211,7 @@ def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
 
 
 def test_a_reference_that_outgrows_its_estimate_does_not_end_the_benchmark(monkeypatch):
-    monkeypatch.setattr("tkernels.ops.mean.reference.wide_mean", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr("tkernels.ops.mean.api.unrounded_mean", Mock(side_effect=torch.OutOfMemoryError))
     assert statuses(measured(OPS["mean"], FakeGpuTimer())) == {("tkernels", "forward"): "out of memory"}
 
 

@@ -3,13 +3,13 @@ import dataclasses
 import pytest
 
 from tkernels.perf.compare import regressions
-from tkernels.perf.results import Ceilings, Report, Result, Run, Spread
+from tkernels.perf.results import Peaks, Report, Result, Run, Spread
 
 
 def report(gpu="H100", implementation="tkernels", shape=(8,), **figures):
     run = Run(implementation, "forward", **{"device_us": Spread(100, 99, 101), "peak_bytes": 1000} | figures)
     result = Result("mean", "whole", "float32", shape, {"forward": 32}, 8, [], [run])
-    return Report("timed", gpu, {}, None, Ceilings(1, 1), [], 1, [result])
+    return Report("timed", gpu, {}, None, Peaks(1, 1), [], 1, [result])
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_peers_and_other_sizes_are_not_compared():
     assert regressions(report(), report(shape=(9,), device_us=slow)) == (0, [])
 
 
-@pytest.mark.parametrize("change", [{"gpu": "H200"}, {"kind": "counted", "ceilings": None, "results": []}], ids=str)
+@pytest.mark.parametrize("change", [{"gpu": "H200"}, {"kind": "counted", "peaks": None, "results": []}], ids=str)
 def test_reports_of_other_kinds_or_gpus_are_refused(change):
     with pytest.raises(ValueError, match="the old report was timed for H100, and this run is"):
         regressions(report(), dataclasses.replace(report(), **change))

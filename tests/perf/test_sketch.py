@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.offline.foreign import adopting_kernels
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
 from tkernels.perf import sketch
 
 
@@ -12,8 +12,8 @@ def test_liger_is_counted_on_its_path_for_cuda():
     pytest.importorskip("liger_kernel")
     op = OPS["linear_cross_entropy"]
     arguments = op.make("mean", Sampler(torch.bfloat16, "meta"), (512, 4096, 32000))
-    liger, upstream = op.peers["Liger"](), torch.ones((), device="meta")
+    liger, grad_output = op.baselines["Liger"](), torch.ones((), device="meta")
     with adopting_kernels():
-        meter = sketch.meter_whole(lambda: lambda: op.step(liger, arguments, upstream)).meter
+        meter = sketch.meter_whole(lambda: lambda: op.step(liger, arguments, grad_output)).meter
     assert 1 < meter.peak_bytes / arguments["linear_weight"].nbytes < 1.1
     assert arguments["input"].device == torch.device("meta")

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.support import ROOT
-from tkernels.frames.linear_head import kernels as head_kernels
+from tkernels.catalog import OPS
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.catalog import OPS
 from tkernels.perf import benchmark
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
+from tkernels.templates.linear_head import kernels as head_kernels
 from tkernels.tuning import recipes
 from tkernels.tuning.recipes import Job
 

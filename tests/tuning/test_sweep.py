@@ -29,7 +29,7 @@ NEGATIVES = Job("target_assign", "negatives", torch.float32, (2, 37, 4))
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(sweep, "MOST_COMPILERS", 1)
+    monkeypatch.setattr(sweep, "MAX_COMPILERS", 1)
     yield tmp_path / "cache"
     forget_plans()
 
@@ -77,7 +77,7 @@ def test_a_sweep_outlives_its_candidates_resumes_and_feeds_explain(cache, recipe
 
 @pytest.mark.slow
 def test_screening_needs_neither_a_gpu_nor_linux_and_stores_no_winner(cache, recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "MOST_COMPILERS", 2)
+    monkeypatch.setattr(sweep, "MAX_COMPILERS", 2)
     monkeypatch.delattr("os.sched_getaffinity")
     monkeypatch.setattr("multiprocessing.get_context", {"spawn": multiprocessing.get_context("spawn")}.__getitem__)
     result = tkernels("tune", "--recipe", recipe, "--target", "sm_90", "--out", tmp_path / "out")

@@ -3,7 +3,7 @@ import torch
 from scripts.gpu_visit.fake_timer import FAKE_GPU
 from tkernels.offline.compiler import TARGETS
 from tkernels.offline.machine_code import NvidiaBinary
-from tkernels.tuning import tasks, trials
+from tkernels.tuning import tasks
 from tkernels.tuning.recipes import Job
 
 SM_90 = TARGETS["sm_90"]
@@ -19,7 +19,7 @@ def test_each_key_is_one_task_however_many_jobs_reach_it():
     assert [(task.key.kernel, task.key.variant, task.passes) for task in tasks.discover(jobs, FAKE_GPU)] == [
         ("hinge_loss", "", "forward+backward"),
         ("finish_loss", "", "forward+backward"),
-        ("from_byte_slopes", "", "forward+backward"),
+        ("from_byte_grads", "", "forward+backward"),
         ("hinge_loss", "gradient", "fused"),
         ("finish_loss", "", "fused"),
     ]
@@ -43,5 +43,5 @@ def test_screening_says_why_a_candidate_fell(monkeypatch):
     assert (cramped.status, "bytes of shared memory" in cramped.note) == ("too large", True)
     monkeypatch.setattr(NvidiaBinary, "spill_bytes", 24)
     assert (screen().status, screen().note) == ("spills", "24 bytes a thread")
-    monkeypatch.setattr(trials, "compile_launch", lambda launch, target: 1 / 0)
+    monkeypatch.setattr(tasks, "compile_launch", lambda launch, target: 1 / 0)
     assert (screen().status, screen().note) == ("does not compile", "ZeroDivisionError: division by zero")

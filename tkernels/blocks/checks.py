@@ -4,10 +4,9 @@ A failed assertion ends the CUDA context, as torch's own do. So only what no val
 a model's NaN, nor anything at an ignored token or under a weight of 0.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from tkernels._triton import tl, triton
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel, Tiling

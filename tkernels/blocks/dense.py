@@ -4,9 +4,7 @@
 which lets them be 128 bits wide whatever `count` is.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.strided import load
 
 

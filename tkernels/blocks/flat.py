@@ -9,9 +9,7 @@ program takes what is left as an edge. A kernel states its work once and is comp
             position, mask = part_lanes(count, BLOCK, EDGE)
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.strided import positions
 
 

@@ -1,8 +1,6 @@
 """The sigmoid focal loss of one logit."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import LOG2_E, at_least, flushed_exp, reciprocal
 
 # log(1 + x) / x from 0 to 1, to 3.4e-8 of itself: the interpolant at nine Chebyshev nodes, from its highest power down.
@@ -16,7 +14,7 @@ HUGE = tl.constexpr(1e30)
 
 @triton.jit
 def exp_to_zero(x):
-    """exp(x) for x up to 0, with the rounding of x log2(e) put back: the slope of an easy anchor would triple it."""
+    """exp(x) for x up to 0, with the rounding of x log2(e) put back: the gradient of an easy anchor would triple it."""
     if x.dtype == tl.float64:
         power = tl.exp(x)
     else:
@@ -60,9 +58,9 @@ def focus_of(gamma, log_odds, tail):
 
 @triton.jit
 def focal_terms(logit, is_target, target_weight, other_weight, gamma, SQUARE: tl.constexpr):
-    """The loss -a (1 - p)^gamma log p, and its slope, where p is the probability of the right answer.
+    """The loss -a (1 - p)^gamma log p, and its gradient, where p is the probability of the right answer.
 
-    In the odds of a wrong answer, the slope is a (1 - p)^gamma (1 - p - gamma p log p). It has no power gamma - 1.
+    In the odds of a wrong answer, the gradient is a (1 - p)^gamma (1 - p - gamma p log p). It has no power gamma - 1.
     """
     wrong = tl.where(is_target, -logit, logit)
     odds, likelier, tail = sigmoid_parts(logit)
@@ -74,8 +72,8 @@ def focal_terms(logit, is_target, target_weight, other_weight, gamma, SQUARE: tl
     else:
         focus = focus_of(gamma, tl.minimum(wrong, 0.0), tail)
     weight = tl.where(is_target, target_weight.to(logit.dtype), other_weight.to(logit.dtype)) * focus
-    slope = weight * (miss + gamma * hit * tl.minimum(neg_log_prob, HUGE))
-    return weight * neg_log_prob, tl.where(is_target, -slope, slope)
+    grad = weight * (miss + gamma * hit * tl.minimum(neg_log_prob, HUGE))
+    return weight * neg_log_prob, tl.where(is_target, -grad, grad)
 
 
 @triton.jit

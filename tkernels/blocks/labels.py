@@ -1,9 +1,7 @@
 """Class labels, class weights and ignore_index, as every classification loss reads them."""
 
-import triton
-import triton.language as tl
-
-from tkernels.blocks.numerics import widen
+from tkernels._triton import tl, triton
+from tkernels.blocks.numerics import upcast
 from tkernels.blocks.strided import load
 
 
@@ -20,7 +18,7 @@ def read_labels(labels, weights, row, sizes, mask, classes, ignore_index, first_
         label -= first_class
     counts = mask & (label >= 0) & (label < classes)
     if weights is not None:
-        weight = widen(tl.load(weights[0] + label * weights[1], counts, other=0.0))
+        weight = upcast(tl.load(weights[0] + label * weights[1], counts, other=0.0))
     else:
         weight = counts.to(tl.float32)
     return label, weight, counts, mask & ~counts

@@ -1,13 +1,11 @@
 """Cover a `launcher.layout.Matrix` in tiles. Grid axis 0 picks the rows; axis 1 shares out their columns.
 
 `rows` and `columns` are each (count, sizes, strides). ACCESS says which way memory runs, in aligned vectors of
-VECTOR elements: "across" a row, or "down" a column. "peeled" is across rows that start anywhere, as with 50257
-classes: their ragged ends are set apart, so that their bodies still move 128 bits at a time.
+VECTOR elements: "row_major" a row, or "column_major" a column. "peeled" is across rows that start anywhere, as with
+50257 classes: their ragged ends are set apart, so that their bodies still move 128 bits at a time.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.strided import offsets, positions
 
 
@@ -51,9 +49,9 @@ def body_tile(first, live, columns, tile, COLUMNS: tl.constexpr, VECTOR: tl.cons
         mask = live[:, None] & (lane < columns[0])
 
     # Triton learns only multiples of 16 from a launch; the host knows more.
-    SIDE: tl.constexpr = first.shape[0] if ACCESS == "down" else COLUMNS
+    SIDE: tl.constexpr = first.shape[0] if ACCESS == "column_major" else COLUMNS
     RUN: tl.constexpr = VECTOR if VECTOR < SIDE else SIDE
-    if ACCESS == "down":
+    if ACCESS == "column_major":
         # Threads go along the more contiguous axis, or the last in a tie. Claiming 2 breaks the tie, and the
         # alignment and the mask still hold the access to RUN elements.
         offset = tl.max_contiguous(tl.multiple_of(offset, [RUN, 1]), [RUN if RUN > 1 else 2, 1])

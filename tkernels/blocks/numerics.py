@@ -1,18 +1,17 @@
 """Precision rules: compute in float32, or in float64 for float64."""
 
-import triton
-import triton.language as tl
+from tkernels._triton import tl, triton
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def widen(value):
+def upcast(value):
     return value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
 
 
 @triton.jit
-def wide_scalar(number, pointer):
+def acc_scalar(number, pointer):
     """`number` in the type of arithmetic on what `pointer` holds. Annotate a float argument as tl.float64."""
     return tl.full((), number, tl.float64 if pointer.dtype.element_ty == tl.float64 else tl.float32)
 
@@ -28,12 +27,25 @@ def given(number, pointer, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def read_numbers(slots, on_device, DTYPE: tl.constexpr):
-    """A formula's numbers. Each comes from its slot, unless `on_device` has (pointer,) for it in place of ()."""
+def read_numbers(slots, on_device, DTYPE: tl.constexpr, row=None, live=True):
+    """A loss's numbers. `on_device` has () for one in its slot, (pointer,) for one in memory, and (pointer, 1) if each
+    `row` has its own."""
     numbers = ()
     for index in tl.static_range(len(on_device)):
-        numbers += ((tl.load(on_device[index][0]) if len(on_device[index]) else slots[index]).to(DTYPE),)
+        if len(on_device[index]) == 2:
+            numbers += (tl.load(on_device[index][0] + row, live, other=1.0).to(DTYPE),)
+        else:
+            numbers += ((tl.load(on_device[index][0]) if len(on_device[index]) else slots[index]).to(DTYPE),)
     return numbers
+
+
+@triton.jit
+def along_rows(number, values):
+    """A scalar, or a number for each row, ready to meet `values`, which may be a tile."""
+    if len(number.shape) == 1 and len(values.shape) == 2:
+        return number[:, None]
+    else:
+        return number
 
 
 @triton.jit

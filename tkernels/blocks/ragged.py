@@ -1,8 +1,6 @@
 """Stacked rows that offsets split among the images of a batch."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import stop_if
 
 

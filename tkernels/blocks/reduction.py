@@ -3,10 +3,9 @@
 A divisor is a number, or a pointer that replaces it when only the device knows the value.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import divide, given
 from tkernels.blocks.strided import count_tiles, load, positions
 from tkernels.launcher.choose import plan_on
@@ -32,16 +31,16 @@ def grad_scale(scale, divisor, divisor_pointer):
 
 
 @triton.jit
-def chained(grad, upstream):
+def chained(grad, grad_output):
     """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
-    return tl.where(grad == 0, 0.0, grad * upstream)
+    return tl.where(grad == 0, 0.0, grad * grad_output)
 
 
 @triton.jit
-def times_upstream(scale, upstream, position, sizes, mask):
+def times_grad_output(scale, grad_output, position, sizes, mask):
     """A `grad_scale` at each position, `chained` with an upstream gradient that may be absent."""
-    if upstream is not None:
-        return chained(scale, load(upstream, position, sizes, mask).to(scale.dtype))
+    if grad_output is not None:
+        return chained(scale, load(grad_output, position, sizes, mask).to(scale.dtype))
     else:
         return scale
 

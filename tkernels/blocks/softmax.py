@@ -1,13 +1,11 @@
-"""Softmax over the rows of [rows, columns] tiles of widened logits, in which an absent lane is -inf.
+"""Softmax over the rows of [rows, columns] tiles of upcast logits, in which an absent lane is -inf.
 
 A row is known by two numbers: its `row_max`, and its `rest`, the sum of exp(logit - row_max) less the 1 of one
 maximum. Adding that 1 would round away all the loss of a confident row. Nor are the two folded into one logsumexp,
 whose rounding would cost the probabilities a digit for each digit of the maximum.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import LOG2_E, flushed_exp, log1p, quotient, reciprocal
 
 
@@ -65,11 +63,11 @@ def scaled(logits, factor):
 
 @triton.jit
 def soft_capped(z, cap):
-    """cap * tanh(z / cap) and its slope. As a base less a correction, both keep their relative accuracy.
+    """cap * tanh(z / cap) and its gradient. As a base less a correction, both keep their relative accuracy.
 
     Every fma is spelt out, since a label's logit must round alike in its gather, in its tile and in the backward.
     """
-    x = z * quotient(tl.full((), 1, cap.dtype), cap)
+    x = z * quotient(tl.full(cap.shape, 1, cap.dtype), cap)
     square = x * x
     # Lambert's continued fraction: tanh(x) = x / (1 + x^2 / (3 + x^2 / (5 + ...))).
     DEPTH: tl.constexpr = 9 if z.dtype == tl.float64 else 5
@@ -78,7 +76,7 @@ def soft_capped(z, cap):
         rest = square * below
         above, below = tl.fma(above, 2.0 * level - 1, rest), above
     small = square < 0.5
-    # Lifted so, float32's reciprocal is 0 from |x| = 18.4. That leaves no slope where even float64's tanh is 1.
+    # Lifted so, float32's reciprocal is 0 from |x| = 18.4. That leaves no gradient where even float64's tanh is 1.
     LIFT: tl.constexpr = 2048.0
     inverse = reciprocal(tl.where(small, above, tl.fma(flushed_exp(2 * tl.abs(x)), LIFT, LIFT)))
     base = tl.where(small, z, tl.where(z < 0, -cap, cap))
@@ -93,7 +91,7 @@ def roughly_capped(logit, scale, cap):
     """`soft_capped` of logit * scale in a third of the instructions, for 16-bit logits.
 
     The value is off by up to cap * 2^-20, which is far under their own rounding. With e = exp(2x) and r = 1 / (1 + e),
-    tanh(x) = 1 - 2r, and its slope 4 e r^2 keeps its relative accuracy at both ends.
+    tanh(x) = 1 - 2r, and its gradient 4 e r^2 keeps its relative accuracy at both ends.
     """
     four_e = tl.exp2(tl.fma(logit, quotient(scale * (2 * LOG2_E), cap), 2.0))
     r = reciprocal(tl.fma(four_e, 0.25, 1.0))

@@ -4,8 +4,7 @@ Positions have the type of the size that bounds them, so they and their division
 that size needs more. Offsets always have 64 bits: the widening multiply is one instruction.
 """
 
-import triton
-import triton.language as tl
+from tkernels._triton import tl, triton
 
 
 @triton.jit

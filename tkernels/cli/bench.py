@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from tkernels.catalog import OPS
 from tkernels.cli.inputs import (
     Cases,
     Dtypes,
@@ -11,12 +12,11 @@ from tkernels.cli.inputs import (
     Shapes,
     choose,
     parse_shapes,
+    progress_bar,
     refuse,
     refusing,
     require_triton,
 )
-from tkernels.cli.progress import progress_bar
-from tkernels.ops.catalog import OPS
 
 
 def bench(
@@ -31,7 +31,7 @@ def bench(
         Path | None, typer.Option(metavar="OLD.json", help="Exit with 1 on a regression from it.")
     ] = None,
 ) -> None:
-    """Check each op against its reference, and measure it beside its peers: timed on a GPU, counted without one."""
+    """Check each op against its reference, and measure it beside its baselines: timed on a GPU, counted without one."""
     chosen = {op.name: op for op in (choose("op", name, OPS) for name in ops or OPS)}
     require_triton()
     from tkernels.perf import benchmark, folders, summary

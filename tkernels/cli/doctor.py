@@ -6,6 +6,7 @@ import typer
 from tabulate import tabulate
 
 from tkernels import _settings
+from tkernels._triton import HAS_TRITON
 from tkernels._version import __version__
 from tkernels.cli.inputs import refuse
 from tkernels.ops.mean.api import mean
@@ -19,7 +20,7 @@ def doctor() -> None:
     except ValueError as error:
         refuse(str(error))
     routes = {
-        "auto": "the kernels for GPU tensors, plain torch for others" if _settings.HAS_TRITON else "plain torch",
+        "auto": "the kernels for GPU tensors, plain torch for others" if HAS_TRITON else "plain torch",
         "triton": "always the kernels, interpreted for CPU tensors",
         "reference": "always plain torch",
     }
@@ -36,7 +37,7 @@ def doctor() -> None:
         "cache folder": str(_settings.cache_dir()),
     }
     typer.echo(tabulate(facts.items(), tablefmt="plain", disable_numparse=True))
-    if gpus and _settings.HAS_TRITON:
+    if gpus and HAS_TRITON:
         if fault := launch_fault(torch.device("cuda")):
             refuse(f"a kernel could not run on the GPU. {fault}", status=1)
         typer.echo("\nA kernel ran on the GPU, and gave the right answer.")
@@ -58,7 +59,7 @@ def launch_fault(device: torch.device) -> str:
 
 
 def _triton_version() -> str:
-    if not _settings.HAS_TRITON:
+    if not HAS_TRITON:
         return "not installed"
     import triton
 

@@ -4,9 +4,9 @@ import typer
 from tabulate import tabulate
 
 from tkernels._settings import configure
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import DTYPES, Arguments, Op, Sampler, dtype_name
 from tkernels.cli.inputs import SHAPE_HELP, choose, parse_bytes, parse_shape, refuse, refusing, require_triton
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import DTYPES, Arguments, Op, Sampler, dtype_name
 
 if TYPE_CHECKING:
     from tkernels.launcher.kernel import Launch
@@ -36,8 +36,8 @@ def explain(
     op = op.with_frozen(frozen)
     require_triton()
     from tkernels.launcher.plan import H100, planning_for
-    from tkernels.perf.benchmark import floor_bytes
-    from tkernels.perf.launches import launches_of
+    from tkernels.perf.benchmark import min_traffic
+    from tkernels.perf.steps import launches_of
     from tkernels.perf.timer import local_timer
 
     gpu = timer.gpu if (timer := local_timer()) else H100
@@ -55,7 +55,7 @@ def explain(
         rows = _grouped(rows)
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo("\nA launch's bytes count each element once, even if it is read again or overwritten.")
-    typer.echo(f"Floor: {floor_bytes(op, arguments, frozen):,} bytes are the least that any implementation can move.")
+    typer.echo(f"Floor: {min_traffic(op, arguments, frozen):,} bytes are the least that any implementation can move.")
 
 
 def _memory(op: Op, arguments: Arguments) -> str:
@@ -90,7 +90,7 @@ def _describe(launch: "Launch", target: str | None) -> dict[str, object]:
         "grid": str(launch.plan.grid),
         "configuration": " ".join(f"{name}={value}" for name, value in settings.items()),
         "source": launch.plan.origin,
-        "bytes": launch.least_bytes,
+        "bytes": launch.min_bytes,
     }
     if target is None:
         return row

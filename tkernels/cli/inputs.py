@@ -1,17 +1,18 @@
-"""What the user typed, or a message that says what is wrong with it."""
+"""What the commands share: what the user typed, or a message that says what is wrong with it, and a progress bar."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn, TypeVar
+from typing import Annotated, NoReturn
 
 import typer
+from rich.console import Console
+from rich.progress import Progress
 
-from tkernels._settings import HAS_TRITON
-from tkernels.ops.catalog import OPS
-
-T = TypeVar("T")
+from tkernels import _settings
+from tkernels._triton import HAS_TRITON
+from tkernels.catalog import OPS
 
 _AXES = "; ".join(f"{op.name}: {op.axes}" for op in OPS.values() if op.shape_of)
 SHAPE_HELP = f"Sizes, such as 4096,1000. Their axes, unless they are simply the input's, are these. {_AXES}."
@@ -41,11 +42,7 @@ def require_triton() -> None:
         refuse("this command needs Triton, which is not installed; it is for Linux, and triton-windows for Windows")
 
 
-def choose(what: str, given: str, choices: Mapping[str, T]) -> T:
-    key = given.strip().lower()
-    if key not in choices:
-        refuse(f"unknown {what} {given!r}; the known ones are {', '.join(map(repr, choices))}")
-    return choices[key]
+choose = refusing()(_settings.choose)
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -75,3 +72,11 @@ def parse_bytes(option: str, text: str) -> int:
         refuse(f"{option} takes bytes, such as 1000000, 1GB or 512MiB; got {text!r}")
     number, prefix, binary = found.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on standard error, and a function that sets its stage, the steps done and the steps in all."""
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        bar = progress.add_task("Starting", total=None)
+        yield lambda stage, done, total: progress.update(bar, description=stage, completed=done, total=total)

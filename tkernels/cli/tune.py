@@ -4,8 +4,18 @@ from typing import Annotated
 import typer
 
 from tkernels._settings import cache_dir
-from tkernels.cli.inputs import Cases, Dtypes, Ops, Recipe, Shapes, parse_shapes, refuse, refusing, require_triton
-from tkernels.cli.progress import progress_bar
+from tkernels.cli.inputs import (
+    Cases,
+    Dtypes,
+    Ops,
+    Recipe,
+    Shapes,
+    parse_shapes,
+    progress_bar,
+    refuse,
+    refusing,
+    require_triton,
+)
 
 
 def tune(

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tkernels import _torch
+
 T = TypeVar("T", bound=float | Tensor | None)
 
 
@@ -28,7 +30,7 @@ INTEGERS = Types("an integer type", frozenset(_SIGNED | _UNSIGNED))
 REALS = Types(f"bool, an integer type, {FLOATS.description}", FLOATS.members | INTEGERS.members | {torch.bool})
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def acc_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of arithmetic, and of a loss."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -99,7 +101,7 @@ def holds(*conditions: bool) -> bool:
     for condition in conditions:
         if not torch.fx.experimental.symbolic_shapes.guard_or_true(condition):
             return False
-        torch._check(condition)
+        _torch.check_in_graph(condition)
     return True
 
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from tkernels.host.arguments import wide
+from tkernels.host.arguments import acc_dtype
+from tkernels.host.operator import is_transformed
 
 # Elements in a block. A CPU's stay in its cache; other devices want fewer launches.
 CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
 # A formula may hold a hundred temporaries. So a CPU cuts work into this many blocks, unless that would make them so
 # small that the calls cost more than the arithmetic.
-CPU_BLOCK_COUNT, LEAST_CPU_BLOCK = 256, 2**14
+CPU_BLOCK_COUNT, MIN_CPU_BLOCK = 256, 2**14
 
 Block = tuple[slice, ...]
 Tensors = Sequence[Tensor | None]
@@ -77,7 +77,7 @@ def differentiable(
     The formula must not take its type of arithmetic from its arguments. A second derivative, forward mode and
     torch.func need the whole graph, and get it.
     """
-    if not _blocks(tensors, by_rows) or _is_transformed(tensors):
+    if not _blocks(tensors, by_rows) or is_transformed(*tensors):
         return _summed([formula(*tensors)], [result])[0]
     value: Tensor = _Recomputed.apply(formula, result, by_rows, *tensors)
     return value
@@ -92,43 +92,37 @@ class _Recomputed(torch.autograd.Function):
         return evaluate(lambda *parts: [formula(*parts)], tensors, [result], by_rows=by_rows)[0]
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        if torch.is_grad_enabled() or _is_transformed([upstream]):
+        if torch.is_grad_enabled() or is_transformed(grad_output):
             # A view tells apart two uses of one tensor.
-            grads = _pull_back(ctx.formula, wanted, lambda tensor: tensor.view_as(tensor), *tensors, upstream)
+            grads = _vjp(ctx.formula, wanted, lambda tensor: tensor.view_as(tensor), *tensors, grad_output)
         else:
             results = [Result(tensor.shape, tensor.dtype) for tensor in itertools.compress(tensors, wanted)]
-            formula = functools.partial(_pull_back, ctx.formula, wanted, _wide_leaf)
-            grads = evaluate(formula, [*tensors, upstream], results, by_rows=ctx.by_rows)
+            formula = functools.partial(_vjp, ctx.formula, wanted, _upcast_leaf)
+            grads = evaluate(formula, [*tensors, grad_output], results, by_rows=ctx.by_rows)
         found = iter(grads)
         return None, None, None, *[next(found) if needed else None for needed in wanted]
 
 
-def _pull_back(
+def _vjp(
     formula: Callable[..., Tensor],
     wanted: Sequence[bool],
     track: Callable[[Tensor], Tensor],
-    *tensors_and_upstream: Any,
+    *tensors_and_grad_output: Any,
 ) -> Sequence[Tensor]:
-    *tensors, upstream = tensors_and_upstream
+    *tensors, grad_output = tensors_and_grad_output
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         inputs = [track(tensor) if needed else tensor for tensor, needed in zip(tensors, wanted, strict=True)]
         terms = formula(*inputs)
-    seed = upstream.to(terms.dtype).expand_as(terms)
+    seed = grad_output.to(terms.dtype).expand_as(terms)
     return torch.autograd.grad(terms, list(itertools.compress(inputs, wanted)), seed, create_graph=create_graph)
 
 
-def _wide_leaf(tensor: Tensor) -> Tensor:
+def _upcast_leaf(tensor: Tensor) -> Tensor:
     """Its gradient may be one of many terms of a sum, so must not be rounded yet."""
-    return tensor.detach().to(wide(tensor.dtype)).requires_grad_()
-
-
-def _is_transformed(tensors: Tensors) -> bool:
-    return torch._C._are_functorch_transforms_active() or any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    )
+    return tensor.detach().to(acc_dtype(tensor.dtype)).requires_grad_()
 
 
 def _blocks(tensors: Tensors, by_rows: bool) -> list[Block]:
@@ -141,7 +135,7 @@ def _blocks(tensors: Tensors, by_rows: bool) -> list[Block]:
     if count <= size:
         return []
     if on_cpu:
-        size = min(max(count // CPU_BLOCK_COUNT, LEAST_CPU_BLOCK), size)
+        size = min(max(count // CPU_BLOCK_COUNT, MIN_CPU_BLOCK), size)
     cuts = []
     for axis, length in enumerate(shape):
         step = length if by_rows and axis == len(shape) - 1 else max(size // math.prod(shape[axis + 1 :]), 1)

@@ -20,16 +20,16 @@ def split_grad_output(grad_output: float | Tensor, input: Tensor, shape: Sequenc
 
 
 def value_and_gradient(
-    reference: Callable[[Tensor], Tensor], input: Tensor, upstream: Tensor | None, scale: float
+    reference: Callable[[Tensor], Tensor], input: Tensor, grad_output: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """A fused op on the reference backend."""
 
     def seed(value: Tensor) -> Tensor:
-        return torch.full_like(value, scale) if upstream is None else upstream.to(value.dtype).expand_as(value)
+        return torch.full_like(value, scale) if grad_output is None else grad_output.to(value.dtype).expand_as(value)
 
     if torch.compiler.is_compiling():
-        value, pull_back = torch.func.vjp(reference, input.detach())[:2]
-        return value, pull_back(seed(value))[0]
+        value, vjp = torch.func.vjp(reference, input.detach())[:2]
+        return value, vjp(seed(value))[0]
     # torch.func fails under checkpointing's hooks and in a graph's first run, and in torch 2.11 gives zeros in
     # inference mode. Leaving inference mode also switches autograd back on inside a registered op.
     plain_saving = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)

@@ -1,5 +1,8 @@
-"""Class labels, class weights and ignore_index, which mean the same for every classification loss."""
+"""Labels, class weights, ignore_index and a ragged batch's offsets, which mean the same for every op."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,3 +70,22 @@ def classify(target: Tensor, classes: int, ignore_index: int | None) -> tuple[Te
 def weights_of(label: Tensor, weight: Tensor) -> Tensor:
     """weight[label]. As an index, a 0-d label would be read on the host, which vmap and torch.compile cannot do."""
     return weight.index_select(0, label.flatten()).view(label.shape)
+
+
+def parse_offsets(
+    name: str, offsets: Tensor | Sequence[int], images: int, rows: int, input: Tensor, whose: str = "input"
+) -> Tensor:
+    """The offsets as a tensor on `input`'s device. Rows before the first and from the last are padding."""
+    if not isinstance(offsets, Tensor):
+        if not isinstance(offsets, (list, tuple, range, np.ndarray)):
+            raise TypeError(f"{name} must be a tensor or a sequence of integers; got {type(offsets).__name__}")
+        offsets = torch.tensor([arguments.integer(name, offset) for offset in offsets], dtype=torch.int64, device="cpu")
+    arguments.require_tensor(name, offsets, arguments.INTEGERS)
+    if offsets.shape != (images + 1,):
+        raise ValueError(f"{name} must have shape [{images + 1}] for {images} images; got {list(offsets.shape)}")
+    if checks_in_torch(offsets):
+        starts = offsets.long()
+        bad = (starts < torch.nn.functional.pad(starts[:-1], (1, 0))) | (starts > rows)
+        rule = "offsets never decrease, and lie from 0 to the row count, {}"
+        offsets = reject(offsets, bad, "ValueError", name, rule, torch.full((), rows, device="cpu"))
+    return arguments.on_device_of(input, name, offsets, whose)

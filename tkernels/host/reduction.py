@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tkernels.blocks.checks import launch_check_normalizer
 from tkernels.host import arguments
 from tkernels.host.operator import Operator, Outputs
 from tkernels.host.values import checks_in_torch, reject
@@ -33,7 +34,7 @@ def parse_normalizer(normalizer: Number | None, reduction: str, input: Tensor) -
             raise ValueError(f"normalizer must be a number or a 0-d tensor; got shape {list(normalizer.shape)}")
         if not checks_in_torch(normalizer):
             return checked_normalizer(arguments.on_device_of(input, "normalizer", normalizer).detach())[0]
-        value = normalizer.to(arguments.wide(normalizer.dtype))
+        value = normalizer.to(arguments.acc_dtype(normalizer.dtype))
         bad = (value < 0) | ~value.isfinite()
         normalizer = reject(normalizer, bad, "ValueError", "normalizer", "it must be finite and not negative")
         return arguments.on_device_of(input, "normalizer", normalizer)
@@ -48,14 +49,12 @@ def checked_normalizer(normalizer: Tensor) -> Outputs:
     """The kernels that divide cannot assert this: their divisor may also be a sum of class weights, of any sign."""
     checked = torch.empty_like(normalizer)
     yield [checked]
-    from tkernels.blocks.checks import launch_check_normalizer
-
     launch_check_normalizer(normalizer, checked)
 
 
 def empty_loss(input: Tensor, like: Tensor, reduction: str) -> Tensor:
     """Room for a loss: one per element of `like`, in its memory order, or a scalar."""
-    dtype = arguments.wide(input.dtype)
+    dtype = arguments.acc_dtype(input.dtype)
     return torch.empty_like(like, dtype=dtype) if reduction == "none" else input.new_empty((), dtype=dtype)
 
 
@@ -72,13 +71,13 @@ def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Numb
     return torch.where(count == 0, total.detach() / math.inf, total / torch.where(count == 0, 1, count))
 
 
-def chained(grad: Tensor, upstream: Tensor) -> Tensor:
+def chained(grad: Tensor, grad_output: Tensor) -> Tensor:
     """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
-    return torch.where(grad == 0, 0.0, grad * upstream)
+    return torch.where(grad == 0, 0.0, grad * grad_output)
 
 
-def grad_scale(scale: Tensor, divisor: Number | None, upstream: Tensor | None) -> Tensor:
+def grad_scale(scale: Tensor, divisor: Number | None, grad_output: Tensor | None) -> Tensor:
     """scale * upstream / divisor, which is 0 where nothing is counted, whatever the other two are."""
     count = divisor.to(scale.dtype) if isinstance(divisor, Tensor) else torch.full_like(scale, divisor or 0)
-    factor = scale / count if upstream is None else scale / count * upstream.to(scale.dtype)
+    factor = scale / count if grad_output is None else scale / count * grad_output.to(scale.dtype)
     return torch.where(count == 0, 0.0, factor)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tkernels import _torch
 from tkernels._settings import checks_values, uses_kernels
 
 _ERRORS = {"IndexError": IndexError, "ValueError": ValueError}
@@ -23,7 +24,7 @@ def reject(values: Tensor, bad: Tensor, error: str, name: str, rule: str, limit:
     """
     if not checks_values(values):
         whole = bad if torch.compiler.is_compiling() else torch.func.debug_unwrap(bad)
-        torch._assert_async(~whole.any(), f"tkernels: {name} holds a bad value, but {rule.replace(', {}', '')}")
+        _torch.assert_async(~whole.any(), f"tkernels: {name} holds a bad value, but {rule.replace(', {}', '')}")
         return values
     if torch.compiler.is_compiling():
         checked: Tensor = _reject_in_graph(values.detach(), bad, error, name, rule, limit)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
-import triton
 
+from tkernels._triton import triton
 from tkernels.launcher import tables
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Plan, Problem, Source, gpu_for

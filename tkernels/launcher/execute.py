@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import triton
 
+from tkernels._triton import triton
 from tkernels.launcher.gpu import run_on_gpu
 from tkernels.launcher.kernel import Kernel, Launch
 from tkernels.launcher.plan import Plan

@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-import triton
+from tkernels._triton import triton
 
 
 def fingerprint(*functions: Any) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from tkernels._triton import tl, triton
 from tkernels.launcher.kernel import Launch
 
 # `_traits` must know all that Triton compiles for. It has been tested against these releases' rules, and leaves out the

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
+from tkernels._triton import triton
 from tkernels.launcher.fingerprint import fingerprint
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import Gpu, Grid, Plan, Problem
@@ -44,13 +44,13 @@ class Kernel:
     """
     Attributes:
         sparse: Maps a launch's arguments to the elements that it touches in tensors that it gathers or scatters.
-        formula: The device functions that a frame's kernel is given.
+        loss_fn: The device functions that a template's kernel is given.
     """
 
     function: Any
     tiling: Tiling
     sparse: Callable[[Mapping[str, Any]], Mapping[str, int]] | None = None
-    formula: tuple[Any, ...] = ()
+    loss_fn: tuple[Any, ...] = ()
     title: str | None = None
 
     @property
@@ -59,12 +59,12 @@ class Kernel:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.function.fn, *(function.fn for function in self.formula))
+        return fingerprint(self.function.fn, *(function.fn for function in self.loss_fn))
 
 
-def with_formula(function: Any, tiling: Tiling, name: str, formula: tuple[Any, ...]) -> Kernel:
-    """A frame's kernel for one loss. Its binaries have `name`, which is what a profiler shows."""
-    return Kernel(triton.jit(function.fn, repr=lambda _: name), tiling, formula=formula, title=name)
+def specialised(function: Any, tiling: Tiling, name: str, loss_fn: tuple[Any, ...]) -> Kernel:
+    """A template's kernel for one loss. Its binaries have `name`, which is what a profiler shows."""
+    return Kernel(triton.jit(function.fn, repr=lambda _: name), tiling, loss_fn=loss_fn, title=name)
 
 
 class Launch(NamedTuple):
@@ -84,7 +84,7 @@ class Launch(NamedTuple):
         return {path: tensor for name, value in self.arguments.items() for path, tensor in _tensors(name, value)}
 
     @property
-    def least_bytes(self) -> int:
+    def min_bytes(self) -> int:
         """The traffic if each element that the launch needs moves once."""
         touched = self.kernel.sparse(self.arguments) if self.kernel.sparse else {}
         return sum(

@@ -26,7 +26,7 @@ VECTOR_BYTES = 16
 SHORTEST_PEELED_ROW = 64
 
 
-class Walk(NamedTuple):
+class IterationSpace(NamedTuple):
     """Positions 0 to `total` - 1, which unravel over `sizes`, outermost axis first."""
 
     total: int
@@ -40,9 +40,9 @@ class Matrix(NamedTuple):
     `blocks.matrix` says what `access` and `vector` promise.
     """
 
-    rows: Walk
-    columns: Walk
-    access: Literal["across", "down", "peeled"]
+    rows: IterationSpace
+    columns: IterationSpace
+    access: Literal["row_major", "column_major", "peeled"]
     vector: int
 
     @property
@@ -52,7 +52,7 @@ class Matrix(NamedTuple):
     @property
     def direction(self) -> str:
         """What a plan goes by. Peeling comes and goes with a row's exact length, which a tuned entry must not."""
-        return "down" if self.access == "down" else "across"
+        return "column_major" if self.access == "column_major" else "row_major"
 
     @property
     def arguments(self) -> dict[str, object]:
@@ -87,21 +87,21 @@ def scalar(number: Number | None) -> tuple[float, Tensor | None]:
     return (0.0, number) if isinstance(number, Tensor) else (number or 0.0, None)
 
 
-def flatten(lead: Tensor, *others: Tensor | None, skip: Ints = ()) -> tuple[Walk, list[Operand | None]]:
-    """Walk `lead` in memory order, with `others` broadcast to it. If it is dense, position equals offset.
+def flatten(primary: Tensor, *others: Tensor | None, skip: Ints = ()) -> tuple[IterationSpace, list[Operand | None]]:
+    """Walk `primary` in memory order, with `others` broadcast to it. If it is dense, position equals offset.
 
-    A tensor with more axes than `lead` is taken at index 0 of its axes `skip`.
+    A tensor with more axes than `primary` is taken at index 0 of its axes `skip`.
     """
-    walk = _walk((lead.shape, lead.stride()), _layouts(others), skip)
-    return walk, _operands(walk, others)
+    iteration_space = _iterate((primary.shape, primary.stride()), _layouts(others), skip)
+    return iteration_space, _operands(iteration_space, others)
 
 
-def as_matrix(lead: Tensor, dims: Ints, *per_row: Tensor | None) -> tuple[Matrix, list[Operand | None]]:
-    """See the axes `dims` of `lead` as columns and the rest as rows.
+def as_matrix(primary: Tensor, dims: Ints, *per_row: Tensor | None) -> tuple[Matrix, list[Operand | None]]:
+    """See the axes `dims` of `primary` as columns and the rest as rows.
 
-    A tensor in `per_row` broadcasts to the rows' shape, or has `lead`'s rank and is taken at column 0.
+    A tensor in `per_row` broadcasts to the rows' shape, or has `primary`'s rank and is taken at column 0.
     """
-    matrix = _matrix((lead.shape, lead.stride()), lead.itemsize, dims, _layouts(per_row))
+    matrix = _matrix((primary.shape, primary.stride()), primary.itemsize, dims, _layouts(per_row))
     return matrix, _operands(matrix.rows, per_row)
 
 
@@ -109,15 +109,15 @@ def _layouts(tensors: Sequence[Tensor | None]) -> tuple[Layout | None, ...]:
     return tuple([None if tensor is None else (tensor.shape, tensor.stride()) for tensor in tensors])
 
 
-def _operands(walk: Walk, tensors: Sequence[Tensor | None]) -> list[Operand | None]:
-    pairs = zip(tensors, walk.strides[1:], strict=True)
+def _operands(iteration_space: IterationSpace, tensors: Sequence[Tensor | None]) -> list[Operand | None]:
+    pairs = zip(tensors, iteration_space.strides[1:], strict=True)
     return [None if tensor is None else (tensor, *strides) for tensor, strides in pairs]
 
 
 @functools.lru_cache(maxsize=4096)
-def _walk(lead: Layout, others: tuple[Layout | None, ...], skip: Ints) -> Walk:
-    shape, lead_strides = lead
-    by_tensor = [lead_strides, *(_broadcast_strides(other, len(shape), skip) for other in others)]
+def _iterate(primary: Layout, others: tuple[Layout | None, ...], skip: Ints) -> IterationSpace:
+    shape, primary_strides = primary
+    by_tensor = [primary_strides, *(_broadcast_strides(other, len(shape), skip) for other in others)]
     axes = [(size, steps) for size, *steps in zip(shape, *by_tensor, strict=True) if size != 1]
     # An expanded axis goes outermost, which keeps neighbouring lanes on neighbouring addresses.
     axes.sort(key=lambda axis: axis[1][0] or math.inf, reverse=True)
@@ -129,7 +129,7 @@ def _walk(lead: Layout, others: tuple[Layout | None, ...], skip: Ints) -> Walk:
     merged = merged or [(1, [0] * len(by_tensor))]
     first, *rest = zip(*(steps for _, steps in merged), strict=True)
     sizes = tuple(size for size, _ in merged)
-    return Walk(math.prod(shape), sizes, (first, *(_fewest(strides, sizes) for strides in rest)))
+    return IterationSpace(math.prod(shape), sizes, (first, *(_fewest(strides, sizes) for strides in rest)))
 
 
 def _fewest(strides: Ints, sizes: Ints) -> Ints:
@@ -150,19 +150,19 @@ def _broadcast_strides(layout: Layout | None, rank: int, skip: Ints) -> Ints:
 
 
 @functools.lru_cache(maxsize=4096)
-def _matrix(lead: Layout, itemsize: int, dims: Ints, per_row: tuple[Layout | None, ...]) -> Matrix:
-    kept = tuple(dim for dim in range(len(lead[0])) if dim not in dims)
-    rows, columns = _walk(_without(lead, dims), per_row, dims), _walk(_without(lead, kept), (), ())
+def _matrix(primary: Layout, itemsize: int, dims: Ints, per_row: tuple[Layout | None, ...]) -> Matrix:
+    kept = tuple(dim for dim in range(len(primary[0])) if dim not in dims)
+    rows, columns = _iterate(_without(primary, dims), per_row, dims), _iterate(_without(primary, kept), (), ())
     row_strides, column_strides = rows.strides[0], columns.strides[0]
     lanes = VECTOR_BYTES // itemsize
 
     if (row_strides[-1] or math.inf) < (column_strides[-1] or math.inf):
         width = math.gcd(lanes, rows.sizes[-1], *row_strides[:-1], *column_strides)
-        return Matrix(rows, columns, "down", width if row_strides[-1] == 1 else 1)
+        return Matrix(rows, columns, "column_major", width if row_strides[-1] == 1 else 1)
     width = math.gcd(lanes, columns.sizes[-1], *column_strides[:-1], *row_strides)
     if column_strides == (1,) and width < lanes and columns.total >= SHORTEST_PEELED_ROW:
         return Matrix(rows, columns, "peeled", lanes)
-    return Matrix(rows, columns, "across", width if column_strides[-1] == 1 else 1)
+    return Matrix(rows, columns, "row_major", width if column_strides[-1] == 1 else 1)
 
 
 def _without(layout: Layout, dims: Ints) -> Layout:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-import triton
+
+from tkernels._triton import triton
 
 Grid = tuple[int, ...]
+Pressure = Literal["low", "medium", "high"]
 Source = Literal["override", "user cache", "shipped table", "heuristic"]
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -33,22 +35,29 @@ class Variant(NamedTuple):
     """Tells apart uses of a kernel that want other configurations.
 
     Attributes:
-        direction: Which way a matrix's memory runs, "across" or "down", or "few" if a thread takes a whole row.
-        formula: Which of a kernel's computations it is.
+        direction: A matrix's memory order, "row_major" or "column_major", or "row_per_thread" for very short rows.
+        mode: Which of a kernel's computations it is.
         gradient: Whether the launch also writes a gradient.
-        rich: Whether it has options that take more registers.
+        register_pressure: How many registers it needs for each element, and so how few a thread should take.
         unsplit: Whether each row must stay within one program.
     """
 
     direction: str = ""
-    formula: str = ""
+    mode: str = ""
     gradient: bool = False
-    rich: bool = False
+    register_pressure: Pressure = "low"
     unsplit: bool = False
 
     def __str__(self) -> str:
         """As a table's key has it."""
-        return " ".join(name if value is True else value for name, value in self._asdict().items() if value)
+        words = [
+            self.direction,
+            self.mode,
+            "gradient" if self.gradient else "",
+            "" if self.register_pressure == "low" else f"{self.register_pressure}_pressure",
+            "unsplit" if self.unsplit else "",
+        ]
+        return " ".join(filter(None, words))
 
 
 class Problem(NamedTuple):

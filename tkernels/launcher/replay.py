@@ -8,15 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tkernels import _torch
+from tkernels._torch import TorchDispatchMode
+from tkernels._triton import triton
 from tkernels.launcher import execute, gpu
 from tkernels.launcher.choose import replays
 from tkernels.launcher.kernel import Launch
 
-MOST_KEYS = 4096
+MAX_KEYS = 4096
 SEEN, CANNOT = "seen", "cannot"
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
@@ -47,7 +48,7 @@ def call(compute: Compute, arguments: Sequence[Any]) -> list[Tensor]:
         else:
             key.append(value)
     # A dispatch mode must see the same ops in every call: selective checkpointing matches them one by one.
-    if not execute.reaches_gpu(device) or torch._C._len_torch_dispatch_stack():
+    if not execute.reaches_gpu(device) or _torch.in_dispatch_mode():
         return compute(*arguments)
     replay = replays.get(whole_key := tuple(key))
     if isinstance(replay, Replay):
@@ -64,7 +65,7 @@ def call(compute: Compute, arguments: Sequence[Any]) -> list[Tensor]:
     if replay is SEEN:
         outputs, replays[whole_key] = _watch(compute, arguments, device)
         return outputs
-    if len(replays) >= MOST_KEYS:
+    if len(replays) >= MAX_KEYS:
         replays.clear()
     replays.setdefault(whole_key, SEEN)
     return compute(*arguments)

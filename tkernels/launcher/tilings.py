@@ -1,13 +1,12 @@
 """Tilings that several kernels share. The heuristics follow from the compiled code, and are not tuned."""
 
-import triton
-
+from tkernels._triton import triton
 from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, clamp, next_power_of_2
 
 WARP = 32
 # A warp has 64 threads on AMD's GPUs, and a program at most 1024.
-MOST_WARPS = 16
+MAX_WARPS = 16
 # Enough programs to refill every multiprocessor a few times, so that the last wave is a small share.
 PROGRAMS_PER_MULTIPROCESSOR = 16
 # Below this, a second launch costs more than it saves.
@@ -39,10 +38,12 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
     # Sixteen float64 values of each operand would spill, and a float32 gradient pass would take 64 registers.
-    hungry = problem.variant.rich or problem.dtype.itemsize >= (4 if problem.variant.gradient else 8)
+    hungry = problem.variant.register_pressure != "low" or problem.dtype.itemsize >= (
+        4 if problem.variant.gradient else 8
+    )
     per_thread = 8 if hungry else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
-    if count <= MOST_WARPS * WARP * per_thread:
+    if count <= MAX_WARPS * WARP * per_thread:
         warps = max(next_power_of_2(count) // (WARP * per_thread), 4)
     return config(warps, BLOCK=warps * WARP * per_thread)
 
@@ -50,11 +51,11 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
 def _matrix_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """A tile that is long on the axis that is fastest in memory, and no larger than it need be."""
     rows, columns = problem.bucket
-    if problem.variant.direction == "across" and columns <= 32:
+    if problem.variant.direction == "row_major" and columns <= 32:
         # In a tile of short rows each thread holds the state of many, and a full one doubles the registers.
         return config(4, ROWS=TILE // 4 // max(columns, 4), COLUMNS=max(columns, 4))
     width = columns
-    if problem.variant.direction == "down":
+    if problem.variant.direction == "column_major":
         # An unsplit problem gets all its parallelism from the rows, so each program takes few.
         width = min(columns, TILE // (16 if problem.variant.unsplit else 128))
     width = clamp(max(width, TILE // rows), 4, TILE)

@@ -33,7 +33,7 @@ ARCHITECTURES = {f"sm_{sm}": Target(f"sm_{sm}", GPUTarget("cuda", sm, 32), size 
 ARCHITECTURES["gfx942"] = Target("gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024)
 # Those that the tests compile every kernel for.
 TARGETS = {name: ARCHITECTURES[name] for name in ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "gfx942")}
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 class TooLargeError(ValueError):
@@ -66,10 +66,10 @@ def compile_launch(launch: Launch, target: str | Target) -> Binary:
         compiled = function.run(grid=launch.plan.grid, warmup=True, **launch.keywords)
     binary = NvidiaBinary(compiled) if gpu.backend == "cuda" else AmdBinary(compiled)
     threads = compiled.metadata.num_warps * gpu.warp_size
-    if binary.shared_bytes > shared_limit or threads > MOST_THREADS:
+    if binary.shared_bytes > shared_limit or threads > MAX_THREADS:
         raise TooLargeError(
             f"{launch.kernel.name} needs {threads} threads and {binary.shared_bytes} bytes of shared memory; "
-            f"{name} allows {MOST_THREADS} and {shared_limit}"
+            f"{name} allows {MAX_THREADS} and {shared_limit}"
         )
     return binary
 

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tkernels._torch import TorchDispatchMode, tree_leaves
 from tkernels.launcher.execute import executing_with
 from tkernels.launcher.kernel import Launch
 from tkernels.offline import torch_model
 from tkernels.offline.accesses import Trace
-from tkernels.offline.poison import PoisonedMemory
+from tkernels.offline.torch_model import PoisonedMemory
 
 
 class Event(NamedTuple):
@@ -37,7 +36,7 @@ class Meter:
         self.events: list[Event] = []
         self.races: list[str] = []
         self.syncs = 0
-        self.product_flops = 0
+        self.matmul_flops = 0
         self.peak_bytes = 0
         self._live: dict[int, int] = {}
         self._in_kernel = False
@@ -84,7 +83,7 @@ class Meter:
         if self._in_kernel:
             return
         inputs = _tensors((args, {name: value for name, value in options.items() if name != "out"}))
-        self.product_flops += torch_model.product_flops(op, inputs)
+        self.matmul_flops += torch_model.matmul_flops(op, inputs)
         self.syncs += torch_model.waits_for_device(op, inputs)
         if moved := torch_model.traffic(op, inputs, outputs, options):
             self.events.append(Event(torch_model.name_of(op), False, *moved, sum(moved)))

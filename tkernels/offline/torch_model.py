@@ -1,11 +1,13 @@
-"""What a torch op would cost on a GPU: one launch that reads each input once and writes each output once."""
+"""torch's ops off the GPU: what each would cost there, and memory in which a write that is missing shows."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tkernels._torch import TorchDispatchMode
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.replay import ALLOCATIONS
 
@@ -37,7 +39,7 @@ def waits_for_device(op: Any, inputs: Sequence[Tensor]) -> bool:
     return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
-def product_flops(op: Any, inputs: Sequence[Tensor]) -> int:
+def matmul_flops(op: Any, inputs: Sequence[Tensor]) -> int:
     return 2 * inputs[-2].numel() * inputs[-1].shape[1] if name_of(op) in ("mm", "addmm", "addmm_") else 0
 
 
@@ -61,3 +63,13 @@ def traffic(
     elif name in ("nll_loss_backward", "nll_loss2d_backward"):
         sizes[1] = 0
     return sum(sizes), written
+
+
+class PoisonedMemory(TorchDispatchMode):
+    """Fills what `torch.empty` gives. A caching allocator often hands out the right answer of an earlier call."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if name_of(op) in ALLOCATIONS:
+            result.fill_(math.nan if result.is_floating_point() else 0x55)
+        return result

@@ -1,1 +1,1 @@
-"""The benchmark: check each op, count or time it beside its peers, and report."""
+"""The benchmark: check each op, count or time it beside its baselines, and report."""

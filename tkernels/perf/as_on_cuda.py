@@ -1,4 +1,4 @@
-"""Send the peers down their path for CUDA, on tensors that are not there."""
+"""Send the baselines down their path for CUDA, on tensors that are not there."""
 
 import sys
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tkernels._torch import TorchDispatchMode
 from tkernels.offline.torch_model import name_of
 
 # Off CUDA, these take a path with wide temporaries, which would triple Liger's peak, and with other roundings.
@@ -18,7 +18,7 @@ TRL = "trl.kernels.chunked"
 
 
 class _CudaByName(str):
-    """torch takes it for the device that it spells, and a peer that reads its type for a GPU."""
+    """torch takes it for the device that it spells, and a baseline that reads its type for a GPU."""
 
     type = "cuda"
 
@@ -30,7 +30,8 @@ class _LikeCuda(TorchDispatchMode):
             # Registered as one op, but written in Python as many.
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
-        # A peer asks the device whether its labels are good, how many count, and whether its upstream gradient is 1.
+        # A baseline asks the device whether its labels are good, how many count, and whether its upstream gradient is
+        # 1.
         if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default) and args[0].is_meta:
             return True if args[0].dtype == torch.bool or len(args) > 1 else 1
         if name_of(op) in ("mm", "addmm", "addmm_") and args[1].itemsize == 2:
@@ -53,8 +54,8 @@ def _product(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def as_on_cuda() -> Iterator[None]:
     def device(tensor: torch.Tensor) -> object:
         asking, real = sys._getframe(1).f_globals.get("__name__", ""), super(torch.Tensor, tensor).device
-        is_peer = asking.startswith(LIGER_AND_TORCH) or (tensor.is_meta and asking.startswith(TRL))
-        return _CudaByName(real.type) if is_peer else real
+        is_baseline = asking.startswith(LIGER_AND_TORCH) or (tensor.is_meta and asking.startswith(TRL))
+        return _CudaByName(real.type) if is_baseline else real
 
     with (
         mock.patch.object(torch.Tensor, "device", property(device)),

@@ -12,24 +12,23 @@ from torch import Tensor
 from triton.runtime.errors import InterpreterError
 
 from tkernels._settings import configure
+from tkernels.catalog.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
 from tkernels.offline.foreign import adopting_kernels
-from tkernels.ops.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
-from tkernels.perf import grad_errors, provenance, sketch, third_call
+from tkernels.perf import agreement, grad_errors, provenance, sketch
 from tkernels.perf.agreement import bytes_to_check, disagreement
-from tkernels.perf.goals import judge
-from tkernels.perf.launches import launches_of
+from tkernels.perf.compare import judge
 from tkernels.perf.results import BOTH, COMPILED, EAGER, FORWARD, FUSED, OURS, Report, Result, Run
-from tkernels.perf.steps import Step, make_step, passes_of
+from tkernels.perf.steps import Step, launches_of, make_step, passes_of
 from tkernels.perf.text import first_line
 from tkernels.perf.timer import GpuTimer
 
 # Elements. Timed sizes go from bound by the host to many times the L2. Counts settle long before that.
 QUICK_TIMED, FULL_TIMED = (2**26, 2**12), (2**26, 2**12, 2**24, 2**28, 2**20, 2**22, 2**16)
 QUICK_COUNTED, FULL_COUNTED = (2**12, 2**14), (2**14, 2**18)
-# A plain backward(), which is each peer at its best.
-UPSTREAM = 1.0
+# A plain backward(), which is each baseline at its best.
+GRAD_OUTPUT = 1.0
 # Above this the wall time is the device time.
 LARGEST_WALL_TIMED = 2**20
 
@@ -55,11 +54,11 @@ def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Jo
     jobs, half = {}, timer.half_type() if timer else torch.bfloat16
     for size, op in itertools.product(timed if timer else counted, ops):
         for workload in op.workloads:
-            if not timer and quick and workload.most_counted == 0:
+            if not timer and quick and workload.max_counted == 0:
                 continue
             if workload.dtype == torch.bfloat16:
                 workload = workload._replace(dtype=half)
-            shape = workload.shape(size if timer else min(size, workload.most_counted or size))
+            shape = workload.shape(size if timer else min(size, workload.max_counted or size))
             for each in [shape] if timer or quick else workload.compared or [workload.real or shape]:
                 jobs[op.name, workload, each] = Job(op.with_frozen(workload.frozen), workload, each)
     return _goals_first(list(jobs.values())) if timer else list(jobs.values())
@@ -101,10 +100,10 @@ def run(jobs: Sequence[Job], timer: GpuTimer | None, earlier: Sequence[Report] =
         blanks = [blank_result(job, timer) for job in jobs]
         found = [next((x for x in known if dataclasses.replace(x, runs=[]) == blank), None) for blank in blanks]
         results = list(filter(None, found))
-        ceilings = timer.ceilings() if timer else None
+        peaks = timer.peaks() if timer else None
 
         def so_far() -> Report:
-            report = Report(*identity(timer), versions, provenance.commit(), ceilings, [], len(jobs), [*results])
+            report = Report(*identity(timer), versions, provenance.commit(), peaks, [], len(jobs), [*results])
             return dataclasses.replace(report, verdicts=judge(ops, report))
 
         if results:
@@ -136,7 +135,7 @@ def _source(plan: Plan) -> str:
 
 
 def fits(job: Job, timer: GpuTimer) -> bool:
-    floor = floor_bytes(job.op, job.arguments("meta"), job.workload.frozen)
+    floor = min_traffic(job.op, job.arguments("meta"), job.workload.frozen)
     return bytes_to_check(floor, job.workload.dtype) <= timer.free_bytes()
 
 
@@ -146,13 +145,13 @@ def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
     if timer and not fits(job, timer):
         return dataclasses.replace(result, runs=[too_large])
     checked, device = job, timer.device if timer else torch.device("cpu")
-    if not timer and op.elements(shape) > sketch.MOST_INTERPRETED:
+    if not timer and op.elements(shape) > sketch.MAX_INTERPRETED:
         checked = job._replace(shape=sketch.small_shape(op, shape))
         result = dataclasses.replace(result, few_rows=checked.shape)
     try:
         with configure(backend="reference"):
             passes = BOTH if op.differentiable else FORWARD
-            expected = make_step(op, op.function, passes, checked.arguments(device), UPSTREAM)()
+            expected = make_step(op, op.function, passes, checked.arguments(device), GRAD_OUTPUT)()
     except torch.OutOfMemoryError:
         return dataclasses.replace(result, runs=[too_large])
     for name, load in _implementations(job, timer).items():
@@ -170,13 +169,13 @@ def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
     return result
 
 
-def floor_bytes(op: Op, arguments: Arguments, frozen: Sequence[str]) -> int:
-    return op.floor_bytes(arguments) - sum(footprint(arguments[name]) for name in set(frozen))
+def min_traffic(op: Op, arguments: Arguments, frozen: Sequence[str]) -> int:
+    return op.min_traffic(arguments) - sum(footprint(arguments[name]) for name in set(frozen))
 
 
 def _floors(op: Op, meta: Arguments, frozen: Sequence[str]) -> dict[str, int]:
     """A fused call here gets a number for its upstream gradient, and a forward has no gradients at all."""
-    whole = floor_bytes(op, meta, frozen)
+    whole = min_traffic(op, meta, frozen)
     if not op.differentiable:
         return {FORWARD: whole}
     value = op.function(**meta)
@@ -186,7 +185,7 @@ def _floors(op: Op, meta: Arguments, frozen: Sequence[str]) -> dict[str, int]:
 
 def _implementations(job: Job, timer: GpuTimer | None) -> dict[str, Callable[[], Callable[..., Any]]]:
     op = job.op
-    loaders = {OURS: lambda: op.function, EAGER: lambda: op.eager, **op.peers}
+    loaders = {OURS: lambda: op.function, EAGER: lambda: op.eager, **op.baselines}
     if timer:
         # Each size gets code of its own, which is torch.compile at its best.
         torch.compiler.reset()
@@ -210,19 +209,19 @@ def _attempt(
 ) -> Run:
     """Check one implementation and then measure it. Whatever stops it is its result."""
     try:
-        # A peer may overwrite its arguments, so each gets its own.
+        # A baseline may overwrite its arguments, so each gets its own.
         function, arguments = load(), checked.arguments(timer.device if timer else "cpu")
         if missing := _options_missing(function, arguments):
             return dataclasses.replace(run, status="unsupported", note=missing)
-        step = make_step(job.op, function, run.passes, arguments, UPSTREAM)
+        step = make_step(job.op, function, run.passes, arguments, GRAD_OUTPUT)
         with (
             planning_for(H100 if checked is job else sketch.SMALL_GPU),
             contextlib.nullcontext() if timer else sketch.metering() as few,
         ):
             actual = step()
-        peer_dtype = None if run.implementation == OURS else job.workload.dtype
+        baseline_dtype = None if run.implementation == OURS else job.workload.dtype
         is_checked = run.implementation not in job.op.unchecked
-        if is_checked and (fault := disagreement(actual, expected[: len(actual)], peer_dtype)):
+        if is_checked and (fault := disagreement(actual, expected[: len(actual)], baseline_dtype)):
             return dataclasses.replace(run, status="differs", note=fault)
         del actual
         has_errors = is_checked and run.passes == BOTH and _is_compared(job)
@@ -255,12 +254,12 @@ def _grad_errors(function: Callable[..., Any], job: Job, timer: GpuTimer | None)
 
 def _replay_fault(run: Run, function: Callable[..., Any], job: Job, timer: GpuTimer) -> str:
     """What is timed is a repeated call, so that must be right too."""
-    calls = third_call.first_and_third(
-        lambda arguments: make_step(job.op, function, run.passes, arguments, UPSTREAM),
+    calls = agreement.first_and_third(
+        lambda arguments: make_step(job.op, function, run.passes, arguments, GRAD_OUTPUT),
         lambda seed: job.arguments(timer.device, seed),
         timer,
     )
-    return third_call.difference(*calls)
+    return agreement.difference(*calls)
 
 
 def _options_missing(function: Callable[..., Any], arguments: Arguments) -> str:
@@ -272,9 +271,9 @@ def _options_missing(function: Callable[..., Any], arguments: Arguments) -> str:
 
 
 def _meter_whole(run: Run, function: Callable[..., Any], job: Job) -> sketch.Metered:
-    # A peer that goes image by image has shapes that depend on the data.
+    # A baseline that goes image by image has shapes that depend on the data.
     device = "cpu" if "per image" in job.op.traits and run.implementation != OURS else "meta"
-    return sketch.meter_whole(lambda: make_step(job.op, function, run.passes, job.arguments(device), UPSTREAM))
+    return sketch.meter_whole(lambda: make_step(job.op, function, run.passes, job.arguments(device), GRAD_OUTPUT))
 
 
 def _timed(run: Run, step: Step, job: Job, timer: GpuTimer) -> Run:

@@ -23,9 +23,7 @@ def claim(folder: Path, command: str, pictures: Iterable[str], data: Mapping[str
     def is_ours(name: str) -> bool:
         if name in data:
             return _opens(folder / name, data[name])
-        signed = holds(PAGE, f"{SIGNATURE} {command}")
-        # The first release signed only the page that shows a picture.
-        return signed if name == PAGE else holds(name, SIGNATURE) or (signed and holds(PAGE, f"]({name})"))
+        return holds(name, f"{SIGNATURE} {command}" if name == PAGE else SIGNATURE)
 
     for name in (PAGE, *data, *pictures):
         path = folder / name

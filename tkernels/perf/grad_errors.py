@@ -1,6 +1,6 @@
 """Measure a linear head's gradients against float64, on real values.
 
-What a sum in 16 bits loses grows with the number of its chunks. The peers take that number from the ratios of the
+What a sum in 16 bits loses grows with the number of its chunks. The baselines take that number from the ratios of the
 tokens, the hidden size and the classes, so a head with every size divided alike has as many chunks as the real one.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from tkernels._settings import configure
-from tkernels.frames.linear_head.plan import DEFAULT_BUDGET
-from tkernels.ops.spec import Arguments, Op, Shape
+from tkernels.catalog.spec import Arguments, Op, Shape
 from tkernels.perf.as_on_cuda import as_on_cuda
+from tkernels.templates.linear_head.plan import DEFAULT_BUDGET
 
 SHRINK = 32
 # A mean for the hidden states, whose spread is 1. With one, the chunks' shares of a sum no longer cancel, so it
@@ -26,13 +26,13 @@ def small_shape(shape: Shape) -> Shape:
 
 
 def measure(op: Op, function: Callable[..., Any], arguments: Arguments) -> dict[str, dict[str, float]]:
-    """For each of MEANS. `function` is the op's own or a peer's, and `arguments` have the small shape."""
-    moved = {title: arguments | {op.lead: arguments[op.lead] + mean} for title, mean in MEANS.items()}
+    """For each of MEANS. `function` is the op's own or a baseline's, and `arguments` have the small shape."""
+    moved = {title: arguments | {op.primary: arguments[op.primary] + mean} for title, mean in MEANS.items()}
     return {title: _errors(op, given, _grads_as_on_a_gpu(op, function, given)) for title, given in moved.items()}
 
 
 def _grads_as_on_a_gpu(op: Op, function: Callable[..., Any], arguments: Arguments) -> tuple[Tensor, ...]:
-    is_cuda = arguments[op.lead].is_cuda
+    is_cuda = arguments[op.primary].is_cuda
     if function is not op.function:
         with contextlib.nullcontext() if is_cuda else as_on_cuda():
             return _grads(op, function, arguments)

@@ -15,9 +15,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, LogLocator
 
-from tkernels.ops.spec import BUDGETED
+from tkernels.catalog.spec import BUDGETED
 from tkernels.perf.folders import PICTURE_METADATA
-from tkernels.perf.results import COMPILED, EAGER, OURS, Ceilings, Report, Result, Run
+from tkernels.perf.results import COMPILED, EAGER, OURS, Peaks, Report, Result, Run
 
 Measure = Callable[[Result, Run], float | None]
 
@@ -33,7 +33,7 @@ COLOURS = {
     "torchvision": "#009e73",
     "TRL": "#007a59",
 }
-OTHER_PEER = "#cc79a7"
+OTHER_BASELINE = "#cc79a7"
 _PLAINER_NAMES = {
     ("linear_cross_entropy", "torch op"): "torch, chunked",
     ("cross_entropy", "Liger, scaled"): "Liger, scaled loss",
@@ -49,11 +49,11 @@ NAMES = ["headline", "traffic", "throughput", "speed-up", "wall-time", "memory",
 def draw(report: Report, folder: Path) -> list[Path]:
     bars, curves = functools.partial(_bars, report), functools.partial(_curves, report)
     with matplotlib.rc_context(STYLE):
-        if report.ceilings is None:
+        if report.peaks is None:
             figures = {"headline": _headline(report, panels)} if (panels := _panels(report)) else {}
             figures["traffic"] = _traffic(report)
         else:
-            ceiling = report.ceilings.copy_gigabytes_per_second
+            ceiling = report.peaks.copy_gigabytes_per_second
             figures = {
                 "throughput": curves(
                     "throughput", "useful GB/s", Result.gigabytes_per_second, ceiling, "copy bandwidth"
@@ -61,7 +61,7 @@ def draw(report: Report, folder: Path) -> list[Path]:
                 "speed-up": bars(
                     "speed-up",
                     "eager's time / time (higher is better; gamma: against eager's forward alone)",
-                    Result.gain,
+                    Result.speedup,
                     "level with eager",
                 ),
                 "wall-time": bars(
@@ -72,7 +72,7 @@ def draw(report: Report, folder: Path) -> list[Path]:
                 ),
             }
             figures["memory"] = bars("peak memory", "bytes per element beyond the inputs (lower is better)", _peak)
-            figures["roofline"] = _roofline(report, report.ceilings)
+            figures["roofline"] = _roofline(report, report.peaks)
         if budgeted := _with_budgets(report):
             figures["budgets"] = _budgets(report, budgeted)
         if compared := [result for result in budgeted if result.error_shape]:
@@ -109,14 +109,14 @@ def _headline(report: Report, panels: list[tuple[Panel, Result]]) -> Figure:
     figure = Figure(figsize=(10, 0.5 + 2.5 * rows), layout="constrained")
     for index, (panel, result) in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, 2, index, xlabel=panel.unit)
-        _named_bars(axes, result, [run for run in _contenders(result) if _colour(run) != OTHER_PEER], panel.measure)
+        _named_bars(axes, result, [run for run in _contenders(result) if _colour(run) != OTHER_BASELINE], panel.measure)
         axes.set_title(panel.title.format(*result.shape), fontsize=11, loc="left")
     figure.suptitle(f"{report.title}: forward plus backward, lower is better")
     return figure
 
 
 def _traffic(report: Report) -> Figure:
-    """A panel with its own scale for each workload that has a peer, or for all if none has."""
+    """A panel with its own scale for each workload that has a baseline, or for all if none has."""
     largest = [results[-1] for results in _measured(report).values()]
     shown = [result for result in largest if any(run.implementation != OURS for run in result.whole_runs)] or largest
     rows = -(-len(shown) // 3)
@@ -124,7 +124,7 @@ def _traffic(report: Report) -> Figure:
     for index, result in enumerate(shown, start=1):
         axes = figure.add_subplot(rows, min(len(shown), 3), index, xticks=[])
         _named_bars(axes, result, _contenders(result), _bytes_per_element)
-        axes.axvline(max(result.floor_bytes.values()) / result.elements, **_REFERENCE_LINE | {"zorder": 2})
+        axes.axvline(max(result.min_traffic.values()) / result.elements, **_REFERENCE_LINE | {"zorder": 2})
         axes.set_title(f"{result.op}\n{result.case}\n{result.dtype} {list(result.shape)}", fontsize=9, loc="left")
         axes.spines.bottom.set_visible(False)
     figure.suptitle(f"{report.title}: bytes moved per element, forward plus backward. The dashed line is the floor")
@@ -162,7 +162,7 @@ def _peak(result: Result, run: Run) -> float | None:
 
 
 def _colour(run: Run) -> str:
-    return COLOURS.get(run.label, OTHER_PEER)
+    return COLOURS.get(run.label, OTHER_BASELINE)
 
 
 def _is_budgeted(run: Run) -> bool:
@@ -252,7 +252,7 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
     for axes, result in zip(panels, results, strict=True):
 
         def point(run: Run, result: Result = result) -> tuple[float, float]:
-            return (run.peak_bytes or 0) / 1e9, (run.cost or 0) / 1e3 if is_timed else result.products(run) or 0
+            return (run.peak_bytes or 0) / 1e9, (run.cost or 0) / 1e3 if is_timed else result.matmuls(run) or 0
 
         ours = sorted((run for run in result.whole_runs if run.is_ours), key=point)
         axes.plot(*zip(*map(point, ours), strict=True), ".-", color=COLOURS[OURS], label="tkernels, by budget")
@@ -270,7 +270,7 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
         axes.set_ylim(0, 1.12 * max(point(run)[1] for run in result.whole_runs))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         _plain_ticks(axes.xaxis, "{x:g}")
-    return _finished(figure, report, f"{'time' if is_timed else 'matrix products'} against memory")
+    return _finished(figure, report, f"{'time' if is_timed else 'matrix matmuls'} against memory")
 
 
 def _errors(report: Report, results: list[Result]) -> Figure:
@@ -295,7 +295,7 @@ def _errors(report: Report, results: list[Result]) -> Figure:
     return figure
 
 
-def _roofline(report: Report, roof: Ceilings) -> Figure:
+def _roofline(report: Report, roof: Peaks) -> Figure:
     bandwidth, peak = roof.copy_gigabytes_per_second * 1e9, roof.matmul_teraflops * 1e12
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log")
@@ -305,7 +305,7 @@ def _roofline(report: Report, roof: Ceilings) -> Figure:
         marker = MARKERS[index % len(MARKERS)]
         keys.append(Line2D([], [], color="black", marker=marker, fillstyle="none", linestyle="", label=result.workload))
         for run in _contenders(result):
-            intensity = result.flops / result.floor_bytes[run.passes]
+            intensity = result.flops / result.min_traffic[run.passes]
             rate = 1e6 * result.flops / (run.cost or math.inf)
             axes.plot(intensity, rate, marker, color=_colour(run), markersize=8, alpha=0.85)
             axes.plot([], [], "s", color=_colour(run), label=run.label)

@@ -12,7 +12,7 @@ import triton
 from tkernels._version import __version__
 
 CHECKOUT = Path(__file__).parents[2]
-PEER_PACKAGES = ("liger-kernel", "torchvision", "trl")
+BASELINE_PACKAGES = ("liger-kernel", "torchvision", "trl")
 
 
 def versions() -> dict[str, str]:
@@ -20,9 +20,11 @@ def versions() -> dict[str, str]:
 
 
 def benchmark_versions() -> dict[str, str]:
-    """With the peers' packages that are installed, and the code itself, which may have changed since a commit."""
-    peers = {name: found.version for name in PEER_PACKAGES for found in [*metadata.distributions(name=name)][:1]}
-    return {**versions(), **peers, "source": source_digest()}
+    """With the baselines' packages that are installed, and the code itself, which may have changed since a commit."""
+    baselines = {
+        name: found.version for name in BASELINE_PACKAGES for found in [*metadata.distributions(name=name)][:1]
+    }
+    return {**versions(), **baselines, "source": source_digest()}
 
 
 def source_digest() -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from tkernels import _stored
-from tkernels.ops.spec import BUDGETED
+from tkernels._migrations import upgrade_results
+from tkernels.catalog.spec import BUDGETED
 
-VERSION = 1
+VERSION = 2
 
 OURS, EAGER, COMPILED = "tkernels", "eager", "torch.compile"
 FORWARD, BOTH, FUSED = "forward", "forward+backward", "fused"
@@ -24,7 +25,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class Peaks:
     copy_gigabytes_per_second: float
     matmul_teraflops: float
     matmul_dtype: str = "bfloat16"
@@ -36,7 +37,7 @@ class Counts:
     distinct_bytes: int
     launches: int
     syncs: int
-    product_flops: int = 0
+    matmul_flops: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Result:
-    """One workload at one size. `floor_bytes` is the least traffic for each set of passes.
+    """One workload at one size. `min_traffic` is the least traffic for each set of passes.
 
     `sources` says where the kernels' configurations came from. `size` is the element count, unless it is None
     and that is the product of the shape. A count of a large shape has its kernels' bytes from the shape `few_rows`.
@@ -84,7 +85,7 @@ class Result:
     case: str
     dtype: str
     shape: tuple[int, ...]
-    floor_bytes: dict[str, int]
+    min_traffic: dict[str, int]
     flops: int
     sources: list[str]
     runs: list[Run]
@@ -96,7 +97,7 @@ class Result:
         if self.elements <= 0:
             raise ValueError(f"{self.workload} has no elements")
         for run in self.runs:
-            if self.floor_bytes.get(run.passes, 0) <= 0:
+            if self.min_traffic.get(run.passes, 0) <= 0:
                 raise ValueError(f"{self.workload} has no floor for the passes {run.passes!r}")
 
     @property
@@ -111,25 +112,25 @@ class Result:
     def whole_runs(self) -> list[Run]:
         """The runs that did the op's whole job: with its gradient, if it has one."""
         return [
-            run for run in self.runs if run.status == "ok" and (run.passes != FORWARD or BOTH not in self.floor_bytes)
+            run for run in self.runs if run.status == "ok" and (run.passes != FORWARD or BOTH not in self.min_traffic)
         ]
 
     def find(self, implementation: str, passes: str) -> Run | None:
-        """Peers have no fused pass, so their forward plus backward answers for it."""
+        """Baselines have no fused pass, so their forward plus backward answers for it."""
         passes = BOTH if passes == FUSED and implementation != OURS else passes
         return next((run for run in self.runs if (run.implementation, run.passes) == (implementation, passes)), None)
 
     def gigabytes_per_second(self, run: Run) -> float | None:
         """Only the floor's bytes count, so that moving more than is needed never looks fast."""
-        return self.floor_bytes[run.passes] / run.device_us.median / 1e3 if run.device_us else None
+        return self.min_traffic[run.passes] / run.device_us.median / 1e3 if run.device_us else None
 
-    def products(self, run: Run) -> float | None:
+    def matmuls(self, run: Run) -> float | None:
         """In units of one product of the hidden states with the head, whose three sizes are the shape."""
-        counted = run.counts.product_flops if run.counts else 0
+        counted = run.counts.matmul_flops if run.counts else 0
         return counted / (2 * math.prod(self.shape)) if counted else None
 
-    def gain(self, run: Run, over: str = EAGER) -> float | None:
-        """A peer that has no gradient is compared by its forward alone, which can only flatter it."""
+    def speedup(self, run: Run, over: str = EAGER) -> float | None:
+        """A baseline that has no gradient is compared by its forward alone, which can only flatter it."""
         other = self.find(over, run.passes)
         if other and other.status == "unsupported":
             other = self.find(over, FORWARD)
@@ -154,7 +155,7 @@ class Report:
     gpu: str
     versions: dict[str, str]
     commit: str | None
-    ceilings: Ceilings | None
+    peaks: Peaks | None
     verdicts: list[Verdict]
     planned: int
     results: list[Result]
@@ -162,7 +163,7 @@ class Report:
     def __post_init__(self) -> None:
         has_counts = any(run.counts for result in self.results for run in result.runs)
         has_times = any(run.device_us for result in self.results for run in result.runs)
-        if (has_counts or not self.ceilings) if self.kind == "timed" else (has_times or self.ceilings):
+        if (has_counts or not self.peaks) if self.kind == "timed" else (has_times or self.peaks):
             raise ValueError("a timed report has ceilings and times, a counted one has counts, and none has both")
 
     @property
@@ -192,4 +193,4 @@ class Report:
     @classmethod
     def load(cls, path: Path) -> "Report":
         """`path` is a results file, or the folder that holds one."""
-        return _stored.load(path / "results.json" if path.is_dir() else path, VERSION, cls)
+        return _stored.load(path / "results.json" if path.is_dir() else path, VERSION, cls, [upgrade_results])

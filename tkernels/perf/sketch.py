@@ -9,32 +9,32 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tkernels.catalog.spec import Op, Shape
 from tkernels.launcher.execute import executing_with
 from tkernels.launcher.kernel import Launch
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.meter import Meter
-from tkernels.ops.spec import Op, Shape
 from tkernels.perf.as_on_cuda import as_on_cuda
 from tkernels.perf.results import Counts
 
-MOST_INTERPRETED = 2**19
+MAX_INTERPRETED = 2**19
 # Two rows are to this GPU what thousands are to an H100: enough not to be split.
 SMALL_GPU = Gpu(H100.name, 1)
 
 
 class Metered(NamedTuple):
-    """`least_bytes` has, for each kernel, what its launches would move if each operand moved once."""
+    """`min_bytes` has, for each kernel, what its launches would move if each operand moved once."""
 
     meter: Meter
-    least_bytes: Counter[str]
+    min_bytes: Counter[str]
 
 
 def small_shape(op: Op, shape: Shape) -> Shape:
     """A few rows. If those are still too many elements, the further axes of an image are cut, and then the rows."""
     sizes = list(op.few_rows(shape))
-    while op.elements(sizes) > MOST_INTERPRETED:
-        further = [axis for axis in range(2, len(sizes)) if sizes[axis] > 16]
-        longest = max(further or range(len(sizes)), key=sizes.__getitem__)
+    while op.elements(sizes) > MAX_INTERPRETED:
+        extra_outputs = [axis for axis in range(2, len(sizes)) if sizes[axis] > 16]
+        longest = max(extra_outputs or range(len(sizes)), key=sizes.__getitem__)
         sizes[longest] = -(-sizes[longest] // 2)
     return tuple(sizes)
 
@@ -42,12 +42,12 @@ def small_shape(op: Op, shape: Shape) -> Shape:
 @contextmanager
 def metering() -> Iterator[Metered]:
     def add_up(launch: Launch) -> None:
-        least_bytes[launch.kernel.name] += launch.least_bytes
+        min_bytes[launch.kernel.name] += launch.min_bytes
         execute(launch)
 
-    least_bytes = Counter[str]()
+    min_bytes = Counter[str]()
     with Meter() as meter, executing_with(add_up) as execute:
-        yield Metered(meter, least_bytes)
+        yield Metered(meter, min_bytes)
 
 
 def meter_whole(prepare: Callable[[], Callable[[], object]]) -> Metered:
@@ -66,11 +66,11 @@ def counts(whole: Metered, few: Metered, scale: float | None) -> Counts:
     """
     parts = [(event, 1.0) for event in whole.meter.events if not event.is_kernel]
     parts += [
-        (event, scale or whole.least_bytes[event.name] / few.least_bytes[event.name])
+        (event, scale or whole.min_bytes[event.name] / few.min_bytes[event.name])
         for event in few.meter.events
         if event.is_kernel
     ]
-    unseen = 0 if scale else sum(size for name, size in whole.least_bytes.items() if name not in few.least_bytes)
+    unseen = 0 if scale else sum(size for name, size in whole.min_bytes.items() if name not in few.min_bytes)
     moved = unseen + sum((event.read + event.written) * factor for event, factor in parts)
     distinct = unseen + sum(event.distinct * factor for event, factor in parts)
-    return Counts(round(moved), round(distinct), whole.meter.launches, whole.meter.syncs, whole.meter.product_flops)
+    return Counts(round(moved), round(distinct), whole.meter.launches, whole.meter.syncs, whole.meter.matmul_flops)

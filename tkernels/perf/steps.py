@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels._settings import configure
+from tkernels.catalog.spec import Arguments, Op
 from tkernels.launcher.execute import recording
-from tkernels.ops.spec import Arguments, Op
+from tkernels.launcher.kernel import Launch
 from tkernels.perf.results import BOTH, FORWARD, FUSED
 
 Step = Callable[[], Sequence[Tensor]]
@@ -19,13 +21,29 @@ def passes_of(op: Op) -> list[str]:
     return [BOTH] * bool(op.differentiable) + [FUSED] * bool(op.fused) + [FORWARD]
 
 
-def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Arguments, upstream: float) -> Step:
-    """`function` is the op's own, or a peer's. The step returns values, then any gradients."""
+def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Arguments, grad_output: float) -> Step:
+    """`function` is the op's own, or a baseline's. The step returns values, then any gradients."""
     if passes == FUSED and op.fused:
-        return functools.partial(op.fused, **arguments, grad_output=upstream)
+        return functools.partial(op.fused, **arguments, grad_output=grad_output)
     if passes == FORWARD:
         return lambda: values if isinstance(values := function(**arguments), tuple) else (values,)
     # The upstream gradient is made ahead, since in training it comes from the caller.
     with recording():
-        seed = torch.full_like(function(**arguments), upstream)
+        seed = torch.full_like(function(**arguments), grad_output)
     return functools.partial(op.step, function, arguments, seed)
+
+
+def launches_of(op: Op, arguments: Arguments) -> list[tuple[str, Launch]]:
+    """Each launch with its pass: "forward", "backward" or "fused". None runs, so meta tensors will do."""
+    leaves = {name: arguments[name].detach().requires_grad_() for name in op.differentiable}
+    passes = {}
+    with configure(backend="triton", check=False, autotune=False):
+        with recording() as passes["forward"]:
+            value = op.function(**{**arguments, **leaves})
+        if leaves:
+            with recording() as passes["backward"]:
+                torch.autograd.grad(value, list(leaves.values()), torch.empty_like(value))
+        if op.fused is not None:
+            with recording() as passes["fused"]:
+                op.fused(**arguments)
+    return [(name, launch) for name, launches in passes.items() for launch in launches]

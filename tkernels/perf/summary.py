@@ -70,12 +70,12 @@ def write_page(report: Report, folder: Path) -> list[Path]:
 
 
 def _method(report: Report) -> str:
-    ceilings = report.ceilings
-    if ceilings is None:
+    peaks = report.peaks
+    if peaks is None:
         own = _COUNTED.format(gpu=report.gpu)
     else:
-        copy, matmul = ceilings.copy_gigabytes_per_second, ceilings.matmul_teraflops
-        own = _TIMED.format(copy=copy, matmul=matmul, dtype=ceilings.matmul_dtype)
+        copy, matmul = peaks.copy_gigabytes_per_second, peaks.matmul_teraflops
+        own = _TIMED.format(copy=copy, matmul=matmul, dtype=peaks.matmul_dtype)
     sources = ", ".join(sorted({source for result in report.results for source in result.sources}))
     cut = f" The run ended after {len(report.results)} of {report.planned} results." * (
         len(report.results) < report.planned
@@ -114,7 +114,7 @@ def _verdicts(report: Report) -> Table:
 def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -> Table:
     figures = (
         ["device us", "vs eager", "of copy", "wall us"]
-        if report.ceilings
+        if report.peaks
         else ["B/element", "floor", "launches", "syncs", "products"]
     )
     rows = []
@@ -131,16 +131,16 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
 
 def _figures(report: Report, result: Result, run: Run) -> list[str]:
     if run.counts:
-        moved, floor = run.counts.bytes / result.elements, result.floor_bytes[run.passes] / result.elements
-        products = _figure(result.products(run), "{:.3g}")
-        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs), products]
-    if not report.ceilings:
+        moved, floor = run.counts.bytes / result.elements, result.min_traffic[run.passes] / result.elements
+        matmuls = _figure(result.matmuls(run), "{:.3g}")
+        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs), matmuls]
+    if not report.peaks:
         return [""] * 5
     speed = result.gigabytes_per_second(run)
-    share = speed / report.ceilings.copy_gigabytes_per_second if speed and report.ceilings else None
+    share = speed / report.peaks.copy_gigabytes_per_second if speed and report.peaks else None
     return [
         _spread(run.device_us),
-        _figure(result.gain(run), "{:.2f}x"),
+        _figure(result.speedup(run), "{:.2f}x"),
         _figure(share, "{:.0%}"),
         _spread(run.wall_us),
     ]

@@ -10,14 +10,15 @@ import torch
 import triton
 import triton.testing
 
+from tkernels import _torch
+from tkernels.catalog.spec import dtype_name
 from tkernels.launcher.plan import gpu_for
 from tkernels.offline.compiler import Target
-from tkernels.ops.spec import dtype_name
-from tkernels.perf.results import Ceilings, Spread
+from tkernels.perf.results import Peaks, Spread
 
 Step = Callable[[], object]
 
-FEWEST_SAMPLES = 10
+MIN_SAMPLES = 10
 # About 20 ms, which is longer than the host takes to make a call.
 DELAY_CYCLES = 2**25
 
@@ -74,7 +75,7 @@ class GpuTimer:
         """It starts late, so that a launch that strays to another stream runs before the work that it needs."""
         self.cuda.synchronize()
         with self.cuda.stream(self.cuda.Stream()):
-            self.cuda._sleep(DELAY_CYCLES)
+            _torch.gpu_sleep(self.cuda, DELAY_CYCLES)
             yield
         self.cuda.synchronize()
 
@@ -89,7 +90,7 @@ class GpuTimer:
     def device_us(self, step: Step, milliseconds: float = 60) -> Spread:
         """By CUDA events, over `milliseconds` of runs that each start from a flushed L2, or longer for a slow step."""
         samples: list[float] = []
-        while missing := max(FEWEST_SAMPLES - len(samples), 0):
+        while missing := max(MIN_SAMPLES - len(samples), 0):
             span = (missing + 1) * max(samples) if samples else milliseconds
             samples += self.do_bench(step, warmup=milliseconds / 4, rep=span, return_mode="all")
         return Spread(*(1e3 * np.quantile(samples, [0.5, 0.2, 0.8])).tolist())
@@ -114,11 +115,11 @@ class GpuTimer:
         step()
         return int(self.cuda.max_memory_allocated() - before)
 
-    def ceilings(self) -> Ceilings:
+    def peaks(self) -> Peaks:
         source = torch.rand(self.copy_bytes // 4, device=self.device)
         destination = torch.empty_like(source)
         matrix = torch.randn(self.matrix_size, self.matrix_size, dtype=self.half_type(), device=self.device)
-        return Ceilings(
+        return Peaks(
             copy_gigabytes_per_second=2
             * self.copy_bytes
             / self.device_us(lambda: destination.copy_(source)).median

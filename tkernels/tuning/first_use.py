@@ -6,8 +6,8 @@ import time
 import warnings
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from tkernels._torch import tree_map_only
 from tkernels.host.operator import Call
 from tkernels.launcher import tables
 from tkernels.launcher.choose import forget_plans
@@ -16,12 +16,12 @@ from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.perf.results import Spread
 from tkernels.perf.text import first_line
 from tkernels.perf.timer import GpuTimer
-from tkernels.tuning import trials
+from tkernels.tuning import tasks
 from tkernels.tuning.race import CandidateCrashError, Config, line_up, race
 from tkernels.tuning.record import Candidate
 
 SECONDS_PER_BUCKET = 10
-MOST_SIGNATURES = 4096
+MAX_SIGNATURES = 4096
 
 _lock = threading.Lock()
 _settled_signatures: set[object] = set()
@@ -52,7 +52,7 @@ def tune_missing(call: Call) -> None:
                     _tune(call, *missing, timer)
                 except Exception as error:
                     warnings.warn(f"tkernels could not tune {missing[0].kernel}: {first_line(error)}", stacklevel=1)
-    if len(_settled_signatures) >= MOST_SIGNATURES:
+    if len(_settled_signatures) >= MAX_SIGNATURES:
         _settled_signatures.clear()
     _settled_signatures.add(signature)
 
@@ -76,7 +76,7 @@ def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
 
     def search() -> tuple[tables.Key, Launch] | None:
         with planning_for(gpu):
-            launches = trials.launches_by_key(sketch)
+            launches = tasks.launches_by_key(sketch)
         for key, launch in launches.items():
             if (launch.plan.source == "heuristic" or launch.plan.borrowed) and (gpu, key) not in _attempted:
                 return key, launch
@@ -95,11 +95,11 @@ def _tune(call: Call, key: tables.Key, launch: Launch, timer: GpuTimer) -> None:
     expected, outcome, target = call(), line_up(launch, timer.gpu, survives_a_hang=False), timer.target()
 
     def screen(candidate: Candidate) -> None:
-        candidate.become(trials.screened(call, key, candidate, target))
+        candidate.become(tasks.screened(call, key, candidate, target))
 
     def check(config: Config) -> str:
         try:
-            return trials.fault(call, key, config, expected)
+            return tasks.fault(call, key, config, expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -107,7 +107,7 @@ def _tune(call: Call, key: tables.Key, launch: Launch, timer: GpuTimer) -> None:
 
     def clock(config: Config, milliseconds: float) -> Spread:
         # No graph: other threads of a training process may do what a capture forbids.
-        with trials.trying(key, config):
+        with tasks.trying(key, config):
             return timer.device_us(call, milliseconds)
 
     race(outcome, check, clock, time.monotonic() + SECONDS_PER_BUCKET, screen)

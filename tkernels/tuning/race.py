@@ -14,7 +14,7 @@ HEAT_MILLISECONDS = 10
 FINAL_MILLISECONDS = 40
 FINALISTS = 3
 # Runs of one binary differ by about this much from one process to the next, however tight each spread is.
-LEAST_GAIN = 1.02
+MIN_GAIN = 1.02
 
 Config = Mapping[str, int]
 
@@ -94,4 +94,4 @@ def _by_time(candidates: list[Candidate]) -> list[Candidate]:
 def _beats(rival: Spread | None, heuristic: Spread | None) -> bool:
     if rival is None or heuristic is None:
         return rival is not None
-    return rival.high < heuristic.low and rival.median * LEAST_GAIN < heuristic.median
+    return rival.high < heuristic.low and rival.median * MIN_GAIN < heuristic.median

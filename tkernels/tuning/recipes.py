@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tkernels._settings import configure
+from tkernels._settings import choose, configure
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import DTYPES, Arguments, Op, Options, Sampler, Shape, Workload, dtype_name
 from tkernels.offline.compiler import Target
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import DTYPES, Arguments, Op, Options, Sampler, Shape, Workload, dtype_name
 
 # Version 2 added "options" and "frozen".
 VERSIONS = (1, 2)
@@ -229,7 +229,4 @@ def _choices(key: str, given: Any, allowed: Collection[str]) -> list[str]:
 
 
 def _choice(what: str, given: Any, allowed: Collection[str]) -> str:
-    name = str(given).strip().lower()
-    if name not in allowed:
-        raise ValueError(f"unknown {what} {given!r}; the known ones are {', '.join(map(repr, allowed))}")
-    return name
+    return choose(what, given, {name: name for name in allowed})

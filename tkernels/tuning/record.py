@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tkernels import _stored
+from tkernels._migrations import upgrade_sweep
 from tkernels.launcher.tables import Key
 from tkernels.perf.results import Spread
 
-VERSION = 1
+VERSION = 2
 
 Status = Literal["not reached", "does not compile", "too large", "spills", "screened", "crashed", "wrong", "timed"]
 
@@ -113,4 +114,4 @@ class Record:
 
     @classmethod
     def load(cls, path: Path) -> "Record":
-        return _stored.load(path, VERSION, cls)
+        return _stored.load(path, VERSION, cls, [upgrade_sweep])

@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tkernels
 from tkernels._settings import configure
-from tkernels.host.operator import operator_calls
+from tkernels._torch import tree_leaves, tree_map_only
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Arguments, Op
 from tkernels.launcher import execute
 from tkernels.launcher.choose import table_key
 from tkernels.launcher.plan import H100
 from tkernels.launcher.tables import Key
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Arguments, Op
 from tkernels.perf import folders
 from tkernels.tuning import recipes, tasks
 from tkernels.tuning.recipes import Job
@@ -48,7 +47,7 @@ def recording(path: str | os.PathLike[str]) -> Iterator[None]:
     folders.require_writable(path.parent)
     if path.exists():
         recipes.load(path)
-    with torch.compiler.set_stance("force_eager"), operator_calls(most=0), _Watcher() as watcher:
+    with torch.compiler.set_stance("force_eager"), _Watcher() as watcher:
         yield
     if not watcher.calls:
         raise ValueError(f"the block called no op of tkernels on this thread, so {path} was not written")

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tkernels.catalog import OPS
 from tkernels.launcher import tables
 from tkernels.launcher.choose import forget_plans
 from tkernels.launcher.plan import H100, Gpu
 from tkernels.offline.compiler import Target
-from tkernels.ops.catalog import OPS
 from tkernels.perf import folders, provenance
 from tkernels.perf.agreement import bytes_to_check
 from tkernels.perf.timer import GpuTimer
@@ -29,7 +29,7 @@ from tkernels.tuning.worker import Worker
 Progress = Callable[[str, int, int], None]
 Work = dict[Task, Outcome]
 
-MOST_COMPILERS = 16
+MAX_COMPILERS = 16
 RECORD = "sweep.json"
 
 
@@ -64,7 +64,7 @@ def run(
     timed = _counting(progress, "Timing", sum(map(len, turns)))
     with contextlib.ExitStack() as stack:
         stack.callback(save)
-        workers = [stack.enter_context(Worker()) for _ in range(min(os.cpu_count() or 1, MOST_COMPILERS))]
+        workers = [stack.enter_context(Worker()) for _ in range(min(os.cpu_count() or 1, MAX_COMPILERS))]
         for turn in turns:
             halfway = (time.monotonic() + deadline) / 2
             _screen_all(turn, workers, target, gpu, halfway if timer else deadline, screened)
@@ -83,7 +83,7 @@ def _those_that_fit(jobs: Sequence[Job], timer: GpuTimer) -> tuple[list[Job], tu
     """And a line for each of the others."""
     free, fitting, reasons = timer.free_bytes(), [], []
     for job in jobs:
-        if (needed := bytes_to_check(OPS[job.op].floor_bytes(job.arguments("meta")), job.dtype)) <= free:
+        if (needed := bytes_to_check(OPS[job.op].min_traffic(job.arguments("meta")), job.dtype)) <= free:
             fitting.append(job)
         else:
             reasons.append(

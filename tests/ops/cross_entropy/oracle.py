@@ -3,8 +3,8 @@
 import torch
 
 import tkernels as tk
-from tkernels.ops.cross_entropy.cases import eager as unfused
-from tkernels.ops.linear_cross_entropy.cases import eager as unfused_linear
+from tkernels.catalog.cross_entropy import eager as unfused
+from tkernels.catalog.linear_cross_entropy import eager as unfused_linear
 
 EVERY_OPTION = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 3.0, "z_loss": 0.01}
 
@@ -23,29 +23,29 @@ def doubled(value):
     return value.detach().to("cpu", torch.float64 if value.is_floating_point() else None)
 
 
-def step(function, leaves, upstream=None, **others):
+def step(function, leaves, grad_output=None, **others):
     """The value, and the gradients of the `leaves`, which are given by name."""
     leaves = {name: leaf.detach().requires_grad_() for name, leaf in leaves.items()}
     value = function(**leaves, **others)
-    seed = torch.ones_like(value) if upstream is None else torch.as_tensor(upstream).to(value).expand_as(value)
+    seed = torch.ones_like(value) if grad_output is None else torch.as_tensor(grad_output).to(value).expand_as(value)
     return value.detach(), *torch.autograd.grad(value, list(leaves.values()), seed)
 
 
-def both_ways(backend, input, upstream=1.0, **others):
+def both_ways(backend, input, grad_output=1.0, **others):
     """The loss and its gradient through autograd, and then fused."""
-    yield backend.run(step, tk.cross_entropy, {"input": input}, upstream, **others)
-    yield backend.run(tk.fused.cross_entropy, input, grad_output=upstream, **others)
+    yield backend.run(step, tk.cross_entropy, {"input": input}, grad_output, **others)
+    yield backend.run(tk.fused.cross_entropy, input, grad_output=grad_output, **others)
 
 
-def by_torch(leaves, upstream=None, **others):
+def by_torch(leaves, grad_output=None, **others):
     function = unfused_linear if "linear_weight" in leaves | others else unfused
     others = {name: value for name, value in others.items() if name not in ("inplace", "skip_ignored")}
-    return step(function, leaves, upstream, **others)
+    return step(function, leaves, grad_output, **others)
 
 
-def exact(leaves, upstream=None, **others):
+def exact(leaves, grad_output=None, **others):
     leaves, others = ({name: doubled(value) for name, value in given.items()} for given in (leaves, others))
-    return by_torch(leaves, upstream, **others)
+    return by_torch(leaves, grad_output, **others)
 
 
 def error(actual, expected):

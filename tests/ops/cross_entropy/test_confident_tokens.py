@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import tkernels as tk
 from tests.ops.cross_entropy.confident import LEADS, assert_each_close, assert_every_digit, confident, truth
 from tests.ops.cross_entropy.oracle import both_ways, doubled, normal, step
-from tkernels.frames.rows.kernels import tilings
 from tkernels.launcher.plan import Gpu, planning_for
+from tkernels.templates.rows.kernels import tilings
 
 
 def scattered(classes, device):
@@ -98,8 +98,8 @@ def test_the_reference_keeps_them_where_it_is_differentiated_again(way):
         losses = tk.cross_entropy(input, target, reduction="none")
         (grad,) = torch.autograd.grad(losses.sum(), input, create_graph=True)
     else:
-        losses, pull_back = torch.func.vjp(lambda z: tk.cross_entropy(z, target, reduction="none"), input)
-        (grad,) = pull_back(torch.ones(5))
+        losses, vjp = torch.func.vjp(lambda z: tk.cross_entropy(z, target, reduction="none"), input)
+        (grad,) = vjp(torch.ones(5))
     assert_every_digit((losses, grad), input, target)
 
 
@@ -117,7 +117,7 @@ def test_the_linear_loss_keeps_them_in_each_schedule(backend, reduction, rows):
 def test_ssd_keeps_confident_positives_and_mines_among_confident_negatives(kernels):
     """Each image has a positive and two negatives, of which the one with the smaller lead is the harder."""
     target = kernels.tensor([5, 0, 0] * 4)
-    logits = confident(target, 91, [lead + more for lead in LEADS for more in (0, 1, 0.5)])
+    logits = confident(target, 91, [primary + more for primary in LEADS for more in (0, 1, 0.5)])
     anchors = kernels.tensor([[0.0, 0.0, 1.0, 1.0]] * 3)
     others = {
         "box_deltas": logits.new_zeros(4, 3, 4),

@@ -26,13 +26,13 @@ def sketch(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("classes", [1000, 32768, 50257, pytest.param(128256, marks=pytest.mark.slow)])
 def test_bytes_and_launches(interpreted, classes):
-    input, target, upstream = normal(2, classes, dtype=torch.bfloat16), labels((2,), classes), torch.tensor(0.3)
+    input, target, grad_output = normal(2, classes, dtype=torch.bfloat16), labels((2,), classes), torch.tensor(0.3)
     # Two rows are to this GPU what hundreds are to a real one.
     with planning_for(Gpu("tiny", 1)):
-        interpreted.run(step, tk.cross_entropy, {"input": input}, upstream, target=target)
+        interpreted.run(step, tk.cross_entropy, {"input": input}, grad_output, target=target)
         assert 4 * input.numel() < interpreted.meter.bytes <= 6.1 * input.numel()
         assert interpreted.meter.launches <= 3
-        interpreted.run(tk.fused.cross_entropy, input, target, grad_output=upstream)
+        interpreted.run(tk.fused.cross_entropy, input, target, grad_output=grad_output)
     distinct = sum(event.distinct for event in interpreted.meter.events)
     assert 4 * input.numel() < (interpreted.meter.bytes if classes <= 32768 else distinct) <= 4.1 * input.numel()
 

@@ -19,10 +19,10 @@ def test_blocks_cover_every_row_once(monkeypatch, shape, reduction, probabilitie
     target = normal(*shape, seed=2).softmax(1) if probabilities else labels(rows, shape[1])
     others = {"target": target, "weight": normal(shape[1]).exp(), "reduction": reduction, **EVERY_OPTION}
     others |= {} if probabilities else {"ignore_index": 1}
-    upstream = normal(*rows, seed=3) if reduction == "none" else 0.5
-    expected = exact({"input": input}, upstream, **others)
-    assert_close(step(tk.cross_entropy, {"input": input}, upstream, **others), expected)
-    assert_close(tk.fused.cross_entropy(input, grad_output=upstream, inplace=True, **others), expected)
+    grad_output = normal(*rows, seed=3) if reduction == "none" else 0.5
+    expected = exact({"input": input}, grad_output, **others)
+    assert_close(step(tk.cross_entropy, {"input": input}, grad_output, **others), expected)
+    assert_close(tk.fused.cross_entropy(input, grad_output=grad_output, inplace=True, **others), expected)
 
 
 @pytest.mark.parametrize(

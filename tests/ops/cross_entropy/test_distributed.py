@@ -28,8 +28,8 @@ def scenario(linear, cut=70, dtype=torch.float32, **options):
             "linear_weight": normal(CLASSES, HIDDEN, seed=2, dtype=dtype) / 3,
             "linear_bias": normal(CLASSES, dtype=dtype),
         }
-    upstream = normal(TOKENS, seed=3).exp() if options.get("reduction") == "none" else 2.0
-    return cut, leaves, {"target": target, "upstream": upstream, **options}
+    grad_output = normal(TOKENS, seed=3).exp() if options.get("reduction") == "none" else 2.0
+    return cut, leaves, {"target": target, "grad_output": grad_output, **options}
 
 
 RICH = {"weight": normal(CLASSES).exp(), "ignore_index": 5, **EVERY_OPTION}

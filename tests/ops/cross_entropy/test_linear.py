@@ -16,16 +16,16 @@ from tests.ops.cross_entropy.oracle import (
     step,
     unfused_linear,
 )
-from tkernels.frames.linear_head import planner
 from tkernels.offline.meter import Meter
+from tkernels.templates.linear_head import planner
 
 # The plan of each, and its options.
 SCHEDULES = {
     "rows": ("rows", {"memory_budget": 2**20}),
     "kept": ("kept", {"reduction": "none"}),
-    "early, adding": ("adding", {"memory_budget": 3000}),
-    "early, keeping": ("keeping", {"memory_budget": 6000, "reduction": "none"}),
-    "late": ("late_in_tiles", {"memory_budget": 1, "reduction": "none"}),
+    "in forward, adding": ("adding", {"memory_budget": 3000}),
+    "in forward, keeping": ("keeping", {"memory_budget": 6000, "reduction": "none"}),
+    "recompute": ("recompute_in_tiles", {"memory_budget": 1, "reduction": "none"}),
 }
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES, indirect=True)
 
@@ -48,8 +48,8 @@ def layer(backend, tokens=10, hidden=16, classes=40, dtype=torch.float32):
 def options_of(schedule, leaves):
     """The arguments that choose a schedule, labels, and an upstream gradient that differs for each token."""
     input, head, options = leaves["input"], leaves["linear_weight"], dict(SCHEDULES[schedule][1])
-    upstream = normal(*input.shape[:-1], seed=4).exp() if "reduction" in options else 2.0
-    return {**options, "target": labels(input.shape[:-1], len(head), input.device), "upstream": upstream}
+    grad_output = normal(*input.shape[:-1], seed=4).exp() if "reduction" in options else 2.0
+    return {**options, "target": labels(input.shape[:-1], len(head), input.device), "grad_output": grad_output}
 
 
 @each_schedule
@@ -70,11 +70,13 @@ def test_a_tied_weight_gets_both_of_its_gradients(backend, schedule):
 def test_a_second_backward_adds_the_same_gradient(backend, schedule):
     leaves = {name: leaf.requires_grad_() for name, leaf in layer(backend).items()}
     options = options_of(schedule, leaves)
-    upstream = backend.tensor(options.pop("upstream"))
+    grad_output = backend.tensor(options.pop("grad_output"))
     loss = tk.linear_cross_entropy(**leaves, **options)
     for _ in range(2):
-        loss.backward(upstream, retain_graph=True)
-    assert_rivals_torch([loss, *(leaf.grad / 2 for leaf in leaves.values())], leaves, upstream=upstream, **options)
+        loss.backward(grad_output, retain_graph=True)
+    assert_rivals_torch(
+        [loss, *(leaf.grad / 2 for leaf in leaves.values())], leaves, grad_output=grad_output, **options
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -99,7 +101,7 @@ def test_under_a_float16_loss_scale_classes_that_are_no_label_keep_their_gradien
     options |= (
         {"weight": normal(3000, device=backend.device).exp() * 20, "z_loss": 0.01, "logit_scale": 2.0} if heavy else {}
     )
-    options["upstream"] *= 65536 / 32768 if "reduction" in options else 32768
+    options["grad_output"] *= 65536 / 32768 if "reduction" in options else 32768
     options |= {} if "reduction" in options else {"normalizer": 32768}
     actual, theirs = (step(loss, leaves, **options) for loss in (tk.linear_cross_entropy, unfused_linear))
     unused = torch.ones(3000, dtype=torch.bool).index_fill(0, options["target"].cpu(), False)
@@ -132,7 +134,7 @@ def test_skipping_ignored_tokens_takes_them_out_of_the_products_for_one_sync(bac
     with Meter() as meter:
         actual = step(tk.linear_cross_entropy, leaves, skip_ignored=True, **options)
     torch.testing.assert_close(actual, step(tk.linear_cross_entropy, leaves, **options))
-    assert (meter.syncs, meter.product_flops) == (1, 3 * 2 * kept * 16 * 40)
+    assert (meter.syncs, meter.matmul_flops) == (1, 3 * 2 * kept * 16 * 40)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -141,11 +143,11 @@ def test_skipping_ignored_tokens_takes_them_out_of_the_products_for_one_sync(bac
 def test_an_ignored_tokens_upstream_gradient_reaches_nothing(backend, dtype, wild, trained):
     """As in a mean for each sequence, when one has no labels."""
     given = layer(backend, dtype=dtype)
-    options = options_of("early, keeping", given)
+    options = options_of("in forward, keeping", given)
     options["target"][3] = -100
     leaves = {name: given.pop(name) for name in trained}
     expected = step(tk.linear_cross_entropy, leaves, **given, **options)
-    options["upstream"][3] = wild
+    options["grad_output"][3] = wild
     torch.testing.assert_close(step(tk.linear_cross_entropy, leaves, **given, **options), expected, rtol=0, atol=0)
 
 
@@ -198,7 +200,7 @@ def test_types_that_differ_need_autocast():
         tk.linear_cross_entropy(torch.ones(2, 3).bfloat16(), torch.ones(4, 3), torch.tensor([0, 1]))
 
 
-@pytest.mark.parametrize("schedule", ["early, adding", "late"], indirect=True)
+@pytest.mark.parametrize("schedule", ["in forward, adding", "recompute"], indirect=True)
 def test_offsets_past_2_to_the_31_in_the_weight(kernels, schedule):
     leaves = layer(kernels, classes=17, dtype=torch.bfloat16)
     near, options = leaves["linear_weight"], options_of(schedule, leaves)

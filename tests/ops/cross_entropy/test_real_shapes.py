@@ -9,11 +9,11 @@ import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, both_ways, exact, labels, normal
 from tests.ops.cross_entropy.test_cost import launches, sketch
 from tests.support import instructions_per_element
-from tkernels.frames.rows.kernels.tilings import WHOLE_ROWS
 from tkernels.launcher.choose import choosing
 from tkernels.launcher.execute import recording
 from tkernels.launcher.plan import H100, Gpu, planning_for
 from tkernels.offline.compiler import compile_launch
+from tkernels.templates.rows.kernels.tilings import WHOLE_ROWS
 from tkernels.tuning.race import line_up
 
 BFLOAT16 = torch.bfloat16
@@ -58,7 +58,7 @@ def test_the_short_soft_cap_with_the_first_class_as_label(kernels):
     ("cap", "dtype", "formula"), [(60.0, BFLOAT16, "bounded"), (61.0, BFLOAT16, ""), (9.0, torch.float32, "")]
 )
 def test_only_16_bit_logits_under_a_cap_of_60_take_the_short_one(interpreted, cap, dtype, formula):
-    assert launches(*sketch(300, 1000, dtype=dtype), softcap=cap)[0].plan.problem.variant.formula == formula
+    assert launches(*sketch(300, 1000, dtype=dtype), softcap=cap)[0].plan.problem.variant.mode == formula
 
 
 @pytest.mark.versions

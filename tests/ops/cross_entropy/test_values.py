@@ -16,19 +16,19 @@ from tests.ops.cross_entropy.oracle import (
     normal,
     step,
 )
-from tkernels.frames.rows.kernels import tilings
 from tkernels.launcher.choose import choosing
 from tkernels.launcher.plan import Gpu, planning_for
 from tkernels.launcher.tilings import config
+from tkernels.templates.rows.kernels import tilings
 
 
 def slow(value):
     return pytest.param(value, marks=pytest.mark.slow)
 
 
-def assert_both_ways_exact(backend, input, upstream=0.75, **others):
-    expected = exact({"input": input}, upstream, **others)
-    for actual in both_ways(backend, input, upstream, **others):
+def assert_both_ways_exact(backend, input, grad_output=0.75, **others):
+    expected = exact({"input": input}, grad_output, **others)
+    for actual in both_ways(backend, input, grad_output, **others):
         assert_close(actual, expected)
 
 

@@ -109,11 +109,11 @@ def torchvision_loss(loss, negative_ratio=3.0):
     return compute
 
 
-def step(loss, scene, upstream=(1.0, 1.0), **options):
+def step(loss, scene, grad_output=(1.0, 1.0), **options):
     """Both losses, and the gradients of the logits and of the deltas."""
     leaves = [tensor.detach().requires_grad_() for tensor in scene[:2]]
     values = loss(*leaves, *scene[2:], **options)
-    seeds = [torch.as_tensor(seed).to(value).expand_as(value) for seed, value in zip(upstream, values, strict=True)]
+    seeds = [torch.as_tensor(seed).to(value).expand_as(value) for seed, value in zip(grad_output, values, strict=True)]
     return *(value.detach() for value in values), *torch.autograd.grad(values, leaves, seeds)
 
 

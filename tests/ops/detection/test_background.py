@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.emulator.adapter import emulating
-from tests.support import Backend, assert_accurate, assert_step_accurate, upstream_for
-from tkernels.ops.catalog import OPS
+from tests.support import Backend, assert_accurate, assert_step_accurate, grad_output_for
+from tkernels.catalog import OPS
 
 OP = OPS["retinanet_loss"]
 
@@ -40,7 +40,7 @@ def test_nan_shows_and_minus_infinity_costs_nothing(kernels):
 @pytest.mark.parametrize("mode", ["high", "low"])
 def test_with_the_worst_approximations(mode):
     arguments = sparse_scene(Backend("interpreted"), torch.bfloat16)
-    upstream = upstream_for(OP, arguments)
+    grad_output = grad_output_for(OP, arguments)
     with emulating(mode):
-        actual = OP.step(OP.function, arguments, upstream)
-    assert_accurate(OP, arguments, upstream, actual, approximate=True)
+        actual = OP.step(OP.function, arguments, grad_output)
+    assert_accurate(OP, arguments, grad_output, actual, approximate=True)

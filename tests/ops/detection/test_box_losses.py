@@ -10,10 +10,10 @@ from torchvision.ops import box_iou
 import tkernels as tk
 from tests.emulator.adapter import emulating
 from tests.ops.detection.scenes import Scene, assert_agree, generate, step, targets_of, torchvision_matcher, truth_of
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 WEIGHTS = (8.0, 4.0, 2.0, 0.5)
 

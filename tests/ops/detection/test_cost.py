@@ -9,13 +9,13 @@ from torchvision.ops import box_iou
 import tkernels as tk
 from tests.ops.detection.scenes import RULES, generate, greedy_matches, grid_anchors, step, truth_of
 from tests.support import instructions_per_element
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
-from tkernels.ops.catalog import OPS
 from tkernels.ops.detection.reference import matching as reference
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 
 def planned(function, *arguments):
@@ -60,7 +60,7 @@ def test_matching_takes_memory_linear_in_anchors_plus_boxes(rule):
 
 def test_the_reference_holds_a_bounded_number_of_ious(monkeypatch):
     scene, held, whole = generate([40], cells=21), [], reference.pairwise_iou
-    monkeypatch.setattr(reference, "MOST_PAIRS", 4000)
+    monkeypatch.setattr(reference, "MAX_PAIRS", 4000)
     monkeypatch.setattr(reference, "pairwise_iou", lambda *given: held.append(whole(*given)) or held[-1])
     assert torch.equal(tk.match_boxes(scene.truth, scene.anchors, rule="ssd"), scene.matches)
     assert 0 < max(iou.numel() for iou in held) <= 4000
@@ -112,8 +112,8 @@ def test_the_bytes_that_explain_prints_are_near_those_that_the_meter_counts(inte
     arguments = interpreted.arguments(case, shape=(1, 128, 80)[: len(case.shape)])
     interpreted.run(op.step, op.function, arguments, torch.ones(()))
     counted = sum(event.distinct for event in interpreted.meter.events if event.is_kernel)
-    assert sum(launch.least_bytes for _, launch in launches_of(op, arguments)) == pytest.approx(counted, rel=0.15)
-    assert op.floor_bytes(arguments) <= counted
+    assert sum(launch.min_bytes for _, launch in launches_of(op, arguments)) == pytest.approx(counted, rel=0.15)
+    assert op.min_traffic(arguments) <= counted
 
 
 @pytest.mark.slow

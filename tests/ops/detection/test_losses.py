@@ -29,9 +29,9 @@ def in_float64(scene):
     return Scene(scene.class_logits.double(), scene.box_deltas.double(), scene.matches, truth, scene.anchors.double())
 
 
-def run(backend, loss, scene, *upstream, **options):
+def run(backend, loss, scene, *grad_output, **options):
     scene = scene.to(backend.device)
-    return backend.run(step, loss, scene, *upstream, **options)
+    return backend.run(step, loss, scene, *grad_output, **options)
 
 
 def one_image(hardness, matches):
@@ -58,9 +58,9 @@ def mined(backend, scene, **options):
 )
 @each_loss
 def test_losses_and_gradients_equal_torchvisions(backend, loss, counts, cells, classes, dtype, tolerance):
-    scene, upstream = scene_for(loss, counts, cells=cells, classes=classes, dtype=dtype), (0.75, -3.0)
-    actual = run(backend, loss, scene, upstream, **LIKE_TORCHVISION[loss])
-    assert_agree(actual, step(torchvision_loss(loss), in_float64(scene), upstream), tolerance)
+    scene, grad_output = scene_for(loss, counts, cells=cells, classes=classes, dtype=dtype), (0.75, -3.0)
+    actual = run(backend, loss, scene, grad_output, **LIKE_TORCHVISION[loss])
+    assert_agree(actual, step(torchvision_loss(loss), in_float64(scene), grad_output), tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -69,9 +69,9 @@ def test_half_precision_predictions_with_float32_boxes(backend, loss, dtype):
     scene = scene_for(loss, [9])
     scene = scene._replace(class_logits=scene.class_logits.to(dtype), box_deltas=scene.box_deltas.to(dtype))
     # A loss scale that float16 itself cannot hold.
-    upstream = (65536.0, 65536.0)
-    actual = run(backend, loss, scene, upstream, **LIKE_TORCHVISION[loss])
-    expected = step(torchvision_loss(loss), in_float64(scene), upstream)
+    grad_output = (65536.0, 65536.0)
+    actual = run(backend, loss, scene, grad_output, **LIKE_TORCHVISION[loss])
+    expected = step(torchvision_loss(loss), in_float64(scene), grad_output)
     assert [result.dtype for result in actual] == [torch.float32, torch.float32, dtype, dtype]
     assert_agree(actual[:2], expected[:2])
     for got, wanted in zip(actual[2:], expected[2:], strict=True):
@@ -80,12 +80,12 @@ def test_half_precision_predictions_with_float32_boxes(backend, loss, dtype):
 
 @each_loss
 def test_reductions(backend, loss):
-    scene, upstream = scene_for(loss, [4, 0], cells=4), ([2.0, 3.0], [5.0, 7.0])
-    each = run(backend, loss, scene, upstream, reduction="None")
+    scene, grad_output = scene_for(loss, [4, 0], cells=4), ([2.0, 3.0], [5.0, 7.0])
+    each = run(backend, loss, scene, grad_output, reduction="None")
     summed, mean = (run(backend, loss, scene, reduction=reduction) for reduction in ("SUM", "mean"))
     positives = (scene.matches >= 0).sum(1).to(backend.device)
     divisors = positives.sum().expand(2) if loss is tk.ssd_loss else 2 * positives.clamp(min=1)
-    for term, seed in enumerate(backend.tensor(upstream)):
+    for term, seed in enumerate(backend.tensor(grad_output)):
         grad = each[2 + term] / seed[:, None, None]
         torch.testing.assert_close((summed[term], summed[2 + term]), (each[term].sum(), grad))
         torch.testing.assert_close(mean[term], (each[term] / divisors).sum())

@@ -41,7 +41,7 @@ def match(backend, boxes, anchors, **options):
     ids=str,
 )
 def test_indices_equal_torchvisions(backend, rule, threshold, background_threshold, dtype, monkeypatch):
-    monkeypatch.setattr(reference, "MOST_PAIRS", 4000)
+    monkeypatch.setattr(reference, "MAX_PAIRS", 4000)
     options = {"rule": rule, "threshold": threshold, "background_threshold": background_threshold}
     scene = generate([10, 0, 1], cells=21, dtype=dtype, matcher=torchvision_matcher(**options))
     iou = box_iou(scene.truth.boxes, scene.anchors)

@@ -61,8 +61,8 @@ def scaled_errors(name, results, truth):
 def assert_within_limits(backend, name, a, x, truth):
     """Returns the errors."""
     errors = scaled_errors(name, evaluate(getattr(tk, name), backend.tensor(a), backend.tensor(x)), truth)
-    of_value, of_log, *of_slopes = LIMITS[a.dtype]
-    limits = of_log if name.startswith("log") else of_value, *of_slopes
+    of_value, of_log, *of_grads = LIMITS[a.dtype]
+    limits = of_log if name.startswith("log") else of_value, *of_grads
     for what, error, limit in zip(("value", "d/da", "d/dx"), errors, limits, strict=True):
         worst = error.argmax()
         assert error[worst] <= limit, f"{what} of {name}({a[worst].item()!r}, {x[worst].item()!r})"

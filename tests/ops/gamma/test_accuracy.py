@@ -68,7 +68,7 @@ def border_points(dtype, seed):
         (any_a, beside(any_a / 3)),
         (any_a, beside(any_a * 3)),
         (beside(math.log(0.5)) / np.log(x), x),
-        (beside(borders.LEAST_SHAPE), between(1e-30, 30)),
+        (beside(borders.MIN_SHAPE), between(1e-30, 30)),
     ]
     a, x = (torch.tensor(np.concatenate(values), dtype=dtype) for values in zip(*pairs, strict=True))
     return a, x, scoring.truth_at(a, x)

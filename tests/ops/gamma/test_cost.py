@@ -10,12 +10,12 @@ import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
 import tkernels as tk
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.catalog import OPS
 from tkernels.ops.gamma import borders, coefficients
-from tkernels.ops.spec import Sampler
-from tkernels.perf.launches import launches_of
+from tkernels.perf.steps import launches_of
 
 BRANCHES = {"small": (0.5, 0.5), "temme": (30.0, 31.0), "series": (3.0, 0.5), "fraction": (3.0, 20.0)}
 

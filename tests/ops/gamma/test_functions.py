@@ -10,7 +10,7 @@ import tkernels as tk
 from tests.gamma_oracle import ORACLES
 from tests.ops.gamma.scoring import evaluate
 from tests.support import assert_step_accurate, name_of
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 INF, NAN = math.inf, math.nan
 E1 = scipy.special.exp1
@@ -136,5 +136,5 @@ def test_second_derivatives_of_the_reference_in_every_branch(function):
 
 def test_the_reference_works_under_torch_func():
     x = torch.tensor([0.5, 2.0], dtype=torch.float64)
-    slope = torch.func.grad(lambda x: tk.gammaincc(1.0, x))
-    torch.testing.assert_close(torch.func.vmap(torch.func.grad(slope))(x), (-x).exp())
+    grad = torch.func.grad(lambda x: tk.gammaincc(1.0, x))
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(grad))(x), (-x).exp())

@@ -10,7 +10,7 @@ import tkernels as tk
 from tests import gamma_oracle
 from tests.ops.gamma.scoring import evaluate
 from tests.support import assert_accurate, assert_step_accurate, name_of
-from tkernels.ops.catalog import OPS
+from tkernels.catalog import OPS
 
 INF, NAN = math.inf, math.nan
 each_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
@@ -125,8 +125,8 @@ def test_weights_scale_each_sample_and_the_mean_divides_by_the_count(backend, re
     arguments = backend.arguments(op.cases["censored"], shape=(3, 5)) | {"reduction": reduction}
     arguments["weight"] = backend.tensor([2, 0, 1, 7, 3])
     expected = assert_step_accurate(backend, op, arguments)[0]
-    upstream = torch.ones_like(expected)
-    assert_accurate(op, arguments, upstream, backend.run(tk.fused.gamma_nll_loss, **arguments))
+    grad_output = torch.ones_like(expected)
+    assert_accurate(op, arguments, grad_output, backend.run(tk.fused.gamma_nll_loss, **arguments))
     assert torch.equal(tk.nn.GammaNLLLoss(reduction=arguments.pop("reduction"))(**arguments), expected)
 
 

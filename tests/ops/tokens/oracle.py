@@ -70,8 +70,8 @@ def exact_entropy(row):
     """And its slopes."""
     p = softmax(row)
     entropy = -sum(x * mpmath.log(x) for x in p if x)
-    slopes = [-x * (mpmath.log(x) + entropy) if x else 0 for x in p]
-    return float(entropy), torch.tensor([float(x) for x in slopes], dtype=torch.float64)
+    grads = [-x * (mpmath.log(x) + entropy) if x else 0 for x in p]
+    return float(entropy), torch.tensor([float(x) for x in grads], dtype=torch.float64)
 
 
 @mpmath.workdps(120)
@@ -92,7 +92,7 @@ def exact_divergence(divergence, student, teacher, beta=0.5):
         other, share = (q, 1) if divergence == "reverse_kl" else (m, 1 - beta)
         value = kl(p, q) if divergence == "reverse_kl" else beta * kl(q, m) + (1 - beta) * kl(p, m)
         in_p = [share * mpmath.log(a / b) if a else 0 for a, b in zip(p, other, strict=True)]
-    mean = sum(a * slope for a, slope in zip(p, in_p, strict=True))
+    mean = sum(a * grad for a, grad in zip(p, in_p, strict=True))
     return float(value), torch.tensor(
         [float(a * (x - mean)) for a, x in zip(p, in_p, strict=True)], dtype=torch.float64
     )

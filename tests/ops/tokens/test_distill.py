@@ -1,5 +1,4 @@
 import math
-import pickle
 
 import pytest
 import torch
@@ -8,9 +7,9 @@ import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_rivals, doubled, error, labels, normal, step
 from tests.ops.tokens.oracle import DIVERGENCES, FIELDS, exact_divergence, plain_stats
 from tests.support import assert_step_accurate
+from tkernels.catalog import OPS
+from tkernels.catalog.distill import eager
 from tkernels.launcher.choose import choosing
-from tkernels.ops.catalog import OPS
-from tkernels.ops.distill.cases import eager
 
 each_divergence = pytest.mark.parametrize("divergence", DIVERGENCES)
 
@@ -22,10 +21,10 @@ def unreduced(backend, student, teacher, **options):
 
 def assert_exact(backend, divergence, student, teacher, within=1e-5):
     losses, grad = unreduced(backend, student, teacher, divergence=divergence)
-    for loss, slopes, *rows in zip(losses, grad, student, teacher, strict=True):
+    for loss, grads, *rows in zip(losses, grad, student, teacher, strict=True):
         value, wanted = exact_divergence(divergence, *rows)
         assert math.isclose(loss, value, rel_tol=within)
-        assert error(slopes, wanted) <= within
+        assert error(grads, wanted) <= within
 
 
 @each_divergence
@@ -79,7 +78,7 @@ def test_jsd_with_logits_150_apart(backend, beta):
     losses, grad = unreduced(backend, student, teacher, divergence="jsd", beta=beta)
     exact = [exact_divergence("jsd", *rows, beta) for rows in zip(student, teacher, strict=True)]
     assert losses.tolist() == pytest.approx([value for value, _ in exact], rel=1e-5)
-    assert error(grad, torch.stack([slopes for _, slopes in exact])) < 1e-5
+    assert error(grad, torch.stack([grads for _, grads in exact])) < 1e-5
 
 
 @each_divergence
@@ -107,8 +106,8 @@ def test_beta_is_refused_where_it_has_no_effect(divergence):
 @pytest.mark.parametrize("divergence", ["kl", "jsd"])
 def test_a_stored_module_with_a_beta_keeps_its_loss(divergence):
     module, logits = tk.nn.DistillLoss(divergence=divergence), (normal(2, 5), normal(2, 5, seed=1))
-    module.beta = 0.25
-    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(*logits), eager(*logits, None, divergence, 0.25))
+    module.__setstate__(vars(module) | {"beta": 0.25})
+    torch.testing.assert_close(module(*logits), eager(*logits, None, divergence, 0.25))
 
 
 @pytest.mark.parametrize("kind", ["logits", "head", "top-k"])
@@ -268,9 +267,9 @@ def test_a_class_masked_with_the_lowest_float_adds_nothing_even_if_the_temperatu
     lowest, options = torch.finfo(torch.float32).min, {"divergence": divergence, "temperature": 0.5}
     student, teacher = backend.tensor([[0, lowest, 1]]), backend.tensor([[1, lowest, 0]])
     loss, grad = backend.value_and_grad(tk.distill_loss, student, teacher, **options)
-    wanted, slopes = exact_divergence(divergence, 2 * student[0, ::2], 2 * teacher[0, ::2])
+    wanted, grads = exact_divergence(divergence, 2 * student[0, ::2], 2 * teacher[0, ::2])
     assert loss.item() == pytest.approx(wanted, rel=1e-6)
-    assert grad[0].tolist() == pytest.approx([2 * slopes[0].item(), 0, 2 * slopes[1].item()], rel=1e-6)
+    assert grad[0].tolist() == pytest.approx([2 * grads[0].item(), 0, 2 * grads[1].item()], rel=1e-6)
 
 
 def test_no_tokens_and_no_classes(backend):

@@ -7,10 +7,10 @@ import tkernels as tk
 from tests.linear_head.support import forcing
 from tests.ops.cross_entropy.oracle import doubled, error, labels, normal, step
 from tests.ops.tokens.oracle import DIFFERENTIABLE, FIELDS, assert_stats_rival_torch, plain_linear_stats, stats_step
-from tkernels.frames.linear_head import layer as layers
+from tkernels.templates.linear_head import layer as layers
 
 TOKENS, HIDDEN, CLASSES = 10, 8, 101
-PLANS = {"kept": "kept", "early": "keeping", "tiles": "late_in_tiles", "rounds": "late_in_rows"}
+PLANS = {"kept": "kept", "in forward": "keeping", "tiles": "recompute_in_tiles", "rounds": "recompute_in_rows"}
 SCHEDULES = tuple(PLANS)
 
 
@@ -38,7 +38,7 @@ def some_ignored(device, each=()):
 
 def split(schedule, given):
     """The leaves, and the rest of the layer. Only a frozen head has its gradient early."""
-    frozen = {name: given.pop(name) for name in ("linear_weight", "linear_bias") if schedule == "early"}
+    frozen = {name: given.pop(name) for name in ("linear_weight", "linear_bias") if schedule == "in forward"}
     return given, frozen
 
 
@@ -47,8 +47,8 @@ def split(schedule, given):
     [
         *[(schedule, (), DIFFERENTIABLE, torch.float32) for schedule in SCHEDULES],
         *[(schedule, (5,), DIFFERENTIABLE, torch.bfloat16) for schedule in ("kept", "tiles", "rounds")],
-        ("early", (), ["log_prob"], torch.float32),
-        ("early", (), ["log_prob"], torch.float16),
+        ("in forward", (), ["log_prob"], torch.float32),
+        ("in forward", (), ["log_prob"], torch.float16),
     ],
     ids=str,
 )
@@ -108,7 +108,7 @@ def test_a_loss_gives_stats_beside_it(backend, forced, schedule, skips):
     forced(schedule)
     leaves, seen = layer(backend.device), []
     options = {"target": some_ignored(backend.device), "softcap": 9.0, "skip_ignored": skips}
-    options |= {"reduction": "mean" if schedule == "early" else "none"}
+    options |= {"reduction": "mean" if schedule == "in forward" else "none"}
 
     def with_stats(**given):
         loss, stats = tk.linear_cross_entropy(**given, stats=FIELDS[1:])

@@ -70,11 +70,11 @@ def test_a_confident_token_keeps_its_digits(backend, lead, each):
         input.requires_grad_(),
         (input.detach().double() - input[0, 5].item()).exp().index_fill(1, backend.tensor([5]), 0).sum(),
     )
-    found, (entropy, slopes) = tk.token_stats(leaf, **options), exact_entropy(input[0])
+    found, (entropy, grads) = tk.token_stats(leaf, **options), exact_entropy(input[0])
     assert math.isclose(found.entropy.item(), entropy, rel_tol=1e-5)
     assert math.isclose(found.log_prob.flatten()[0].item(), -math.log1p(rest), rel_tol=1e-5)
     assert math.isclose(found.log_sum_squares, -2 * math.log1p(rest), rel_tol=1e-5)
-    assert error(torch.autograd.grad(found.entropy.sum(), leaf, retain_graph=True)[0][0], slopes) < 1e-5
+    assert error(torch.autograd.grad(found.entropy.sum(), leaf, retain_graph=True)[0][0], grads) < 1e-5
     (grad,) = torch.autograd.grad(found.log_prob.sum(), leaf)
     assert math.isclose(grad[0, 5], (2 if each else 1) * rest / (1 + rest), rel_tol=1e-5)
 

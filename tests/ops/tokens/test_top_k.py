@@ -7,9 +7,9 @@ import tkernels as tk
 from tests.ops.cross_entropy.oracle import assert_close, assert_rivals, doubled, error, labels, normal, step
 from tests.ops.cross_entropy.test_cost import sketch
 from tests.ops.tokens.oracle import DIVERGENCES, exact_divergence, plain_stats
+from tkernels.catalog.distill import eager
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.distill.cases import eager
 
 TOKENS, CLASSES, K = 6, 33, 4
 
@@ -90,10 +90,10 @@ def test_a_sure_student_keeps_its_share_of_the_other_classes(backend, divergence
     top = tk.TopKTeacher(backend.tensor([[0]] * 4), teacher[:1].expand(4, 1).to(backend.device))
     options = {"teacher": top, "divergence": divergence, "reduction": "none"}
     losses, grad = backend.run(step, tk.distill_loss, {"input": students.to(backend.device)}, **options)
-    for student, loss, slopes in zip(students, losses, grad, strict=True):
+    for student, loss, grads in zip(students, losses, grad, strict=True):
         value, wanted = exact_divergence(divergence, student, teacher)
-        assert (loss.item(), error(slopes[1:], wanted[1:]) < 1e-5) == (pytest.approx(value, rel=1e-6), True)
-        assert slopes[0].item() == pytest.approx(wanted[0].item(), abs=1e-6)
+        assert (loss.item(), error(grads[1:], wanted[1:]) < 1e-5) == (pytest.approx(value, rel=1e-6), True)
+        assert grads[0].item() == pytest.approx(wanted[0].item(), abs=1e-6)
 
 
 @pytest.mark.parametrize("divergence", ["kl", "reverse_kl"])
@@ -168,7 +168,7 @@ def test_the_remainders_kernels_compile_with_wide_loads(interpreted):
     own = {x.kernel.name: x for x in found if x.kernel.function.fn.__module__.endswith("remainder_kernels")}
     binaries = {name: compile_launch(launch, "sm_90") for name, launch in own.items()}
     assert [binary.spill_bytes for binary in binaries.values()] == [0] * 3
-    assert binaries["sweep_remainder"].loads[128] > 0
+    assert binaries["remainder_pass"].loads[128] > 0
 
 
 @pytest.mark.slow

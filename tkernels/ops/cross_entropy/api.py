@@ -1,29 +1,29 @@
 import torch
 from torch import Tensor
 
-from tkernels.frames.rows import RowLoss, Settings
-from tkernels.host.repeated import checked_once
-from tkernels.ops.cross_entropy import reference
-from tkernels.ops.cross_entropy.options import Options, options_for
-from tkernels.ops.cross_entropy.torch_passes import TorchPasses
+from tkernels.ops.cross_entropy import bounded_loss_fn, loss_fn, reference
+from tkernels.ops.cross_entropy.reference import CrossEntropyOptions, options_for
+from tkernels.ops.cross_entropy.torch_backend import TorchBackend
+from tkernels.templates.rows import RowLoss, RowOptions, RowSpec
 
 CROSS_ENTROPY = RowLoss(
-    "cross_entropy",
-    Options,
+    RowSpec(
+        "cross_entropy",
+        CrossEntropyOptions,
+        loss_fn.LOSS_FN,
+        saved=3,
+        reads_every_weight=lambda options: options.spread is not None,
+        register_pressure=lambda options, _: "low" if options.z_loss is None and options.spread is None else "medium",
+        bounded_loss_fn=bounded_loss_fn.LOSS_FN,
+        takes_tiles=True,
+    ),
     reference.terms,
-    "tkernels.ops.cross_entropy.formula",
-    saved=3,
     has_unweighted_term=lambda options: options.z_loss is not None,
-    reads_every_weight=lambda options: options.spread is not None,
-    is_lean=lambda options: options.z_loss is None and options.spread is None,
-    bounded_formula="tkernels.ops.cross_entropy.bounded_formula",
-    takes_tiles=True,
-    target_slopes=reference.target_slopes,
-    torch_passes=TorchPasses(),
+    target_grads=reference.target_grads,
+    torch_backend=TorchBackend(),
 )
 
 
-@checked_once
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -71,9 +71,9 @@ def cross_entropy(
         >>> tk.cross_entropy(torch.zeros(2, 4), torch.tensor([0, 3]))
         tensor(1.3863)
     """
-    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     batch = CROSS_ENTROPY.batch(
-        input, target, weight, dim, settings, options_for(label_smoothing, z_loss, input, target)
+        input, target, weight, dim, row_options, options_for(label_smoothing, z_loss, input, target)
     )
     return CROSS_ENTROPY(batch, inplace)
 
@@ -101,8 +101,8 @@ def fused_cross_entropy(
         >>> tk.fused.cross_entropy(torch.zeros(1, 2), torch.tensor([1]))
         (tensor(0.6931), tensor([[ 0.5000, -0.5000]]))
     """
-    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     batch = CROSS_ENTROPY.batch(
-        input, target, weight, dim, settings, options_for(label_smoothing, z_loss, input, target)
+        input, target, weight, dim, row_options, options_for(label_smoothing, z_loss, input, target)
     )
     return CROSS_ENTROPY.fused(batch, grad_output, inplace)

@@ -1,21 +1,13 @@
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels._settings import uses_kernels
 from tkernels.ops.detection import parsing
+from tkernels.ops.detection.operators import matching, retinanet, ssd
 from tkernels.ops.detection.reference import losses as reference_losses
 from tkernels.ops.detection.reference import matching as reference_matching
-from tkernels.ops.detection.truth import GroundTruth
-
-if HAS_TRITON:
-    from tkernels.ops.detection.operators import matching, retinanet, ssd
-
-
-class DetectionLoss(NamedTuple):
-    classification: Tensor
-    regression: Tensor
+from tkernels.records import DetectionLoss, GroundTruth
 
 
 def match_boxes(

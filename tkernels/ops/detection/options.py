@@ -3,26 +3,26 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.box_iou.reference import KINDS
+from tkernels.ops.box_iou.api import KINDS
 
 BACKGROUND = -1
 IGNORED = -2
 
 # No coordinate in fractions of an image is beyond the first, though an anchor may hang over the edge. A length in
 # pixels soon reaches the second, and one does among the first anchors.
-MOST_FRACTION = 2.0
-LEAST_PIXELS = 8.0
+MAX_FRACTION = 2.0
+MIN_PIXELS = 8.0
 SAMPLED_ANCHORS = 256
 
 RULES = ("threshold", "low_quality", "ssd", "bipartite", "per_prediction")
 PADDLE_RULES = ("bipartite", "per_prediction")
 # Paddle adds the first to every union, and pairs nothing whose IoU is under the second.
 PADDLE_EPSILON = 1e-10
-PADDLE_LEAST_IOU = 1e-6
+PADDLE_MIN_IOU = 1e-6
 
 BOX_LOSSES = ("l1", "smooth_l1", *KINDS)
 # torchvision's cap on the logarithm of a decoded size over its anchor's, and what it adds to an overlap's divisors.
-MOST_GROWTH = math.log(1000 / 16)
+MAX_GROWTH = math.log(1000 / 16)
 OVERLAP_EPSILON = 1e-7
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from tkernels.host import arguments
-from tkernels.host.offsets import parse_offsets
+from tkernels.host.labels import parse_offsets
 from tkernels.host.reduction import parse_reduction
 from tkernels.host.values import checks_in_torch, reject
-from tkernels.ops.box_iou.reference import KINDS
+from tkernels.ops.box_iou.api import KINDS
 from tkernels.ops.detection.options import BOX_LOSSES, IGNORED, RULES, Batch, MatchOptions, RetinaNetOptions, SSDOptions
 from tkernels.ops.detection.reference.geometry import is_box
 from tkernels.ops.detection.scale import checked_scale
-from tkernels.ops.detection.truth import GroundTruth, require_boxes_and_labels
+from tkernels.records import GroundTruth, require_boxes_and_labels
 
 
 def match_options(rule: str, threshold: float, background_threshold: float | None) -> MatchOptions:
@@ -157,7 +157,7 @@ def _anchors(anchors: Tensor, images: int) -> Tensor:
 
 def _checked_boxes(name: str, boxes: Tensor, wanted: Tensor | None) -> Tensor:
     """Blame a coordinate that is not finite, or else the far corner."""
-    corners = boxes.to(arguments.wide(boxes.dtype))
+    corners = boxes.to(arguments.acc_dtype(boxes.dtype))
     bad = ~is_box(corners) if wanted is None else ~is_box(corners) & wanted
     inverted = torch.nn.functional.pad(corners[..., 2:] < corners[..., :2], (2, 0))
     blamed = ~corners.isfinite() | inverted

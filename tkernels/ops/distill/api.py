@@ -4,17 +4,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import Limits, Other
-from tkernels.frames.linear_head.layer import parse_layer, require_classes, require_labels
-from tkernels.frames.rows.batch import Batch, Common, Settings, parse_settings
+from tkernels import _torch
 from tkernels.host import arguments, labels
 from tkernels.host.fused import split_grad_output, value_and_gradient
 from tkernels.ops.distill import teachers, top_k
 from tkernels.ops.distill.declaration import DISTILL, HEAD
-from tkernels.ops.distill.options import Options, parse_options
-from tkernels.ops.distill.teachers import LinearTeacher, TopKTeacher
-from tkernels.ops.token_stats import head, operators
+from tkernels.ops.distill.reference import DistillOptions, parse_distill_options
+from tkernels.ops.token_stats import operators
 from tkernels.ops.token_stats.options import beside, names_beside, options_for, tempered
+from tkernels.records import LinearTeacher, TopKTeacher
+from tkernels.templates.linear_head import Limits, Request, Teacher
+from tkernels.templates.linear_head.layer import parse_layer, require_classes, require_labels
+from tkernels.templates.rows.batch import Batch, ParsedRowOptions, RowOptions, parse_row_options
 
 
 def distill_loss(
@@ -63,12 +64,12 @@ def distill_loss(
         >>> tk.distill_loss(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
         tensor(0.6931)
     """
-    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, input.shape[-1])
     if isinstance(teacher, TopKTeacher):
-        return beside(names, *_of_logits_at_top_k(input, teacher, target, settings, options, names, inplace))
-    batch = _batch(input, teacher, target, settings, options)
+        return beside(names, *_of_logits_at_top_k(input, teacher, target, row_options, options, names, inplace))
+    batch = _batch(input, teacher, target, row_options, options)
     return beside(names, DISTILL(batch, inplace), *_stats(batch, names))
 
 
@@ -100,13 +101,13 @@ def fused_distill_loss(
         >>> tk.fused.distill_loss(torch.zeros(1, 2), torch.tensor([[0.0, -torch.inf]]))
         (tensor(0.6931), tensor([[-0.5000,  0.5000]]))
     """
-    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, input.shape[-1])
     if isinstance(teacher, TopKTeacher):
-        loss, grad, *values = _fused_at_top_k(input, teacher, target, settings, options, names, inplace, grad_output)
+        loss, grad, *values = _fused_at_top_k(input, teacher, target, row_options, options, names, inplace, grad_output)
     else:
-        batch = _batch(input, teacher, target, settings, options)
+        batch = _batch(input, teacher, target, row_options, options)
         values = _stats(batch, names)
         loss, grad = DISTILL.fused(batch, grad_output, inplace)
     return beside(names, loss, *values), grad
@@ -150,24 +151,26 @@ def linear_distill_loss(
     layer = parse_layer(input, linear_weight, linear_bias)
     require_classes(layer)
     classes, limits = linear_weight.shape[0], Limits(memory_budget, skip_ignored)
-    settings = Settings(ignore_index, reduction, normalizer, logit_scale, softcap)
+    row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, classes)
     if isinstance(teacher, TopKTeacher):
-        parsed = parse_settings(settings, input, 1)
+        parsed = parse_row_options(row_options, input, 1)
         if target is not None:
             require_labels(layer, target)
             target = labels.checked_labels(target, classes, parsed[1].ignore_index)
 
-        def stats_at(indices: Tensor, common: Common, wanted: Sequence[str]) -> list[Tensor]:
-            return head.stats_of(layer, indices, common, options_for(wanted), True, limits)
+        def stats_at(indices: Tensor, common: ParsedRowOptions, wanted: Sequence[str]) -> list[Tensor]:
+            return operators.of_head(layer, indices, common, options_for(wanted), True, limits)
 
         return beside(names, *top_k.loss(stats_at, teacher, target, input, classes, parsed, options, names))
     if isinstance(teacher, LinearTeacher):
-        other, options = teachers.parse_head(teacher, input, classes, options)
+        teacher_logits, options = teachers.parse_head(teacher, input, classes, options)
     else:
-        other = Other(teachers.parse_logits(teacher, input, classes))
-    return beside(names, *HEAD.with_values(layer, target, None, settings, lambda _: options, limits, other, names))
+        teacher_logits = Teacher(teachers.parse_logits(teacher, input, classes))
+    # Rounded logits would drown a small difference from the teacher's.
+    request = Request(fp32_logits=True, names=names)
+    return beside(names, *HEAD(layer, target, None, row_options, lambda _: options, limits, request, teacher_logits))
 
 
 def _parse(
@@ -179,14 +182,14 @@ def _parse(
     beta: float | None,
     temperature: float,
     hard: float,
-) -> Options:
+) -> DistillOptions:
     arguments.require_tensor("input", input, arguments.FLOATS)
     labels.parse_class_axis(input, -1)
-    options = parse_options(divergence, beta, temperature, hard, input)
+    options = parse_distill_options(divergence, beta, temperature, hard, input)
     if options.hard_weight is not None and target is None:
         if not arguments.holds(arguments.number("hard_weight", hard) == 0):
             raise ValueError(f"hard_weight needs labels as target; got {hard} with target=None")
-        options = Options._make((*options[:2], None, *options[3:]))
+        options = options._replace(hard_weight=None)
     if target is None:
         labels.require_no_ignore_index(ignore_index, "with target=None. A TopKTeacher's padding is negative")
     if isinstance(teacher, TopKTeacher) and not arguments.holds(arguments.number("temperature", temperature) == 1):
@@ -196,53 +199,54 @@ def _parse(
     return options
 
 
-def _batch(input: Tensor, teacher: object, target: Tensor | None, settings: Settings, options: Options) -> Batch:
+def _batch(
+    input: Tensor, teacher: object, target: Tensor | None, row_options: RowOptions, options: DistillOptions
+) -> Batch:
     if isinstance(teacher, LinearTeacher):
         raise TypeError(
             "teacher must be a tensor or a TopKTeacher; got a LinearTeacher, which linear_distill_loss takes"
         )
-    other = teachers.parse_logits(teacher, input, input.shape[-1])
-    return DISTILL.batch(input, target, None, -1, settings, lambda _: options, other)
+    teacher_logits = teachers.parse_logits(teacher, input, input.shape[-1])
+    return DISTILL.batch(input, target, None, -1, row_options, lambda _: options, teacher_logits)
 
 
 def _stats(batch: Batch, names: Sequence[str]) -> list[Tensor]:
     if not names:
         return []
-    common = tempered(Common._make((*batch.common[:2], "none", *batch.common[3:])), batch.options.inverse_temperature)
-    return operators.stats_of(batch.logits.detach(), batch.target, common, options_for(names), False)
+    common = tempered(batch.common._replace(reduction="none"), batch.options.inverse_temperature)
+    return operators.of_logits(batch.logits.detach(), batch.target, common, options_for(names), False)
 
 
 def _of_logits_at_top_k(
     input: Tensor,
     teacher: TopKTeacher,
     target: Tensor | None,
-    settings: Settings,
-    options: Options,
+    row_options: RowOptions,
+    options: DistillOptions,
     names: Sequence[str],
     inplace: bool,
 ) -> list[Tensor]:
     dim, classes = input.ndim - 1, input.shape[-1]
     labels.require_classes(input, dim)
-    parsed = parse_settings(settings, input, dim)
+    parsed = parse_row_options(row_options, input, dim)
     if target is not None:
         arguments.require_tensor("target", target, arguments.INTEGERS, input)
         labels.require_label_shape(target, input, dim)
         target = labels.checked_labels(target, classes, parsed[1].ignore_index)
 
-    def stats_at(indices: Tensor, common: Common, wanted: Sequence[str]) -> list[Tensor]:
-        return operators.stats_of(input, indices, common, options_for(wanted), inplace)
+    def stats_at(indices: Tensor, common: ParsedRowOptions, wanted: Sequence[str]) -> list[Tensor]:
+        return operators.of_logits(input, indices, common, options_for(wanted), inplace)
 
     return top_k.loss(stats_at, teacher, target, input, classes, parsed, options, names)
 
 
-# Unlike torch.compiler.disable, this does not import the compiler.
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@_torch.disable_compiler
 def _fused_at_top_k(
     input: Tensor,
     teacher: TopKTeacher,
     target: Tensor | None,
-    settings: Settings,
-    options: Options,
+    row_options: RowOptions,
+    options: DistillOptions,
     names: Sequence[str],
     inplace: bool,
     grad_output: float | Tensor,
@@ -251,8 +255,8 @@ def _fused_at_top_k(
     values: list[Tensor] = []
 
     def through_autograd(logits: Tensor) -> Tensor:
-        loss, *values[:] = _of_logits_at_top_k(logits, teacher, target, settings, options, names, inplace)
+        loss, *values[:] = _of_logits_at_top_k(logits, teacher, target, row_options, options, names, inplace)
         return loss
 
-    shape = input.shape[:-1] if parse_settings(settings, input, 0)[1].reduction == "none" else ()
+    shape = input.shape[:-1] if parse_row_options(row_options, input, 0)[1].reduction == "none" else ()
     return [*value_and_gradient(through_autograd, input, *split_grad_output(grad_output, input, shape)), *values]

@@ -1,44 +1,32 @@
+import dataclasses
+
 from torch import Tensor
 
-from tkernels.frames.linear_head import LinearHead
-from tkernels.frames.rows import RowFormula, RowLoss
 from tkernels.launcher.layout import Number
-from tkernels.ops.distill import reference
-from tkernels.ops.distill.options import Options
-from tkernels.ops.token_stats.head import beside_a_loss
+from tkernels.ops.distill import kl_loss_fn, loss_fn, reference
+from tkernels.ops.distill.reference import DistillOptions
+from tkernels.ops.token_stats.operators import beside_a_loss
+from tkernels.templates.linear_head import LinearHead
+from tkernels.templates.rows import RowLoss, RowSpec
 
-# A reverse KL's slope is up to a quarter of a log-ratio, and so has no bound that would leave float16 any digits.
+# A reverse KL's gradient is up to a quarter of a log-ratio, and so has no bound that would leave float16 any digits.
 # Past twice this, the gradient is infinite.
-MOST_REVERSE_SLOPE = 256
+MAX_REVERSE_GRAD = 256
 
-DISTILL = RowLoss(
-    "distill_loss",
-    Options,
-    reference.terms,
-    "tkernels.ops.distill.formula",
-    saved=8,
-    before="tkernels.ops.distill.normalisers",
-    takes_tiles=True,
-    is_heavy=lambda options, dtype: True,
+_SPEC = RowSpec(
+    "distill_loss", DistillOptions, loss_fn.LOSS_FN, saved=8, register_pressure=lambda *_: "high", takes_tiles=True
 )
-KL_IN_TILES = RowFormula(
-    "distill_kl",
-    Options,
-    reference.terms,
-    "tkernels.ops.distill.kl_formula",
-    saved=8,
-    is_heavy=DISTILL.is_heavy,
-    takes_tiles=True,
-)
+DISTILL = RowLoss(_SPEC, reference.terms)
+KL_IN_TILES = dataclasses.replace(_SPEC, name="distill_kl", loss_fn=kl_loss_fn.LOSS_FN)
 
 
-def _slope_bound(one: Tensor, largest_z: Number, options: Options) -> Tensor:
-    return one + options.inverse_temperature * (MOST_REVERSE_SLOPE if options.divergence == "reverse_kl" else 1)
+def _grad_bound(one: Tensor, largest_z: Number, options: DistillOptions) -> Tensor:
+    return one + options.inverse_temperature * (MAX_REVERSE_GRAD if options.divergence == "reverse_kl" else 1)
 
 
 HEAD = LinearHead(
     DISTILL,
-    _slope_bound,
+    _grad_bound,
     beside=lambda batch, names: beside_a_loss(batch, names, batch.options.inverse_temperature),
     in_tiles=lambda options: KL_IN_TILES if options.divergence in ("kl", "reverse_kl") else None,
 )

@@ -1,15 +1,12 @@
-"""The first sweep over a row: the student's and the teacher's softmax, and the student's at temperature 1.
+"""The first pass over a row: the student's and the teacher's softmax, and the student's at temperature 1.
 
 Only gaps below a maximum are divided by the temperature, so the difference of two logits is never rounded.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import LOG2_E, log1p, quotient
 from tkernels.blocks.softmax import absorb, no_logits, scaled, soft_capped, with_powers
-
-STATS = 5
+from tkernels.templates.rows.kernels.records import LossFn
 
 
 @triton.jit
@@ -83,3 +80,6 @@ def finish(stats, label, numbers, FLAGS: tl.constexpr):
     one, log_ratio = tl.full(rest.shape, 1, rest.dtype), log_of_ratio(rest, teacher_rest)
     hard_rest = usable(stats[4], label) if FLAGS.hard_weight else tl.zeros_like(rest)
     return stats[0], quotient(one, 1 + rest), stats[2], quotient(one, 1 + teacher_rest), log_ratio, hard_rest
+
+
+LOSS_FN = LossFn(empty, of_tile, merge, finish, (), stats=5)

@@ -1,20 +1,64 @@
-"""`formula.py` derives the maths."""
+"""The options, and the divergences in differentiable torch."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tkernels.host import arguments
 from tkernels.host.arguments import surely
+from tkernels.launcher.layout import Number
 from tkernels.ops.cross_entropy.reference import log_softmax
-from tkernels.ops.distill.options import Options
+from tkernels.ops.token_stats.options import parse_temperature
+
+DIVERGENCES = ("kl", "reverse_kl", "jsd", "tvd")
+
+
+class DistillOptions(NamedTuple):
+    """`odds` is beta / (1 - beta), from which float32 gets both with all their digits.
+
+    A head's scale and cap belong to its model and never change, so the teacher's are constants. A cap of 0 is none.
+    """
+
+    inverse_temperature: Number
+    odds: Number
+    hard_weight: Number | None
+    divergence: str
+    teacher_scale: float = 1.0
+    teacher_cap: float = 0.0
+
+
+def parse_distill_options(
+    divergence: str, beta: float | None, temperature: float, hard_weight: float, input: Tensor
+) -> DistillOptions:
+    if divergence not in DIVERGENCES:
+        raise ValueError(f"divergence must be 'kl', 'reverse_kl', 'jsd' or 'tvd'; got {divergence!r}")
+    beta = None if beta is None else arguments.finite_number("beta", beta)
+    if beta is not None and divergence != "jsd":
+        raise ValueError(f"beta needs divergence='jsd', whose mixture it sets; got {beta} with {divergence!r}")
+    beta = 0.5 if beta is None else beta
+    if not arguments.holds(beta > 0, beta < 1):
+        raise ValueError(
+            f"beta must lie strictly between 0 and 1, where the JSD is not 0; got {beta}. "
+            f"For its limit there, up to a factor, use divergence={'kl' if beta <= 0 else 'reverse_kl'!r} and no beta"
+        )
+    hard = arguments.finite_number("hard_weight", hard_weight)
+    if not arguments.holds(hard >= 0, hard <= 1):
+        raise ValueError(f"hard_weight must be from 0 to 1; got {hard}")
+    share = arguments.as_number(beta, input)
+    hard_number = None if arguments.surely(hard == 0) else arguments.as_number(hard, input)
+    return DistillOptions(parse_temperature(temperature, input), share / (1 - share), hard_number, divergence)
+
 
 NEAR = 0.5
 # Stands for an infinite log-ratio. Its exponential is 0 or infinite in any type.
 FAR = 1e4
 
 
-def terms(z: Tensor, target: Tensor | None, weight: Tensor, options: Options, teacher: Tensor) -> tuple[Tensor, None]:
+def terms(
+    z: Tensor, target: Tensor | None, weight: Tensor, options: DistillOptions, teacher: Tensor
+) -> tuple[Tensor, None]:
     t = teacher if surely(options.teacher_scale == 1) else teacher * options.teacher_scale
     t = t if surely(options.teacher_cap == 0) else options.teacher_cap * torch.tanh(t / options.teacher_cap)
     losses = _divergences(z, t, options).sum(-1)
@@ -26,7 +70,7 @@ def terms(z: Tensor, target: Tensor | None, weight: Tensor, options: Options, te
     return hard if share == 1 else (1 - share) * losses + share * hard, None
 
 
-def _divergences(z: Tensor, t: Tensor, options: Options) -> Tensor:
+def _divergences(z: Tensor, t: Tensor, options: DistillOptions) -> Tensor:
     maxima = z.detach().amax(-1, keepdim=True), t.amax(-1, keepdim=True)
     log_p, log_q = (log_softmax((x - top) * options.inverse_temperature) for x, top in zip((z, t), maxima, strict=True))
     p, q, no_p, no_q = log_p.exp(), log_q.exp(), log_p == -math.inf, log_q == -math.inf
@@ -63,5 +107,5 @@ def _kl_terms(a: Tensor, b: Tensor, d: Tensor) -> Tensor:
 
 
 def _forbidden(a: Tensor, log_b: Tensor, where: Tensor) -> Tensor:
-    """Infinity `where` only b is 0, with the slope of -a * log b."""
+    """Infinity `where` only b is 0, with the gradient of -a * log b."""
     return -a.clamp(min=torch.finfo(a.dtype).tiny) * torch.where(where, log_b, 0.0)

@@ -1,44 +1,11 @@
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from tkernels.frames.linear_head import Other
-from tkernels.frames.linear_head.layer import parse_layer
 from tkernels.host import arguments
-from tkernels.ops.distill.options import Options
-
-
-class LinearTeacher(NamedTuple):
-    """A teacher whose logits are input @ linear_weight.T + linear_bias, scaled and capped as in `cross_entropy`.
-
-    Its hidden size and its type may differ from the student's. Its tokens and its classes are the student's.
-    """
-
-    input: Tensor
-    linear_weight: Tensor
-    linear_bias: Tensor | None = None
-    logit_scale: float = 1.0
-    softcap: float | None = None
-
-
-class TopKTeacher(NamedTuple):
-    """A teacher of which only some classes of each token are known, such as its K most likely.
-
-    Teacher and student then each have K + 1 outcomes. The last is "any other class". Without it the loss could be
-    negative, and a student could lower a reverse KL by moving its mass out of the K. The teacher gives it at least
-    float32's epsilon.
-
-    A class that repeats or is out of range stops the step, as do probabilities that add up to more than 1.05. Both
-    tensors may hold anything at an ignored token.
-
-    Attributes:
-        indices: [..., K] distinct classes, for K up to 1024, padded with any negative number.
-        log_probs: Theirs, normalised over the whole vocabulary. Those of the padding may hold anything.
-    """
-
-    indices: Tensor
-    log_probs: Tensor
+from tkernels.ops.distill.reference import DistillOptions
+from tkernels.records import LinearTeacher
+from tkernels.templates.linear_head import Teacher
+from tkernels.templates.linear_head.layer import parse_layer
 
 
 def parse_logits(teacher: object, input: Tensor, classes: int) -> Tensor:
@@ -53,7 +20,9 @@ def parse_logits(teacher: object, input: Tensor, classes: int) -> Tensor:
     return _savable(teacher)
 
 
-def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Options) -> tuple[Other, Options]:
+def parse_head(
+    teacher: LinearTeacher, input: Tensor, classes: int, options: DistillOptions
+) -> tuple[Teacher, DistillOptions]:
     arguments.require_tensor("teacher.input", teacher.input, arguments.FLOATS, input)
     if teacher.input.ndim != input.ndim or not arguments.same_shape(teacher.input.shape[:-1], input.shape[:-1]):
         raise ValueError(
@@ -70,8 +39,8 @@ def parse_head(teacher: LinearTeacher, input: Tensor, classes: int, options: Opt
     if cap is not None and not arguments.holds(cap > 0):
         raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
     weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:3]]
-    other = Other(_savable(layer.input), weights[0], weights[1], layer.dtype)
-    return other, Options._make((*options[:4], scale, 0.0 if cap is None else cap))
+    other = Teacher(_savable(layer.input), weights[0], weights[1], layer.dtype)
+    return other, options._replace(teacher_scale=scale, teacher_cap=0.0 if cap is None else cap)
 
 
 def _savable(tensor: Tensor, copy: bool = True) -> Tensor:

@@ -5,18 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels._settings import uses_kernels
 from tkernels.host import arguments
 from tkernels.host.blockwise import Result
 from tkernels.host.fused import split_grad_output
 from tkernels.host.reduction import parse_normalizer, parse_reduction, reduce
 from tkernels.host.values import checks_in_torch, reject
-from tkernels.ops.gamma.operands import Operands, parse_operands
-from tkernels.ops.gamma.options import LossOptions, TailOptions
+from tkernels.ops.gamma import operators
+from tkernels.ops.gamma.operands import LossOptions, Operands, TailOptions, parse_operands
 from tkernels.ops.gamma.reference import calls as reference
-
-if HAS_TRITON:
-    from tkernels.ops.gamma import operators
 
 Operand = Tensor | float
 Fused = tuple[Tensor, Tensor | None, Tensor | None]
@@ -96,13 +93,15 @@ def fused_gammaincc(a: Operand, x: Operand, *, grad_output: Operand = 1.0) -> Fu
         (tensor(0.7358), tensor(0.2762), tensor(-0.3679))
     """
     operands = parse_operands({"a": a, "x": x})
-    upstream, scale = split_grad_output(grad_output, operands.lead, operands.shape)
-    if not uses_kernels(operands.lead):
+    grad_tensor, scale = split_grad_output(grad_output, operands.primary, operands.shape)
+    if not uses_kernels(operands.primary):
         result = Result(tuple(operands.shape), operands.dtype)
-        value, *grads = reference.value_and_gradients(operands, "Q", result, scale if upstream is None else upstream)
+        value, *grads = reference.value_and_gradients(
+            operands, "Q", result, scale if grad_tensor is None else grad_tensor
+        )
         return _by_argument(value, grads, a, x)
     options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper=True, log=False)
-    value, *grads = operators.incomplete_gamma_fused(*operands.tensors, upstream, scale, options)
+    value, *grads = operators.incomplete_gamma_fused(*operands.tensors, grad_tensor, scale, options)
     return _by_argument(value, grads, a, x)
 
 
@@ -143,11 +142,11 @@ def gamma_nll_loss(
         tensor([1.6931, 0.3069])
     """
     operands, divisor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
-    if not uses_kernels(operands.lead):
+    if not uses_kernels(operands.primary):
         result = Result(tuple(operands.shape) if options.reduction == "none" else (), options.dtype)
         total = reference.value(operands, _loss_formula(weight), result)
         return reduce(total, options.reduction, divisor, math.prod(operands.shape))
-    return operators.LOSS(*_loss_tensors(operands, event, weight), divisor, *_wanted_slopes(operands), options)
+    return operators.LOSS(*_loss_tensors(operands, event, weight), divisor, *_wanted_grads(operands), options)
 
 
 @torch.no_grad()
@@ -170,14 +169,18 @@ def fused_gamma_nll_loss(
     """
     operands, divisor, options = _parse_loss(concentration, rate, time, event, weight, reduction, normalizer)
     shape = operands.shape if options.reduction == "none" else ()
-    upstream, scale = split_grad_output(grad_output, operands.lead, shape)
-    if uses_kernels(operands.lead):
+    grad_tensor, scale = split_grad_output(grad_output, operands.primary, shape)
+    if uses_kernels(operands.primary):
         loss, *grads = operators.gamma_nll_loss_fused(
-            *_loss_tensors(operands, event, weight), divisor, upstream, scale, options
+            *_loss_tensors(operands, event, weight), divisor, grad_tensor, scale, options
         )
         return _by_argument(loss, grads, concentration, rate)
     reducing = options.reduction, divisor, math.prod(operands.shape)
-    factor = operands.lead.new_ones((), dtype=options.dtype) * scale if upstream is None else upstream.to(options.dtype)
+    factor = (
+        operands.primary.new_ones((), dtype=options.dtype) * scale
+        if grad_tensor is None
+        else grad_tensor.to(options.dtype)
+    )
     # An element's share of the loss is what the reduction makes of it alone.
     factor = torch.where(reduce(torch.ones_like(factor), *reducing) == 0, 0.0, reduce(factor, *reducing))
     result = Result(tuple(shape), options.dtype)
@@ -187,11 +190,11 @@ def fused_gamma_nll_loss(
 
 def _tail(a: Operand, x: Operand, upper: bool, log: bool) -> Tensor:
     operands = parse_operands({"a": a, "x": x})
-    if not uses_kernels(operands.lead):
+    if not uses_kernels(operands.primary):
         formula = ("log " if log else "") + ("Q" if upper else "P")
         return reference.value(operands, formula, Result(tuple(operands.shape), operands.dtype))
     options = TailOptions(operands.numbers[0], operands.numbers[1], operands.dtype, upper, log)
-    return operators.INCOMPLETE_GAMMA(*operands.tensors, *_wanted_slopes(operands), options)
+    return operators.INCOMPLETE_GAMMA(*operands.tensors, *_wanted_grads(operands), options)
 
 
 def _parse_loss(
@@ -207,8 +210,8 @@ def _parse_loss(
     if isinstance(time, Tensor):
         arguments.require_constant("time", time)
     reduction = parse_reduction(reduction)
-    divisor = parse_normalizer(normalizer, reduction, operands.lead)
-    checking = checks_in_torch(operands.lead)
+    divisor = parse_normalizer(normalizer, reduction, operands.primary)
+    checking = checks_in_torch(operands.primary)
     for index, (name, is_bad, rule) in enumerate(_RANGES[: 3 if event is None else 4]):
         tensor, number = operands.tensors[index], operands.numbers[index]
         if tensor is None and (is_bad(number) or (name != "time" and number <= 0)):
@@ -218,7 +221,7 @@ def _parse_loss(
             if weight is not None:
                 bad = (bad & (operands.tensors[-1] != 0)).sum_to_size(tensor.shape) != 0
             operands.tensors[index] = reject(tensor, bad, "ValueError", name, rule)
-    numbers, dtype = operands.numbers, arguments.wide(operands.dtype)
+    numbers, dtype = operands.numbers, arguments.acc_dtype(operands.dtype)
     return operands, divisor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction)
 
 
@@ -237,7 +240,7 @@ def _loss_tensors(operands: Operands, event: Tensor | None, weight: Tensor | Non
     return [*tensors[:3], None if event is None else tensors[3], None if weight is None else tensors[-1]]
 
 
-def _wanted_slopes(operands: Operands) -> list[bool]:
+def _wanted_grads(operands: Operands) -> list[bool]:
     return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in operands.tensors[:2]]
 
 

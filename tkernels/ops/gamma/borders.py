@@ -11,7 +11,7 @@ SERIES_DEPTH = (18, 41)
 FRACTION_DEPTH = (25, 96)
 
 # Below this, Q(a, x) / a no longer depends on a. So Q is evaluated here and scaled, which keeps 1 / a finite.
-LEAST_SHAPE = 2.0**-64
+MIN_SHAPE = 2.0**-64
 # Inside the interval on which expm1 is fitted, and exact in float32.
 EXPM1_WITHIN = 0.6875
 SMALLEST_NORMAL = (2.0**-126, 2.0**-1022)

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.host.arguments import wide
-from tkernels.host.operator import Operator, Outputs, Saved
+from tkernels.host.arguments import acc_dtype
+from tkernels.host.operator import Operator, Outputs
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import flatten
 from tkernels.launcher.plan import Problem
-from tkernels.ops.gamma.kernels.entry import FROM_SLOPES
+from tkernels.ops.gamma.kernels.entry import FROM_LOCAL_GRADS
 from tkernels.ops.mean.operators import sum_into
 
 Pair = Sequence[Tensor | None]
 
 
 class Inputs(NamedTuple):
-    """The shape and type of each input that has slopes. If only one has, it is given twice."""
+    """The shape and type of each input that has gradients. If only one has, it is given twice."""
 
     first_shape: tuple[int, ...]
     first_dtype: torch.dtype
@@ -41,8 +41,8 @@ def broadcast_layout(*tensors: Tensor | None) -> Tensor:
     return next((tensor for tensor in given if tensor.shape == expanded.shape), expanded)
 
 
-def empty_slopes(layout: Tensor, dtype: torch.dtype, *wanted: bool) -> list[Tensor | None]:
-    return [torch.empty_like(layout, dtype=wide(dtype)) if flag else None for flag in wanted]
+def empty_local_grads(layout: Tensor, dtype: torch.dtype, *wanted: bool) -> list[Tensor | None]:
+    return [torch.empty_like(layout, dtype=acc_dtype(dtype)) if flag else None for flag in wanted]
 
 
 def empty_gradient(layout: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -58,7 +58,7 @@ def empty_gradients(layout: Tensor, *inputs: Tensor | None) -> list[Tensor | Non
 def summing(grads: Pair, layout: Tensor, dtype: torch.dtype) -> Iterator[Pair]:
     """Yield where a kernel is to store each gradient's terms, and then add up those of a broadcast input."""
     terms = [
-        grad if grad is None or grad.shape == layout.shape else torch.empty_like(layout, dtype=wide(dtype))
+        grad if grad is None or grad.shape == layout.shape else torch.empty_like(layout, dtype=acc_dtype(dtype))
         for grad in grads
     ]
     yield terms
@@ -73,39 +73,51 @@ def summing(grads: Pair, layout: Tensor, dtype: torch.dtype) -> Iterator[Pair]:
 
 
 @Operator
-def gamma_backward(first_slopes: Tensor, second_slopes: Tensor | None, upstream: Tensor, inputs: Inputs) -> Outputs:
-    first = empty_gradient(first_slopes, inputs.first_shape, inputs.first_dtype)
-    second = None if second_slopes is None else empty_gradient(first_slopes, inputs.second_shape, inputs.second_dtype)
+def gamma_backward(
+    first_local_grads: Tensor, second_local_grads: Tensor | None, grad_output: Tensor, inputs: Inputs
+) -> Outputs:
+    first = empty_gradient(first_local_grads, inputs.first_shape, inputs.first_dtype)
+    second = (
+        None
+        if second_local_grads is None
+        else empty_gradient(first_local_grads, inputs.second_shape, inputs.second_dtype)
+    )
     yield present(first, second)
-    walk, (firsts, seconds, factors) = flatten(first_slopes, first_slopes, second_slopes, upstream)
-    with summing((first, second), first_slopes, first_slopes.dtype) as (first_terms, second_terms):
+    iteration_space, (firsts, seconds, factors) = flatten(
+        first_local_grads, first_local_grads, second_local_grads, grad_output
+    )
+    with summing((first, second), first_local_grads, first_local_grads.dtype) as (first_terms, second_terms):
         launch_kernel(
-            FROM_SLOPES,
-            plan_on(FROM_SLOPES, Problem((walk.total,), first.dtype), first.device),
+            FROM_LOCAL_GRADS,
+            plan_on(FROM_LOCAL_GRADS, Problem((iteration_space.total,), first.dtype), first.device),
             first.device,
-            first_slopes=firsts,
-            second_slopes=seconds,
-            upstream=factors,
+            first_local_grads=firsts,
+            second_local_grads=seconds,
+            grad_output=factors,
             first_grads=first_terms,
             second_grads=second_terms,
-            count=walk.total,
-            sizes=walk.sizes,
+            count=iteration_space.total,
+            sizes=iteration_space.sizes,
         )
 
 
-def save_slopes(outputs: list[Tensor], first: Tensor | None, second: Tensor | None, *rest: Any) -> Saved:
-    """For an operator whose arguments end in two flags, for the slopes that follow its value, and the options."""
-    wanted = rest[-3:-1]
-    inputs = present(first if wanted[0] else None, second if wanted[1] else None)
-    if not inputs:
-        return (), None
-    return outputs[1:], (
-        wanted,
-        Inputs(tuple(inputs[0].shape), inputs[0].dtype, tuple(inputs[-1].shape), inputs[-1].dtype),
-    )
+class Saved(NamedTuple):
+    """`wanted` says which of the two inputs the local gradients belong to."""
+
+    local_grads: tuple[Tensor, ...]
+    wanted: tuple[bool, ...]
+    inputs: Inputs | None
 
 
-def from_slopes(upstream: Tensor, slopes: Sequence[Tensor], state: tuple[Sequence[bool], Inputs]) -> Pair:
-    wanted, inputs = state
-    grads = gamma_backward(slopes[0], slopes[1] if all(wanted) else None, upstream, inputs)
+def save_local_grads(outputs: list[Tensor], first: Tensor | None, second: Tensor | None, *rest: Any) -> Saved:
+    """For an operator whose arguments end in two flags and the options, and whose local gradients follow its value."""
+    *_, by_first, by_second, _ = rest
+    given = present(first if by_first else None, second if by_second else None)
+    inputs = Inputs(tuple(given[0].shape), given[0].dtype, tuple(given[-1].shape), given[-1].dtype) if given else None
+    return Saved(tuple(outputs[1:]), (by_first, by_second), inputs)
+
+
+def from_local_grads(grad_output: Tensor, saved: Saved) -> Pair:
+    local_grads, wanted, inputs = saved
+    grads = gamma_backward(local_grads[0], local_grads[1] if all(wanted) else None, grad_output, inputs)
     return grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None

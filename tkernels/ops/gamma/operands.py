@@ -1,13 +1,33 @@
 """Arguments that broadcast together, any of which may be a Python number."""
 
 import functools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.host import arguments
-from tkernels.ops.gamma.mistakes import refuse_column_against_row
+
+
+class TailOptions(NamedTuple):
+    """An argument that is a Python number travels here, and None stands in its tensor's place."""
+
+    a_number: float
+    x_number: float
+    dtype: torch.dtype
+    upper: bool
+    log: bool
+
+
+class LossOptions(NamedTuple):
+    concentration_number: float
+    rate_number: float
+    time_number: float
+    dtype: torch.dtype
+    reduction: str
+
 
 _TIMES = arguments.Types(
     f"an integer type, {arguments.FLOATS.description}", arguments.INTEGERS.members | arguments.FLOATS.members
@@ -15,11 +35,11 @@ _TIMES = arguments.Types(
 
 
 class Operands(NamedTuple):
-    """Each argument is in `tensors`, or else is None there and in `numbers`. `lead` is on their device."""
+    """Each argument is in `tensors`, or else is None there and in `numbers`. `primary` is on their device."""
 
     tensors: list[Tensor | None]
     numbers: list[float]
-    lead: Tensor
+    primary: Tensor
     shape: list[int]
     dtype: torch.dtype
 
@@ -45,7 +65,7 @@ def parse_operands(
         tensors["event"] = event.detach() if event.requires_grad else event
     if not tensors:
         first = next(iter(given))
-        tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.wide(dtype))
+        tensors[first] = torch.tensor(numbers.pop(first), dtype=arguments.acc_dtype(dtype))
     shape = _broadcast_shape(tensors)
     if "time" in given:
         refuse_column_against_row(tensors, shape)
@@ -54,14 +74,14 @@ def parse_operands(
         arguments.require_broadcast("weight", weight, shape, "the losses'")
         arguments.require_constant("weight", weight)
         tensors["weight"] = weight
-    lead = _gather_on_one_device(tensors)
+    primary = _gather_on_one_device(tensors)
     for name in list(numbers):
-        changing = arguments.as_number(numbers[name], lead)
+        changing = arguments.as_number(numbers[name], primary)
         if isinstance(changing, Tensor):
             tensors[name], numbers[name] = changing, 0.0
     names = [*given, *[name for name in ("event", "weight") if name in tensors]]
     return Operands(
-        [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], lead, shape, dtype
+        [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], primary, shape, dtype
     )
 
 
@@ -74,13 +94,13 @@ def _result_type(tensors: list[Tensor]) -> torch.dtype:
 def _gather_on_one_device(tensors: dict[str, Tensor]) -> Tensor:
     """As in torch, a 0-d tensor may come from the CPU."""
     whose = [*(name for name, tensor in tensors.items() if tensor.ndim or not tensor.is_cpu), *tensors][0]
-    lead = tensors[whose]
+    primary = tensors[whose]
     for name, tensor in list(tensors.items()):
-        if tensor.device != lead.device:
+        if tensor.device != primary.device:
             if tensor.ndim:
-                arguments.require_tensor(name, tensor, arguments.REALS, lead, whose)
-            tensors[name] = arguments.on_device_of(lead, name, tensor, whose)
-    return lead
+                arguments.require_tensor(name, tensor, arguments.REALS, primary, whose)
+            tensors[name] = arguments.on_device_of(primary, name, tensor, whose)
+    return primary
 
 
 def _broadcast_shape(tensors: dict[str, Tensor]) -> list[int]:
@@ -99,3 +119,37 @@ def _broadcast_shape(tensors: dict[str, Tensor]) -> list[int]:
                 )
         shape = joined
     return shape
+
+
+def refuse_column_against_row(tensors: dict[str, Tensor], shape: Sequence[int]) -> None:
+    """A layer's [N, 1] output would broadcast against N times, and fit a wrong model.
+
+    That is only so if one shape is another plus axes of size 1 at its end, and their pairs outnumber every argument.
+    """
+    for column_name, column in tensors.items():
+        for row_name, row in tensors.items():
+            extra = column.ndim - row.ndim
+            if extra <= 0 or row.ndim == 0 or not _same(column.shape, (*row.shape, *[1] * extra)):
+                continue
+            single = _same(row.shape, [1] * row.ndim)
+            if not single and not any(_same(tensor.shape, shape) for tensor in tensors.values()):
+                raise ValueError(
+                    f"{column_name} has shape {_shown(column.shape)} and {row_name} has shape {_shown(row.shape)}, so "
+                    f"they would broadcast to {_shown(shape)}, and each {column_name} meet every {row_name}. Squeeze "
+                    f"{column_name}'s last axis or, to keep the pairs, give {row_name} a first axis of size 1"
+                )
+
+
+def _same(first: Sequence[int], second: Sequence[int]) -> bool:
+    if len(first) != len(second):
+        return False
+    if not torch.compiler.is_compiling():
+        return tuple(first) == tuple(second)
+    # A size may depend on the data, and then a trace cannot compare it.
+    equal = torch.fx.experimental.symbolic_shapes.guard_or_false
+    return all(equal(one == other) for one, other in zip(first, second, strict=True))
+
+
+def _shown(shape: Sequence[int]) -> str:
+    """torch.compile formats only plain integers."""
+    return "[" + ", ".join([str(operator.index(size)) for size in shape]) + "]"

@@ -11,33 +11,33 @@ from tkernels.ops.gamma.gradients import (
     Pair,
     broadcast_layout,
     empty_gradients,
-    empty_slopes,
-    from_slopes,
+    empty_local_grads,
+    from_local_grads,
     present,
-    save_slopes,
+    save_local_grads,
     summing,
 )
 from tkernels.ops.gamma.kernels.entry import LIKELIHOOD, TAIL
-from tkernels.ops.gamma.options import LossOptions, TailOptions
+from tkernels.ops.gamma.operands import LossOptions, TailOptions
 
 
 @Operator
 def incomplete_gamma(a: Tensor | None, x: Tensor | None, by_a: bool, by_x: bool, options: TailOptions) -> Outputs:
     value = torch.empty_like(broadcast_layout(a, x), dtype=options.dtype)
-    slopes = empty_slopes(value, options.dtype, by_a, by_x)
-    yield present(value, *slopes)
-    _tail_pass(a, x, options, value, slopes)
+    local_grads = empty_local_grads(value, options.dtype, by_a, by_x)
+    yield present(value, *local_grads)
+    _tail_pass(a, x, options, value, local_grads)
 
 
 @Operator
 def incomplete_gamma_fused(
-    a: Tensor | None, x: Tensor | None, upstream: Tensor | None, scale: float, options: TailOptions
+    a: Tensor | None, x: Tensor | None, grad_output: Tensor | None, scale: float, options: TailOptions
 ) -> Outputs:
     value = torch.empty_like(broadcast_layout(a, x), dtype=options.dtype)
     grads = empty_gradients(value, a, x)
     yield present(value, *grads)
     with summing(grads, value, options.dtype) as terms:
-        _tail_pass(a, x, options, value, terms, upstream, scale)
+        _tail_pass(a, x, options, value, terms, grad_output, scale)
 
 
 @Operator
@@ -54,9 +54,12 @@ def gamma_nll_loss(
 ) -> Outputs:
     inputs = concentration, rate, time, event, weight
     layout = broadcast_layout(*inputs)
-    loss, slopes = _empty_loss(layout, options), empty_slopes(layout, options.dtype, by_concentration, by_rate)
-    yield present(loss, *slopes)
-    _loss_pass(inputs, layout, divisor, options, loss, slopes)
+    loss, local_grads = (
+        _empty_loss(layout, options),
+        empty_local_grads(layout, options.dtype, by_concentration, by_rate),
+    )
+    yield present(loss, *local_grads)
+    _loss_pass(inputs, layout, divisor, options, loss, local_grads)
 
 
 @Operator
@@ -67,7 +70,7 @@ def gamma_nll_loss_fused(
     event: Tensor | None,
     weight: Tensor | None,
     divisor: Number | None,
-    upstream: Tensor | None,
+    grad_output: Tensor | None,
     scale: float,
     options: LossOptions,
 ) -> Outputs:
@@ -76,7 +79,7 @@ def gamma_nll_loss_fused(
     loss, grads = _empty_loss(layout, options), empty_gradients(layout, concentration, rate)
     yield present(loss, *grads)
     with summing(grads, layout, options.dtype) as terms:
-        _loss_pass(inputs, layout, divisor, options, loss, terms, upstream, scale)
+        _loss_pass(inputs, layout, divisor, options, loss, terms, grad_output, scale)
 
 
 def _empty_loss(layout: Tensor, options: LossOptions) -> Tensor:
@@ -86,8 +89,8 @@ def _empty_loss(layout: Tensor, options: LossOptions) -> Tensor:
 
 
 def _variant(formula: str, grads: Pair) -> Variant:
-    """The slope in a is what adds registers."""
-    return Variant(formula=formula, rich=grads[0] is not None)
+    """The gradient in a is what adds registers."""
+    return Variant(mode=formula, register_pressure="low" if grads[0] is None else "high")
 
 
 def _tail_pass(
@@ -96,23 +99,23 @@ def _tail_pass(
     options: TailOptions,
     value: Tensor,
     grads: Pair,
-    upstream: Tensor | None = None,
+    grad_output: Tensor | None = None,
     scale: float = 1.0,
 ) -> None:
-    walk, (shapes, points, factors) = flatten(value, a, x, upstream)
-    problem = Problem((walk.total,), options.dtype, _variant("log" if options.log else "value", grads))
+    iteration_space, (shapes, points, factors) = flatten(value, a, x, grad_output)
+    problem = Problem((iteration_space.total,), options.dtype, _variant("log" if options.log else "value", grads))
     launch_kernel(
         TAIL,
         plan_on(TAIL, problem, value.device),
         value.device,
         shapes=shapes,
         points=points,
-        upstream=factors,
+        grad_output=factors,
         values=value,
         first_grads=grads[0],
         second_grads=grads[1],
-        count=walk.total,
-        sizes=walk.sizes,
+        count=iteration_space.total,
+        sizes=iteration_space.sizes,
         a_number=options.a_number,
         x_number=options.x_number,
         side=1.0 if options.upper else -1.0,
@@ -128,18 +131,20 @@ def _loss_pass(
     options: LossOptions,
     loss: Tensor,
     grads: Pair,
-    upstream: Tensor | None = None,
+    grad_output: Tensor | None = None,
     scale: float = 1.0,
 ) -> None:
     losses, total = (loss, None) if options.reduction == "none" else (None, loss)
     # The outputs are dense and share one memory order, so walking any of them makes all of them flat.
-    walk, (concentrations, rates, times, events, weights, factors) = flatten(
-        present(*grads, losses, layout)[0], *inputs, upstream
+    iteration_space, (concentrations, rates, times, events, weights, factors) = flatten(
+        present(*grads, losses, layout)[0], *inputs, grad_output
     )
-    problem = Problem((walk.total,), options.dtype, _variant("observed" if events is None else "censored", grads))
+    problem = Problem(
+        (iteration_space.total,), options.dtype, _variant("observed" if events is None else "censored", grads)
+    )
     plan = plan_on(LIKELIHOOD, problem, loss.device)
     partials = partials_for(total, plan)
-    divisor = float(walk.total) if divisor is None else divisor
+    divisor = float(iteration_space.total) if divisor is None else divisor
     number, pointer = scalar(divisor)
     launch_kernel(
         LIKELIHOOD,
@@ -150,12 +155,12 @@ def _loss_pass(
         times=times,
         events=events,
         weights=weights,
-        upstream=factors,
+        grad_output=factors,
         losses=losses if total is None else partials,
         first_grads=grads[0],
         second_grads=grads[1],
-        count=walk.total,
-        sizes=walk.sizes,
+        count=iteration_space.total,
+        sizes=iteration_space.sizes,
         concentration_number=options.concentration_number,
         rate_number=options.rate_number,
         time_number=options.time_number,
@@ -167,5 +172,5 @@ def _loss_pass(
     finish(partials, total, divisor)
 
 
-INCOMPLETE_GAMMA = Differentiable(incomplete_gamma, save_slopes, from_slopes)
-LOSS = Differentiable(gamma_nll_loss, save_slopes, from_slopes)
+INCOMPLETE_GAMMA = Differentiable(incomplete_gamma, save_local_grads, from_local_grads)
+LOSS = Differentiable(gamma_nll_loss, save_local_grads, from_local_grads)

@@ -1,22 +1,48 @@
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from tkernels.frames.elementwise import Elementwise, TargetRule
 from tkernels.host import arguments
-from tkernels.host.repeated import checked_once
-from tkernels.ops.hinge.reference import Options, is_bad_target, losses
+from tkernels.host.arguments import acc_dtype
+from tkernels.launcher.layout import Number
+from tkernels.ops.hinge import loss_fn
+from tkernels.templates.elementwise import Elementwise, TargetRule
+
+
+class HingeOptions(NamedTuple):
+    margin: Number
+    squared: bool
+
+
+def is_bad_target(target: Tensor) -> Tensor:
+    # In an unsigned type, -1 would compare equal to the largest value.
+    label = target.to(acc_dtype(target.dtype))
+    return (label.abs() != 1) & (label != 0)
+
+
+def losses(score: Tensor, target: Tensor, options: HingeOptions) -> Tensor:
+    gap = options.margin - torch.where(target.to(score.dtype) == 1, score, -score)
+    # As a factor, the mask has no gradient at the kink, and lets a NaN through both ways. Adding 0 turns -0 into 0.
+    hinges = torch.where(gap == -math.inf, 0, gap) * (gap > 0) + 0.0
+    return hinges.square() if options.squared else hinges
+
 
 HINGE = Elementwise(
     "hinge_loss",
-    Options,
+    HingeOptions,
     losses,
-    "tkernels.ops.hinge.formula",
-    lambda options: not options.squared,
-    target_rule=TargetRule("a hinge label is 1 or True for one class, and 0, -1 or False for the other", is_bad_target),
+    loss_fn.loss_and_grad,
+    byte_grad=lambda options: not options.squared,
+    target_rule=TargetRule(
+        "a hinge label is 1 or True for one class, and 0, -1 or False for the other",
+        is_bad_target,
+        loss_fn.is_bad_target,
+    ),
 )
 
 
-@checked_once
 def hinge_loss(
     input: Tensor,
     target: Tensor,
@@ -29,7 +55,7 @@ def hinge_loss(
 ) -> Tensor:
     """The loss of a support vector machine: weight * max(0, margin - s * input), for a label s of +1 or -1.
 
-    The slope at the kink is 0. A NaN score gives a NaN loss.
+    The gradient at the kink is 0. A NaN score gives a NaN loss.
 
     Args:
         input: Scores of any shape.
@@ -73,5 +99,5 @@ def fused_hinge_loss(
     return HINGE.fused(batch, grad_output)
 
 
-def _options(margin: float, squared: bool) -> Options:
-    return Options(arguments.finite_number("margin", margin), arguments.flag("squared", squared))
+def _options(margin: float, squared: bool) -> HingeOptions:
+    return HingeOptions(arguments.finite_number("margin", margin), arguments.flag("squared", squared))

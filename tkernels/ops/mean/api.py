@@ -3,18 +3,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels._settings import uses_kernels
 from tkernels.host import arguments
+from tkernels.host.arguments import acc_dtype
 from tkernels.host.fused import split_grad_output, value_and_gradient
-from tkernels.host.repeated import checked_once
-from tkernels.ops.mean import reference
-from tkernels.ops.mean.options import Options
-
-if HAS_TRITON:
-    from tkernels.ops.mean import operators
+from tkernels.ops.mean import operators
+from tkernels.ops.mean.operators import MeanOptions
 
 
-@checked_once
 def mean(input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
     """sum(input) / n, summed in float32 or wider and in the same order on every run.
 
@@ -32,7 +28,7 @@ def mean(input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = 
     """
     options = _parse(input, dim, keepdim)
     if not uses_kernels(input):
-        return reference.wide_mean(input, options).to(input.dtype)
+        return _unrounded_mean(input, options).to(input.dtype)
     return operators.MEAN(input, options)
 
 
@@ -51,15 +47,15 @@ def fused_mean(
         (tensor(1.5000), tensor([1.5000, 1.5000]))
     """
     options = _parse(input, dim, keepdim)
-    upstream, scale = split_grad_output(grad_output, input, options.result_shape(input.shape))
+    grad_tensor, scale = split_grad_output(grad_output, input, options.result_shape(input.shape))
     if not uses_kernels(input):
-        value, grad = value_and_gradient(lambda values: reference.wide_mean(values, options), input, upstream, scale)
+        value, grad = value_and_gradient(lambda values: _unrounded_mean(values, options), input, grad_tensor, scale)
         return value.to(input.dtype), grad
-    value, grad = operators.mean_fused(input, upstream, scale, options)
+    value, grad = operators.mean_fused(input, grad_tensor, scale, options)
     return value, grad
 
 
-def _parse(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> Options:
+def _parse(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> MeanOptions:
     arguments.require_tensor("input", input, arguments.FLOATS)
     given = () if dim is None else dim if isinstance(dim, (tuple, list)) else (dim,)
     # As in torch, a 0-d tensor answers to axes 0 and -1.
@@ -67,4 +63,9 @@ def _parse(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool) -> Opt
     if len(set(axes)) != len(axes):
         raise ValueError(f"dim must name each axis once; got {dim}")
     dims = tuple([axis for axis in range(input.ndim) if axis in axes or not axes])
-    return Options(dims, arguments.flag("keepdim", keepdim))
+    return MeanOptions(dims, arguments.flag("keepdim", keepdim))
+
+
+def _unrounded_mean(input: Tensor, options: MeanOptions) -> Tensor:
+    """The mean before it is rounded to `input`'s type, in which a loss scale of 65536 would not fit."""
+    return input.to(acc_dtype(input.dtype)).mean(options.dims, options.keepdim).contiguous()

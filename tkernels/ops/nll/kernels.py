@@ -1,12 +1,10 @@
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import BAD_LABEL, stop_if
 from tkernels.blocks.flat import has_part, part_lanes
 from tkernels.blocks.labels import read_labels
 from tkernels.blocks.matrix import body_tile, ends_tile, own_rows
-from tkernels.blocks.numerics import at_least, wide_scalar, widen
-from tkernels.blocks.reduction import grad_scale, store_partial, times_upstream
+from tkernels.blocks.numerics import acc_scalar, at_least, upcast
+from tkernels.blocks.reduction import grad_scale, store_partial, times_grad_output
 from tkernels.blocks.strided import addresses, count_tiles
 from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import Gpu, Problem, clamp
@@ -15,7 +13,7 @@ from tkernels.launcher.tilings import MATRIX, block_grid, block_space, config
 
 @triton.jit
 def at_label(values, class_stride, row, sizes, label, counts):
-    return widen(tl.load(addresses(values, row, sizes) + label * class_stride, counts, other=1.0))
+    return upcast(tl.load(addresses(values, row, sizes) + label * class_stride, counts, other=1.0))
 
 
 @triton.jit
@@ -37,8 +35,8 @@ def nll_forward(
     BLOCK: tl.constexpr,
 ):
     """-weight[label] * value[label] for each row. With a FLOOR, values are probabilities."""
-    total = wide_scalar(0, values[0])
-    counted = wide_scalar(0, values[0])
+    total = acc_scalar(0, values[0])
+    counted = acc_scalar(0, values[0])
     for EDGE in tl.static_range(2):
         if has_part(count, BLOCK, EDGE):
             row, mask = part_lanes(count, BLOCK, EDGE)
@@ -65,7 +63,7 @@ def nll_backward(
     values,
     labels,
     weights,
-    upstream,
+    grad_output,
     grads,
     rows,
     columns,
@@ -80,24 +78,24 @@ def nll_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Write each gradient once: the slope at a row's label and 0 elsewhere, with no fill and scatter."""
+    """Write each gradient once: the gradient at a row's label and 0 elsewhere, with no fill and scatter."""
     row, live, first = own_rows(rows, ROWS)
     label, weight, counts, _ = read_labels(labels, weights, row, rows[1], live, columns[0], ignore_index)
-    factor = grad_scale(wide_scalar(scale, grads), divisor, divisor_pointer)
-    slope = -weight.to(factor.dtype) * times_upstream(factor, upstream, row, rows[1], live)
+    factor = grad_scale(acc_scalar(scale, grads), divisor, divisor_pointer)
+    grad = -weight.to(factor.dtype) * times_grad_output(factor, grad_output, row, rows[1], live)
     if FLOOR is not None:
-        slope /= at_least(at_label(values, class_stride, row, rows[1], label, counts), FLOOR)
-    slope = slope.to(grads.dtype.element_ty)[:, None]
-    elsewhere = tl.zeros_like(slope)
+        grad /= at_least(at_label(values, class_stride, row, rows[1], label, counts), FLOOR)
+    grad = grad.to(grads.dtype.element_ty)[:, None]
+    elsewhere = tl.zeros_like(grad)
     # Checked in 64 bits, the label can now be compared in the columns' type, which is usually 32.
     hit = tl.where(counts, label, -1).to((tl.program_id(1) + columns[0]).dtype)[:, None]
 
     for tile in range(tl.program_id(1), count_tiles(columns[0], COLUMNS), tl.num_programs(1)):
         offset, column, mask = body_tile(first, live, columns, tile, COLUMNS, VECTOR, ACCESS)
-        tl.store(grads + offset, tl.where(column == hit, slope, elsewhere), mask)
+        tl.store(grads + offset, tl.where(column == hit, grad, elsewhere), mask)
     if ACCESS == "peeled":
         offset, column, mask = ends_tile(first, live, columns, VECTOR)
-        tl.store(grads + offset, tl.where(column == hit, slope, elsewhere), mask)
+        tl.store(grads + offset, tl.where(column == hit, grad, elsewhere), mask)
 
 
 def _gather_block(problem: Problem, gpu: Gpu) -> triton.Config:

@@ -1,21 +1,64 @@
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from tkernels.frames.elementwise import Elementwise, TargetRule
-from tkernels.frames.elementwise.batch import Batch
 from tkernels.host import arguments
-from tkernels.host.repeated import checked_once
-from tkernels.ops.sigmoid.reference import Options, is_bad_target, losses
+from tkernels.launcher.layout import Number
+from tkernels.ops.sigmoid import loss_fn
+from tkernels.templates.elementwise import Elementwise, TargetRule
+from tkernels.templates.elementwise.batch import Batch
 
-_FORMULA = "tkernels.ops.sigmoid.formula"
-_RULE = TargetRule("it must be from 0 to 1", is_bad_target)
-BINARY = Elementwise("binary_cross_entropy", Options, losses, _FORMULA, target_rule=_RULE, is_heavy=True)
+
+class SigmoidOptions(NamedTuple):
+    """Without a `gamma` the loss is binary cross entropy. `square` says that it is 2, and `hard` that t is 0 or 1."""
+
+    positive: Number = 1.0
+    negative: Number = 1.0
+    gamma: Number | None = None
+    square: bool = False
+    hard: bool = False
+
+
+def is_bad_target(target: Tensor) -> Tensor:
+    # CPUs lack comparisons of the wider unsigned types.
+    value = target if target.is_floating_point() else target.float()
+    slack: float = loss_fn.SLACK.value
+    return ~((value >= -slack) & (value <= 1 + slack))
+
+
+def losses(logit: Tensor, target: Tensor, options: SigmoidOptions, pos_weight: Tensor | None = None) -> Tensor:
+    yes = target.to(logit.dtype, copy=True)
+    no = 1 - yes
+    yes = yes if pos_weight is None else yes * pos_weight
+    # The target's shares of the answer that the logit favours, and of the other. abs would have no gradient at 0.
+    says_yes = logit > 0
+    right, wrong = torch.where(says_yes, yes, no), torch.where(says_yes, no, yes)
+    size = torch.where(says_yes, logit, -logit)
+    entropy = (yes + no) * (-size).exp().log1p() + wrong * torch.where(wrong == 0, 0.0, size)
+    if options.gamma is None:
+        return entropy
+    # Both bounds are past where the odds are 0. They keep 0 times infinity out of the focus's gradient.
+    odds = (-size.clamp(max=1e4)).exp()
+    miss = ((wrong + right * odds) / (1 + odds)).abs().clamp(min=torch.finfo(odds.dtype).tiny)
+    return (options.positive * yes + options.negative * no) * miss**options.gamma * entropy
+
+
+_RULE = TargetRule("it must be from 0 to 1", is_bad_target, loss_fn.is_bad_target)
+BINARY = Elementwise(
+    "binary_cross_entropy", SigmoidOptions, losses, loss_fn.loss_and_grad, target_rule=_RULE, register_pressure="high"
+)
 FOCAL = Elementwise(
-    "sigmoid_focal_loss", Options, losses, _FORMULA, takes_labels=True, target_rule=_RULE, is_heavy=True
+    "sigmoid_focal_loss",
+    SigmoidOptions,
+    losses,
+    loss_fn.loss_and_grad,
+    takes_labels=True,
+    target_rule=_RULE,
+    register_pressure="high",
 )
 
 
-@checked_once
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -27,7 +70,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """The loss of yes-or-no answers: -weight * (pos_weight * t * log(p) + (1 - t) * log(1 - p)).
 
-    p is sigmoid(input). A confident answer keeps its small loss and slope, and an infinite right one costs 0.
+    p is sigmoid(input). A confident answer keeps its small loss and gradient, and an infinite right one costs 0.
 
     Args:
         input: Logits of any shape.
@@ -70,7 +113,6 @@ def fused_binary_cross_entropy_with_logits(
     return BINARY.fused(_binary_batch(input, target, weight, pos_weight, reduction, normalizer), grad_output)
 
 
-@checked_once
 def sigmoid_focal_loss(
     input: Tensor,
     target: Tensor,
@@ -151,7 +193,7 @@ def _binary_batch(
     reduction: str,
     normalizer: float | Tensor | None,
 ) -> Batch:
-    batch = BINARY.batch(input, target, Options(), weight, reduction, normalizer, other=pos_weight)
+    batch = BINARY.batch(input, target, SigmoidOptions(), weight, reduction, normalizer, other=pos_weight)
     if pos_weight is not None:
         arguments.require_tensor("pos_weight", pos_weight, arguments.REALS, input)
         arguments.require_broadcast("pos_weight", pos_weight, input.shape, "input's")
@@ -174,7 +216,7 @@ def _focal_batch(
     arguments.require_tensor("input", input, arguments.FLOATS)
     share = arguments.as_number(alpha, input)
     hard = isinstance(target, Tensor) and not target.is_floating_point()
-    options = Options(
+    options = SigmoidOptions(
         *((1.0, 1.0) if share is None else (share, 1 - share)), gamma, bool(arguments.surely(gamma == 2)), hard
     )
     batch = FOCAL.batch(input, target, options, weight, reduction, normalizer, ignore_index=ignore_index)

@@ -3,15 +3,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tkernels._settings import HAS_TRITON, uses_kernels
+from tkernels._settings import uses_kernels
 from tkernels.host import arguments
-from tkernels.host.offsets import parse_offsets
+from tkernels.host.labels import parse_offsets
 from tkernels.host.values import checks_in_torch, reject
-from tkernels.ops.target_assign import reference
-from tkernels.ops.target_assign.options import Options, require_fit
-
-if HAS_TRITON:
-    from tkernels.ops.target_assign import operators
+from tkernels.ops.target_assign import operators, reference
+from tkernels.ops.target_assign.options import TargetAssignOptions, require_fit
 
 
 def target_assign(
@@ -72,15 +69,15 @@ def target_assign(
     return out, weight
 
 
-def _parse_mismatch_value(value: float, dtype: torch.dtype) -> Options:
+def _parse_mismatch_value(value: float, dtype: torch.dtype) -> TargetAssignOptions:
     real = arguments.number("mismatch_value", value)
     if dtype.is_floating_point:
         require_fit(real, dtype)
-        return Options(0, real)
+        return TargetAssignOptions(0, real)
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     if not low <= value <= high or value != int(value):
         raise ValueError(f"mismatch_value must be a whole number from {low} to {high} for {dtype}; got {value}")
-    return Options(arguments.integer("mismatch_value", int(value)), 0.0)
+    return TargetAssignOptions(arguments.integer("mismatch_value", int(value)), 0.0)
 
 
 def _parse_negatives(

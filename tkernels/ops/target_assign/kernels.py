@@ -1,6 +1,4 @@
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.matrix import ends, peel
 from tkernels.blocks.ragged import checked_span, matched_rows

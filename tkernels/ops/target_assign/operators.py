@@ -9,7 +9,7 @@ from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import VECTOR_BYTES, operand
 from tkernels.launcher.plan import Problem, ceil_div
 from tkernels.ops.target_assign.kernels import MATCHES, NEGATIVES, slice_width
-from tkernels.ops.target_assign.options import Options, require_fit
+from tkernels.ops.target_assign.options import TargetAssignOptions, require_fit
 
 
 @Operator
@@ -19,7 +19,7 @@ def target_assign(
     offsets: Tensor,
     negatives: Tensor | None,
     negative_offsets: Tensor | None,
-    options: Options,
+    options: TargetAssignOptions,
 ) -> Outputs:
     (rows, period, width), (images, priors) = input.shape, matches.shape
     out = input.new_empty((images, priors, width))

@@ -6,7 +6,7 @@ import torch
 from tkernels.host.arguments import surely
 
 
-class Options(NamedTuple):
+class TargetAssignOptions(NamedTuple):
     """The mismatch value, in the field for the input's kind: no one type holds both every int64 and 0.5."""
 
     integer_fill: int

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from tkernels.ops.target_assign.options import Options
+from tkernels.ops.target_assign.options import TargetAssignOptions
 
 # Values move as bits: autocast would recast floats, and torch's indexing lacks the wider unsigned types.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -13,7 +13,7 @@ def target_assign(
     offsets: Tensor,
     negatives: Tensor | None,
     negative_offsets: Tensor | None,
-    options: Options,
+    options: TargetAssignOptions,
 ) -> list[Tensor]:
     rows, period, width = input.shape
     match, priors = matches.long(), matches.shape[1]

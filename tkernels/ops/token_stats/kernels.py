@@ -6,18 +6,16 @@
 
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import BAD_LABEL, stop_if
-from tkernels.blocks.numerics import quotient, read_numbers, wide_scalar
+from tkernels.blocks.numerics import acc_scalar, quotient, read_numbers
 from tkernels.blocks.softmax import neg_log_prob
 from tkernels.blocks.strided import addresses, count_tiles, load, positions
-from tkernels.frames.rows.kernels.tiles import read_logits
 from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.plan import ceil_div
 from tkernels.launcher.tilings import config
-from tkernels.ops.token_stats.formula import slopes
+from tkernels.ops.token_stats.loss_fn import logit_grads
+from tkernels.templates.rows.kernels.tiles import read_logits
 
 # What the row kernels get as a token's one label.
 COUNTS, IGNORED = tl.constexpr(0), tl.constexpr(-1)
@@ -80,21 +78,21 @@ def pick_labels(labels, logits, first_class, width, picked, row_labels, ROWS: tl
 
 @triton.jit
 def label_log_probs(
-    labels, picked, saved, log_probs, n0: tl.float64, n1: tl.float64, on_device,
+    labels, picked, saved, log_probs, scalar0: tl.float64, scalar1: tl.float64, on_device,
     LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    numbers = read_numbers((n0, n1), on_device, wide_scalar(0, picked).dtype)
     row = positions(tl.program_id(0), labels.tokens, ROWS)
+    numbers = read_numbers((scalar0, scalar1), on_device, acc_scalar(0, picked).dtype, row, row < labels.tokens)
     row_max, rest = read_saved(saved, row, row < labels.tokens)[:2]
     for step in range(count_tiles(labels.each, BLOCK)):
         _, slot, exists, _, counts, _ = read_block(labels, row, step, BLOCK)
         z = read_logits(picked + slot, counts, numbers, LAYOUT, "")[0]
-        found = -neg_log_prob(z, row_max[:, None], rest[:, None])
-        tl.store(log_probs + slot, tl.where(counts, found, 0.0), exists)
+        grads_at_labels = -neg_log_prob(z, row_max[:, None], rest[:, None])
+        tl.store(log_probs + slot, tl.where(counts, grads_at_labels, 0.0), exists)
 
 
 @triton.jit
-def sums_by_class(labels, upstream, row, place, label, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
+def sums_by_class(labels, grad_output, row, place, label, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
     """For each label, the upstream gradients of its class and of the token's other classes, and if it is the first.
 
     A difference from the token's total would lose the second beside a large first.
@@ -103,7 +101,7 @@ def sums_by_class(labels, upstream, row, place, label, DTYPE: tl.constexpr, BLOC
     rest, earlier = tl.zeros_like(own), tl.zeros(own.shape, tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
         other_place, _, _, other, counts, _ = read_block(labels, row, step, BLOCK)
-        g = tl.load(at(upstream, row, labels.sizes, other_place), counts, other=0.0).to(DTYPE)[:, None, :]
+        g = tl.load(at(grad_output, row, labels.sizes, other_place), counts, other=0.0).to(DTYPE)[:, None, :]
         same = label[:, :, None] == other[:, None, :]
         own, rest = own + tl.where(same, g, 0.0), rest + tl.where(same, 0.0, g)
         earlier |= (same & (other_place[:, None, :] < place[:, :, None])).to(tl.int32)
@@ -111,18 +109,20 @@ def sums_by_class(labels, upstream, row, place, label, DTYPE: tl.constexpr, BLOC
 
 
 @triton.jit
-def label_slopes(
-    labels, picked, saved, of_log_probs, of_entropy, of_logsumexp, columns, found, net,
-    n0: tl.float64, n1: tl.float64, on_device,
+def label_grads(
+    labels, picked, saved, of_log_probs, of_entropy, of_logsumexp, columns, grads_at_labels, net,
+    scalar0: tl.float64, scalar1: tl.float64, on_device,
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The whole slope at each label, whose column is -1 if it is a repeat or does not count.
+    """The whole gradient at each label, whose column is -1 if it is a repeat or does not count.
 
     To every other class the labels are the same as an upstream gradient of the logsumexp, which goes to `net`.
     """
     DTYPE: tl.constexpr = saved.dtype.element_ty
-    numbers, row = read_numbers((n0, n1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
-    live, total = row < labels.tokens, tl.zeros((ROWS, BLOCK), DTYPE)
+    row = positions(tl.program_id(0), labels.tokens, ROWS)
+    live = row < labels.tokens
+    numbers = read_numbers((scalar0, scalar1), on_device, DTYPE, row, live)
+    total = tl.zeros((ROWS, BLOCK), DTYPE)
     stats = read_saved(saved, row, live)
     h = tl.zeros((ROWS,), DTYPE) if of_entropy is None else load(of_entropy, row, labels.sizes, live).to(DTYPE)
     s = tl.zeros((ROWS,), DTYPE) if of_logsumexp is None else load(of_logsumexp, row, labels.sizes, live).to(DTYPE)
@@ -130,17 +130,17 @@ def label_slopes(
     for step in range(count_tiles(labels.each, BLOCK)):
         place, slot, exists, label, counts, _ = read_block(labels, row, step, BLOCK)
         own, rest, is_first = sums_by_class(labels, of_log_probs, row, place, label, DTYPE, BLOCK)
-        z, cap_slope = read_logits(picked + slot, counts, numbers, LAYOUT, "")
-        slope = slopes(z, 1.0, stats, own * factor, h[:, None] * factor, (s[:, None] - rest) * factor, FLAGS)
-        tl.store(found + slot, slope * cap_slope, exists)
+        z, cap_grad = read_logits(picked + slot, counts, numbers, LAYOUT, "")
+        grad = logit_grads(z, 1.0, stats, own * factor, h[:, None] * factor, (s[:, None] - rest) * factor, FLAGS)
+        tl.store(grads_at_labels + slot, grad * cap_grad, exists)
         tl.store(columns + slot, tl.where(counts & is_first, label, -1), exists)
         total += tl.load(at(of_log_probs, row, labels.sizes, place), counts, other=0.0).to(DTYPE)
     tl.store(net + row, s - tl.sum(total, 1), live)
 
 
 @triton.jit
-def place_slopes(
-    columns, found, grads, tokens, sizes, each, first_class, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
+def place_grads(
+    columns, grads_at_labels, grads, tokens, sizes, each, first_class, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Into a slice of the classes, over what the row kernel has written there."""
     row = positions(tl.program_id(0), tokens, ROWS)
@@ -149,7 +149,7 @@ def place_slopes(
         slot, exists = row.to(tl.int64)[:, None] * each + place, (row < tokens)[:, None] & (place < each)
         column = tl.load(columns + slot, exists, other=-1) - first_class
         mine = (column >= 0) & (column < width)
-        tl.store(at(grads, row, sizes, column), tl.load(found + slot, mine), mine)
+        tl.store(at(grads, row, sizes, column), tl.load(grads_at_labels + slot, mine), mine)
 
 
 def _tiling(*tiles: tuple[int, int]) -> Tiling:
@@ -165,5 +165,5 @@ def _tiling(*tiles: tuple[int, int]) -> Tiling:
 FLAT, _PAIRS = _tiling((32, 8), (4, 64)), _tiling((32, 4), (4, 16))
 PICK_LABELS = Kernel(pick_labels, FLAT, lambda given: {"logits.first": given["picked"].numel()})
 LABEL_LOG_PROBS = Kernel(label_log_probs, FLAT)
-LABEL_SLOPES = Kernel(label_slopes, _PAIRS)
-PLACE_SLOPES = Kernel(place_slopes, FLAT, lambda given: {"grads.first": given["found"].numel()})
+LABEL_GRADS = Kernel(label_grads, _PAIRS)
+PLACE_GRADS = Kernel(place_grads, FLAT, lambda given: {"grads.first": given["grads_at_labels"].numel()})

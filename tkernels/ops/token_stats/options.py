@@ -1,38 +1,23 @@
+"""What a call for statistics asks for, and the tensors that it fills."""
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from tkernels.frames.rows.batch import Batch, Common
 from tkernels.host import arguments, labels
+from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.layout import Number
+from tkernels.records import TokenStats
+from tkernels.templates.rows.batch import Batch, ParsedRowOptions
 
-MOST_LABELS = 1024
+MAX_LABELS = 1024
 # While the parts of a row are merged, its argmax is a float32.
-MOST_ARGMAX_CLASSES = 2**24
+MAX_ARGMAX_CLASSES = 2**24
 
 
-class TokenStats(NamedTuple):
-    """What `token_stats` finds for each token, with p = softmax(z). A field that was not asked for is None.
-
-    Attributes:
-        log_prob: log p at each label, in the target's shape.
-        entropy: -sum(p * log p).
-        logsumexp: That of z.
-        argmax: The class of the largest z, as int64, and the lowest of them on ties. It is -1 where p is NaN.
-        mean_logit: The mean of z.
-        log_sum_squares: log(sum(p^2)).
-    """
-
-    log_prob: Tensor | None = None
-    entropy: Tensor | None = None
-    logsumexp: Tensor | None = None
-    argmax: Tensor | None = None
-    mean_logit: Tensor | None = None
-    log_sum_squares: Tensor | None = None
-
-
-class Options(NamedTuple):
+class StatsOptions(NamedTuple):
     """Which values are wanted, or in a backward which have an upstream gradient.
 
     `row_max` is for one rank's share of the classes. `logsumexp` then leaves that out, so that ranks can be merged
@@ -67,8 +52,8 @@ def wanted_names(stats: str | Sequence[str], target: Tensor | None, classes: int
     names = parse_stats(stats)
     if target is None and (not names or "log_prob" in names):
         raise ValueError(f"target must be given, unless stats names only other fields than log_prob; got {stats!r}")
-    if "argmax" in names and classes > MOST_ARGMAX_CLASSES:
-        raise ValueError(f"stats may name argmax for at most {MOST_ARGMAX_CLASSES} classes; got {classes}")
+    if "argmax" in names and classes > MAX_ARGMAX_CLASSES:
+        raise ValueError(f"stats may name argmax for at most {MAX_ARGMAX_CLASSES} classes; got {classes}")
     return names if target is None or "log_prob" in names else ("log_prob", *names)
 
 
@@ -85,8 +70,8 @@ def parse_used_in_loss(used_in_loss: str | Sequence[str] | None, names: Sequence
     return tuple([name for name in choices if name in given])
 
 
-def options_for(names: Sequence[str]) -> Options:
-    return Options._make([*[name in names for name in Options._fields[:-1]], 0.0])
+def options_for(names: Sequence[str]) -> StatsOptions:
+    return StatsOptions._make([*[name in names for name in StatsOptions._fields[:-1]], 0.0])
 
 
 def named(names: Sequence[str], values: Sequence[Tensor]) -> TokenStats:
@@ -110,10 +95,10 @@ def parse_temperature(temperature: float, input: Tensor) -> Number:
     return 1 / arguments.as_number(value, input)
 
 
-def tempered(common: Common, inverse_temperature: Number) -> Common:
+def tempered(common: ParsedRowOptions, inverse_temperature: Number) -> ParsedRowOptions:
     """cap * tanh(z / cap) / T is the same formula, with z / T and cap / T."""
-    scale, cap = (None if x is None else x * inverse_temperature for x in (common.logit_scale, common.softcap))
-    return Common._make((*common[:3], scale, cap, *common[5:]))
+    cap = None if common.softcap is None else common.softcap * inverse_temperature
+    return common._replace(logit_scale=common.logit_scale * inverse_temperature, softcap=cap)
 
 
 def require_target(target: Tensor | None, input: Tensor, ignore_index: int | None) -> None:
@@ -127,9 +112,61 @@ def require_target(target: Tensor | None, input: Tensor, ignore_index: int | Non
             f"target must have shape {list(tokens)}, which is input's without its last axis, or one more axis of "
             f"labels; got {list(target.shape)}"
         )
-    if target.ndim == input.ndim and not 1 <= target.shape[-1] <= MOST_LABELS:
-        raise ValueError(f"target must have from 1 to {MOST_LABELS} labels a token; got shape {list(target.shape)}")
+    if target.ndim == input.ndim and not 1 <= target.shape[-1] <= MAX_LABELS:
+        raise ValueError(f"target must have from 1 to {MAX_LABELS} labels a token; got shape {list(target.shape)}")
 
 
 def has_several_labels(batch: Batch) -> bool:
     return batch.target is not None and batch.target.ndim == batch.logits.ndim
+
+
+# That many values have a gradient, and that many there are.
+DIFFERENTIABLE, VALUES = 3, 7
+
+
+class StatsOutputs(NamedTuple):
+    """The values, and then what the kernels' backward needs. The last two serve several labels a token."""
+
+    log_prob: Tensor | None = None
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    argmax: Tensor | None = None
+    mean_logit: Tensor | None = None
+    log_sum_squares: Tensor | None = None
+    row_max: Tensor | None = None
+    saved: Tensor | None = None
+    picked: Tensor | None = None
+    row_labels: Tensor | None = None
+
+    def part(self, rows: tuple[slice, ...] | slice) -> "StatsOutputs":
+        return StatsOutputs._make([None if tensor is None else tensor[rows] for tensor in self])
+
+    def as_outputs(self, like: Tensor) -> list[Tensor]:
+        """An operator's outputs have fixed places, so one that is absent is an empty tensor."""
+        return [like.new_empty(0) if tensor is None else tensor for tensor in self]
+
+
+def empty_outputs(batch: Batch, saves: bool) -> StatsOutputs:
+    logits, rows, options = batch.logits, batch.rows, batch.options
+    dtype, several = acc_dtype(logits.dtype), has_several_labels(batch) and batch.common.kernels
+    labels = rows if batch.target is None else batch.target.shape
+
+    def empty(is_wanted: bool, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        return logits.new_empty(shape, dtype=dtype) if is_wanted else None
+
+    return StatsOutputs._make(
+        [
+            empty(options.log_prob, labels, dtype),
+            *[
+                empty(getattr(options, name), rows, torch.int64 if name == "argmax" else dtype)
+                for name in StatsOutputs._fields[1:VALUES]
+            ],
+            empty(several or (saves and batch.common.kernels), (*rows, 3), dtype),
+            empty(several, labels, logits.dtype),
+            empty(several, rows, torch.int32),
+        ]
+    )
+
+
+def wanted_values(values: Sequence[Tensor | None], options: StatsOptions) -> list[Tensor]:
+    return [value for value, want in zip(values[:VALUES], options, strict=False) if want and value is not None]

@@ -3,28 +3,29 @@ import math
 import torch
 from torch import Tensor
 
-from tkernels.frames.rows.batch import Batch
-from tkernels.frames.rows.expression import adjusted
-from tkernels.host.arguments import wide
+from tkernels.host.arguments import acc_dtype
 from tkernels.host.blockwise import places
 from tkernels.host.fused import value_and_gradient
 from tkernels.host.labels import classify
 from tkernels.ops.cross_entropy.reference import log_softmax
-from tkernels.ops.token_stats.found import VALUES, Found, Upstreams
-from tkernels.ops.token_stats.options import Options, has_several_labels
+from tkernels.ops.token_stats.options import VALUES, StatsOptions, StatsOutputs, has_several_labels, options_for
+from tkernels.templates.rows.autograd_backend import adjusted
+from tkernels.templates.rows.batch import Batch
+from tkernels.templates.rows.operators import GradOutputs
 
 
 def values(batch: Batch) -> list[Tensor | None]:
-    """The first fields of `Found`, as one expression. If there are `other` logits, the argmax is theirs."""
-    found = _values(batch)
-    if batch.other is not None and batch.options.argmax:
-        of_others = _values(batch._replace(logits=batch.other, options=Options(False, False, False, argmax=True)))
-        found[Found._fields.index("argmax")] = of_others[Found._fields.index("argmax")]
-    return found
+    """The first fields of `StatsOutputs`, as one expression. The argmax goes by the logits as a matmul rounded them."""
+    outputs = _values(batch)
+    rounded = None if batch.window is None else batch.window.rounded_logits
+    if rounded is not None and batch.options.argmax:
+        place = StatsOutputs._fields.index("argmax")
+        outputs[place] = _values(batch._replace(logits=rounded, options=options_for(["argmax"])))[place]
+    return outputs
 
 
 def _values(batch: Batch) -> list[Tensor | None]:
-    logits, target, options = batch.logits.to(wide(batch.logits.dtype)), batch.target, batch.options
+    logits, target, options = batch.logits.to(acc_dtype(batch.logits.dtype)), batch.target, batch.options
     if target is None:
         return _of_rows(adjusted(logits, batch.common), None, options)
     labels = target if has_several_labels(batch) else target[..., None]
@@ -50,61 +51,60 @@ def _with_remainder(z: Tensor, labels: Tensor, counts: Tensor, wanted: Tensor) -
     return torch.cat([listed, torch.where(wanted[..., None], remainder, 0.0)], -1)
 
 
-def _of_rows(z: Tensor, labels: Tensor | None, options: Options) -> list[Tensor | None]:
+def _of_rows(z: Tensor, labels: Tensor | None, options: StatsOptions) -> list[Tensor | None]:
     row_max, argmax = z.detach().max(-1)
     is_empty = (row_max == -math.inf) & options.row_max
     safe = torch.where(is_empty[..., None], 0.0, z) if options.row_max else z
     log_p = log_softmax(safe)
-    found: dict[str, Tensor] = {}
+    outputs: dict[str, Tensor] = {}
     if options.log_prob and labels is not None:
-        found["log_prob"] = torch.where(is_empty[..., None], -math.inf, log_p.gather(-1, labels))
+        outputs["log_prob"] = torch.where(is_empty[..., None], -math.inf, log_p.gather(-1, labels))
     if options.entropy:
-        found["entropy"] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
+        outputs["entropy"] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)
     if options.logsumexp:
         # Any class's z - log p would do, but only the largest class has all the digits of a confident row.
         top, top_log_p = safe.gather(-1, argmax[..., None])[..., 0], log_p.gather(-1, argmax[..., None])[..., 0]
-        found["logsumexp"] = (top - top.detach() if options.row_max else top) - top_log_p
+        outputs["logsumexp"] = (top - top.detach() if options.row_max else top) - top_log_p
     if options.log_sum_squares:
         gaps = safe.detach() - safe.detach().amax(-1, keepdim=True)
         others = (2 * gaps).exp().scatter(-1, argmax[..., None], 0).sum(-1)
-        found["log_sum_squares"] = 2 * log_p.detach().amax(-1) + others.log1p()
+        outputs["log_sum_squares"] = 2 * log_p.detach().amax(-1) + others.log1p()
     if options.argmax:
-        found["argmax"] = torch.where(row_max.isfinite(), argmax, -1)
+        outputs["argmax"] = torch.where(row_max.isfinite(), argmax, -1)
     if options.mean_logit:
-        found["mean_logit"] = z.detach().mean(-1)
+        outputs["mean_logit"] = z.detach().mean(-1)
     if options.row_max:
-        found["row_max"] = row_max.clamp(min=torch.finfo(z.dtype).min)
-    return [found.get(name) for name in Found._fields[:VALUES]]
+        outputs["row_max"] = row_max.clamp(min=torch.finfo(z.dtype).min)
+    return [outputs.get(name) for name in StatsOutputs._fields[:VALUES]]
 
 
-def differentiable_values(batch: Batch, upstreams: Upstreams) -> list[Tensor]:
+def differentiable_values(batch: Batch, grad_outputs: GradOutputs) -> list[Tensor]:
     """Those that have an upstream gradient."""
     kept = {"row_max": batch.options.row_max, "remainder": batch.options.remainder}
-    options = Options(*[upstream is not None for upstream in upstreams], **kept)
-    return [value for value in values(batch._replace(options=options))[: len(upstreams)] if value is not None]
+    options = StatsOptions(*[grad_output is not None for grad_output in grad_outputs], **kept)
+    return [value for value in values(batch._replace(options=options))[: len(grad_outputs)] if value is not None]
 
 
-def forward(batch: Batch, found: Found) -> None:
+def forward(batch: Batch, outputs: StatsOutputs) -> None:
     """This and `backward` take a block of rows at a time."""
     for place in places(batch.logits):
-        for room, value in zip(found.part(place), values(batch.part(place)), strict=False):
+        for room, value in zip(outputs.part(place), values(batch.part(place)), strict=False):
             if room is not None and value is not None:
                 room.copy_(value)
 
 
-def backward(batch: Batch, found: Found, upstreams: Upstreams, grad: Tensor) -> None:
-    for place in places(batch.logits):
-        grad[place] = _gradient(batch.part(place), [None if x is None else x[place] for x in upstreams])
+def backward(batch: Batch, outputs: StatsOutputs, grad_outputs: GradOutputs, tile: Batch, grad: Tensor) -> None:
+    """The tile must be whole rows."""
+    for place in places(tile.logits):
+        grad[place] = _gradient(tile.part(place), grad_outputs.part(place))
 
 
-def tile_backward(batch: Batch, found: Found, upstreams: Upstreams, tile: Batch, grad: Tensor) -> None:
-    backward(tile, found, upstreams, grad)
-
-
-def _gradient(batch: Batch, upstreams: Upstreams) -> Tensor:
+def _gradient(batch: Batch, grad_outputs: GradOutputs) -> Tensor:
     def objective(logits: Tensor) -> Tensor:
-        found = differentiable_values(batch._replace(logits=logits), upstreams)
-        given = [upstream for upstream in upstreams if upstream is not None]
-        return torch.stack([(value * upstream).sum() for value, upstream in zip(found, given, strict=True)]).sum()
+        outputs = differentiable_values(batch._replace(logits=logits), grad_outputs)
+        given = [grad_output for grad_output in grad_outputs if grad_output is not None]
+        return torch.stack(
+            [(value * grad_output).sum() for value, grad_output in zip(outputs, given, strict=True)]
+        ).sum()
 
     return value_and_gradient(objective, batch.logits, None, 1.0)[1]

@@ -1,21 +1,19 @@
 """The classes outside a token's labels as one outcome, for `Options.remainder`.
 
 Their share cannot come from the whole row's sum less the labels', which cancels where the labels have nearly all of it.
-So the sweep leaves the labels out, and `saved` is the softmax of the other classes alone. The row kernel's gradient of
-a logsumexp is then that of the remainder, and `place_slopes` puts the labels right.
+So the pass leaves the labels out, and `saved` is the softmax of the other classes alone. The row kernel's gradient of
+a logsumexp is then that of the remainder, and `place_grads` puts the labels right.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.numerics import flushed_exp, log1p, read_numbers
 from tkernels.blocks.softmax import absorb, no_logits
 from tkernels.blocks.strided import addresses, count_tiles, positions
-from tkernels.frames.rows.kernels.tiles import read_logits
 from tkernels.launcher.kernel import Kernel, Tiling
 from tkernels.launcher.tilings import config
 from tkernels.ops.token_stats.kernels import FLAT, IGNORED, at, read_block, read_saved
+from tkernels.templates.rows.kernels.tiles import read_logits
 
 
 @triton.jit
@@ -35,8 +33,8 @@ def column_at(labels, row, place, first_class, width):
 
 
 @triton.jit
-def sweep_remainder(
-    labels, logits, first_class, width, row_labels, saved, n0: tl.float64, n1: tl.float64, on_device,
+def remainder_pass(
+    labels, logits, first_class, width, row_labels, saved, scalar0: tl.float64, scalar1: tl.float64, on_device,
     LAYOUT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Adds a slice of one token's classes to `saved`, which the slice from class 0 starts.
@@ -46,7 +44,7 @@ def sweep_remainder(
     """
     DTYPE: tl.constexpr = saved.dtype.element_ty
     BLOCK: tl.constexpr = 128
-    numbers, token = read_numbers((n0, n1), on_device, DTYPE), tl.program_id(0)
+    numbers, token = read_numbers((scalar0, scalar1), on_device, DTYPE), tl.program_id(0)
     row, lowest = positions(token, labels.tokens, 1), no_logits(1, DTYPE)[0]
     start, goes_on = saved + 3 * row.to(tl.int64), (row >= 0) & (first_class > 0)
     row_max, rest = tl.where(goes_on, tl.load(start, goes_on), lowest), tl.load(start + 1, goes_on, other=0.0)
@@ -76,11 +74,11 @@ def sweep_remainder(
 
 @triton.jit
 def remainder_gaps(
-    labels, picked, saved, row_labels, gaps, n0: tl.float64, n1: tl.float64, on_device,
+    labels, picked, saved, row_labels, gaps, scalar0: tl.float64, scalar1: tl.float64, on_device,
     LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = saved.dtype.element_ty
-    numbers, row = read_numbers((n0, n1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
+    numbers, row = read_numbers((scalar0, scalar1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
     live = row < labels.tokens
     others_max, rest = read_saved(saved, row, live)[:2]
     maxima = tl.broadcast_to(others_max[:, None], (ROWS, BLOCK))
@@ -101,18 +99,18 @@ def remainder_gaps(
 
 
 @triton.jit
-def gap_slopes(
-    labels, picked, of_gaps, columns, found, n0: tl.float64, n1: tl.float64, on_device,
+def gap_grads(
+    labels, picked, of_gaps, columns, grads_at_labels, scalar0: tl.float64, scalar1: tl.float64, on_device,
     LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The slope at each label, whose column is -1 if it does not count."""
-    DTYPE: tl.constexpr = found.dtype.element_ty
-    numbers, row = read_numbers((n0, n1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
+    """The gradient at each label, whose column is -1 if it does not count."""
+    DTYPE: tl.constexpr = grads_at_labels.dtype.element_ty
+    numbers, row = read_numbers((scalar0, scalar1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
     for step in range(count_tiles(labels.each, BLOCK)):
         place, slot, exists, label, counts = read_listed(labels, row, step, BLOCK)
-        upstream = tl.load(at(of_gaps, row, labels.sizes, place), counts, other=0.0).to(DTYPE)
-        cap_slope = read_logits(picked + slot, counts, numbers, LAYOUT, "")[1]
-        tl.store(found + slot, upstream * numbers[0] * cap_slope, exists)
+        grad_output = tl.load(at(of_gaps, row, labels.sizes, place), counts, other=0.0).to(DTYPE)
+        cap_grad = read_logits(picked + slot, counts, numbers, LAYOUT, "")[1]
+        tl.store(grads_at_labels + slot, grad_output * numbers[0] * cap_grad, exists)
         tl.store(columns + slot, tl.where(counts, label, -1), exists)
 
 
@@ -121,6 +119,6 @@ _TILES = [config(1, COLUMNS=256), config(8, COLUMNS=2048)]
 _ONE_TOKEN = Tiling(
     _TILES, lambda problem, gpu: _TILES[problem.shape[1] > 2048], lambda problem, config, gpu: (problem.shape[0],)
 )
-SWEEP_REMAINDER = Kernel(sweep_remainder, _ONE_TOKEN)
+REMAINDER_PASS = Kernel(remainder_pass, _ONE_TOKEN)
 REMAINDER_GAPS = Kernel(remainder_gaps, FLAT)
-GAP_SLOPES = Kernel(gap_slopes, FLAT)
+GAP_GRADS = Kernel(gap_grads, FLAT)

@@ -3,9 +3,7 @@
 Such a tile needs no labels, so its contiguous 16-bit logits are taken as one flat run, with no idle lane.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.focal import background_terms
 from tkernels.blocks.matrix import body_tile, ends_tile
 from tkernels.blocks.strided import count_tiles
@@ -19,9 +17,9 @@ def all_background(live, negative):
 
 
 @triton.jit
-def flat_run(lead, image, anchor, live, classes):
+def flat_run(primary, image, anchor, live, classes):
     """As a matrix of one row: its first offset, that it exists, and its columns."""
-    first, length = image * lead[1] + tl.min(anchor) * classes, tl.sum(live.to(tl.int32)) * classes
+    first, length = image * primary[1] + tl.min(anchor) * classes, tl.sum(live.to(tl.int32)) * classes
     return tl.broadcast_to(first, (1,)), tl.full((1,), True, tl.int1), (length, (length,), (1,))
 
 

@@ -7,15 +7,13 @@ A kernel states its work once, and is compiled for the bodies of the rows and fo
             offset, column, mask = class_tile(...)
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.matrix import body_tile, ends_tile
 
 
 @triton.jit
 def class_tile(
-    lead,
+    primary,
     image,
     anchor,
     live,
@@ -26,8 +24,8 @@ def class_tile(
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
 ):
-    """Offsets into `lead`, class numbers and the mask of an [anchors, classes] tile."""
-    first, columns = image * lead[1] + anchor * lead[2], (classes, (classes,), (lead[3],))
+    """Offsets into `primary`, class numbers and the mask of an [anchors, classes] tile."""
+    first, columns = image * primary[1] + anchor * primary[2], (classes, (classes,), (primary[3],))
     if ENDS:
         offset, column, mask = ends_tile(first, live, columns, VECTOR)
     else:

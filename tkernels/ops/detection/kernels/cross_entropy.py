@@ -1,8 +1,6 @@
 """SSD's class term: every anchor's cross entropy, for mining to choose from, and the gradients of the chosen."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import quotient
 from tkernels.blocks.softmax import absorb, excess, exp_below, neg_log_prob, no_logits
 from tkernels.blocks.strided import count_tiles
@@ -64,7 +62,7 @@ def entropy_gradients(
     rests,
     mined,
     divisors,
-    upstream,
+    grad_output,
     grads,
     rows,
     count,
@@ -78,7 +76,7 @@ def entropy_gradients(
     """softmax - one-hot for the positives and the mined negatives. No other anchor's logits are read."""
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
-    factor = gradient_factor(upstream, divisors, image)
+    factor = gradient_factor(grad_output, divisors, image)
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
     # Masking these by `chosen` would make them wait for it, and Triton 3.6 fails to compile that in float64.
@@ -93,8 +91,8 @@ def entropy_gradients(
                 factor.dtype
             )
             one_hot = (column == label[:, None]).to(factor.dtype)
-            slope = excess(exp_below(logit, row_max[:, None]), rest[:, None], 1, one_hot) * softmax_scale[:, None]
-            tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * slope, 0.0), mask)
+            grad = excess(exp_below(logit, row_max[:, None]), rest[:, None], 1, one_hot) * softmax_scale[:, None]
+            tl.store(grads[0] + offset, tl.where(chosen[:, None], factor * grad, 0.0), mask)
 
 
 def _only_chosen(launch):

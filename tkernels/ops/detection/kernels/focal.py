@@ -1,8 +1,6 @@
 """RetinaNet's class term. A logit's target comes from comparing its column with the label, not from a one-hot."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.focal import focal_terms
 from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
@@ -61,7 +59,7 @@ def focal_gradients(
     labels,
     offsets,
     divisors,
-    upstream,
+    grad_output,
     grads,
     rows,
     count,
@@ -77,7 +75,7 @@ def focal_gradients(
 ):
     image, anchor, live = own_anchors(count, ANCHORS)
     label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, NO_CLASS)
-    factor = gradient_factor(upstream, divisors, image)
+    factor = gradient_factor(grad_output, divisors, image)
     if FLAT and all_background(live, negative):
         weighted = (factor * (1 - alpha)).to(tl.float32)
         background_gradient(logits, grads, image, anchor, live, classes, weighted, 2 * ANCHORS * CLASSES)
@@ -88,8 +86,8 @@ def focal_gradients(
                     grads, image, anchor, live, classes, tile, ENDS, CLASSES, VECTOR, ACCESS
                 )
                 logit = tl.load(addresses_in(logits, offset, image, anchor, column), mask).to(factor.dtype)
-                _, slope = focal_terms(logit, column == label[:, None], alpha, 1 - alpha, gamma, SQUARE)
-                tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * slope, 0.0), mask)
+                _, grad = focal_terms(logit, column == label[:, None], alpha, 1 - alpha, gamma, SQUARE)
+                tl.store(grads[0] + offset, tl.where((positive | negative)[:, None], factor * grad, 0.0), mask)
 
 
 FOCAL_LOSSES = Kernel(focal_losses, CLASSIFICATION)

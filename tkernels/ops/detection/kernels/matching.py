@@ -6,9 +6,7 @@ as a row of that many candidates, `best_ious` and `best_anchors`. Its readers fi
 launch and the zeroing that atomics would need.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.boxes import load_boxes, pairwise_iou
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.ragged import checked_span
@@ -21,8 +19,8 @@ from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, BAD_BOX
 
 BACKGROUND = tl.constexpr(options.BACKGROUND)
 IGNORED = tl.constexpr(options.IGNORED)
-PADDLE_LEAST_IOU = tl.constexpr(options.PADDLE_LEAST_IOU)
-PARTS = tl.constexpr(tilings.MOST_PARTS)
+PADDLE_MIN_IOU = tl.constexpr(options.PADDLE_MIN_IOU)
+PARTS = tl.constexpr(tilings.MAX_PARTS)
 
 
 @triton.jit
@@ -198,7 +196,7 @@ def pair_greedily(
     # The threads talk through memory. Barriers keep any from reading a step ahead of the others, or behind.
     tl.debug_barrier()
     iou, anchor, box = best_pair(best_ious, best_anchors, first, owned, parts, count, BOXES)
-    while iou >= tl.full((), PADDLE_LEAST_IOU, DTYPE):
+    while iou >= tl.full((), PADDLE_MIN_IOU, DTYPE):
         is_free = tl.load(taken + image * count + anchor) == 0
         tl.debug_barrier()
         row = first + box + tl.arange(0, 1)

@@ -4,9 +4,7 @@ A cross entropy is never negative, so its bits order as integers. The cut betwee
 found four bits at a time, from the top: each pass counts the losses that reach each of 16 candidates.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.reduction import sum_all
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel

@@ -4,21 +4,19 @@ TERMS is `encoded_terms`, a distance between each positive's deltas and its enco
 of its decoded deltas with its box. KIND names the distance or the overlap.
 """
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.boxes import load_boxes
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.numerics import divide, precise_exp, quotient
 from tkernels.blocks.ragged import checked_span
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.box_iou.formula import overlap_terms
+from tkernels.ops.box_iou.loss_fn import overlap_terms
 from tkernels.ops.detection import options
 from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, BAD_BOX, gradient_factor, own_anchors, read_matches
 from tkernels.ops.detection.kernels.tilings import REGRESSION
 
-MOST_GROWTH = tl.constexpr(options.MOST_GROWTH)
+MAX_GROWTH = tl.constexpr(options.MAX_GROWTH)
 OVERLAP_EPSILON = tl.constexpr(options.OVERLAP_EPSILON)
 
 
@@ -62,7 +60,7 @@ def delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, 
 
 @triton.jit
 def distance_terms(error, SMOOTH: tl.constexpr):
-    """The loss and its slope. NaN fails every comparison, and so passes into both."""
+    """The loss and its gradient. NaN fails every comparison, and so passes into both."""
     KNEE: tl.constexpr = 1.0 if SMOOTH else 0.0
     loss = tl.abs(error)
     if SMOOTH:
@@ -74,18 +72,18 @@ def distance_terms(error, SMOOTH: tl.constexpr):
 def encoded_terms(
     deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
 ):
-    """[anchors, 4] tiles of distances, which are 0 off the positives, and of their slopes."""
+    """[anchors, 4] tiles of distances, which are 0 off the positives, and of their gradients."""
     error = delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE)
     return distance_terms(error, KIND == "smooth_l1")
 
 
 @triton.jit
 def decode(own_deltas, step, positive, anchor_box, weights, AXIS: tl.constexpr):
-    """The two edges along one axis, measured from the anchor's first, and the second edge's slopes in both deltas."""
+    """The two edges along one axis, from the anchor's first, and the second edge's gradients in both deltas."""
     size = anchor_box[AXIS + 2] - anchor_box[AXIS]
     move = divide(tl.load(own_deltas, positive, other=0.0).to(size.dtype), weights[AXIS])
     growth = divide(tl.load(own_deltas + step + step, positive, other=0.0).to(size.dtype), weights[AXIS + 2])
-    cap = tl.full((), MOST_GROWTH, size.dtype)
+    cap = tl.full((), MAX_GROWTH, size.dtype)
     # tl.minimum would drop a NaN.
     centre, half = 0.5 + move, 0.5 * precise_exp(tl.where(growth > cap, cap, growth))
     per_growth = tl.where(growth > cap, 0.0, divide(half * size, weights[AXIS + 2]))
@@ -96,11 +94,11 @@ def decode(own_deltas, step, positive, anchor_box, weights, AXIS: tl.constexpr):
 def decoded_terms(
     deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
 ):
-    """Each anchor's overlap loss, which is 0 off the positives, and an [anchors, 4] tile of slopes.
+    """Each anchor's overlap loss, which is 0 off the positives, and an [anchors, 4] tile of gradients.
 
     Measured from the anchor's corner, a small box far from the origin keeps its digits.
     """
-    loss, slope = tl.zeros(anchor.shape, DTYPE), tl.zeros((anchor.shape[0], 4), DTYPE)
+    loss, grad = tl.zeros(anchor.shape, DTYPE), tl.zeros((anchor.shape[0], 4), DTYPE)
     if tl.max(positive.to(tl.int32)) > 0:
         own, _bad = load_boxes(anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE)
         box, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], positive, DTYPE)
@@ -113,8 +111,8 @@ def decoded_terms(
         k = coordinates()
         moves = tl.where(k == 0, ((edges[2] + edges[0]) * per_x)[:, None], ((edges[3] + edges[1]) * per_y)[:, None])
         width, height = (edges[2] - edges[0]) * per_width, (edges[3] - edges[1]) * per_height
-        slope = tl.where(k < 2, moves, tl.where(k == 2, width[:, None], height[:, None]))
-    return loss, slope
+        grad = tl.where(k < 2, moves, tl.where(k == 2, width[:, None], height[:, None]))
+    return loss, grad
 
 
 @triton.jit
@@ -157,7 +155,7 @@ def box_losses(
     image, anchor, live = own_anchors(count, ANCHORS)
     row, positive, _, bad = read_matches(matches, offsets, rows, image, anchor, live)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    loss, _slope = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE, KIND)
+    loss, _grad = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE, KIND)
     tl.store(partials + tl.program_id(0), tl.sum(loss))
 
     _corners, bad_anchor = load_boxes(
@@ -178,7 +176,7 @@ def box_gradients(
     offsets,
     anchors,
     divisors,
-    upstream,
+    grad_output,
     grads,
     rows,
     count,
@@ -194,14 +192,14 @@ def box_gradients(
     """PACKED says that `grads` is contiguous. Its strides would not tell Triton that an anchor's four are aligned."""
     image, anchor, live = own_anchors(count, ANCHORS)
     row, positive, _, _bad = read_matches(matches, offsets, rows, image, anchor, live)
-    factor = gradient_factor(upstream, divisors, image)
+    factor = gradient_factor(grad_output, divisors, image)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    _loss, slope = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype, KIND)
+    _loss, grad = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype, KIND)
     if PACKED:
         pointers = grads[0] + 4 * (image * count + anchor)[:, None] + coordinates()
     else:
         pointers = anchor_values(grads, image, anchor)
-    tl.store(pointers, tl.where(positive[:, None], factor * slope, 0.0), live[:, None])
+    tl.store(pointers, tl.where(positive[:, None], factor * grad, 0.0), live[:, None])
 
 
 def _only_positives(launch):

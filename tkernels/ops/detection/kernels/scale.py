@@ -1,16 +1,14 @@
 """The twin of `detection/scale.py`, for one program. A valid batch costs it the boxes, and a tile or two of anchors."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.boxes import load_boxes
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.dense import any_lane
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.ops.detection import options
 
-MOST_FRACTION = tl.constexpr(options.MOST_FRACTION)
-LEAST_PIXELS = tl.constexpr(options.LEAST_PIXELS)
+MAX_FRACTION = tl.constexpr(options.MAX_FRACTION)
+MIN_PIXELS = tl.constexpr(options.MIN_PIXELS)
 LANES = tl.constexpr(options.SAMPLED_ANCHORS)
 
 
@@ -38,19 +36,19 @@ def check_scale(boxes, offsets, anchors, images, rows, count, DTYPE: tl.constexp
         row = positions(tile, owned, LANES)
         box = load_boxes(boxes[0] + (first + row) * boxes[1], boxes[2], row < owned, DTYPE)[0]
         width, height = box[2] - box[0], box[3] - box[1]
-        is_large |= tl.maximum(width, height) >= LEAST_PIXELS
-        is_far |= reach(box) > MOST_FRACTION
+        is_large |= tl.maximum(width, height) >= MIN_PIXELS
+        is_far |= reach(box) > MAX_FRACTION
         is_inside |= (tl.minimum(box[0], box[1]) > 0) & (tl.minimum(width, height) > 0) & (reach(box) <= 1)
 
     farthest = reach_of_anchors(anchors, step, count, DTYPE)
     stop_if(
-        any_lane(is_inside) & ~any_lane(is_far) & (farthest >= LEAST_PIXELS),
+        any_lane(is_inside) & ~any_lane(is_far) & (farthest >= MIN_PIXELS),
         "tkernels: the anchors are in pixels, and the boxes are not",
     )
     if any_lane(is_large):
-        while (farthest <= MOST_FRACTION) & (step + 1 < (0 * step + images) * count_tiles(count, LANES)):
+        while (farthest <= MAX_FRACTION) & (step + 1 < (0 * step + images) * count_tiles(count, LANES)):
             step += 1
             farthest = tl.maximum(farthest, reach_of_anchors(anchors, step, count, DTYPE))
         stop_if(
-            (farthest > 0) & (farthest <= MOST_FRACTION), "tkernels: the boxes are in pixels, and the anchors are not"
+            (farthest > 0) & (farthest <= MAX_FRACTION), "tkernels: the boxes are in pixels, and the anchors are not"
         )

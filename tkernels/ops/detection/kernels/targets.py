@@ -1,8 +1,6 @@
 """What every loss kernel starts with: its tile of one image's anchors, and the boxes that they are matched with."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import quotient
 from tkernels.blocks.ragged import image_span, matched_rows
 from tkernels.blocks.strided import count_tiles, positions
@@ -41,7 +39,7 @@ def read_classes(matches, labels, offsets, rows, image, anchor, live, classes, b
 
 
 @triton.jit
-def gradient_factor(upstream, divisors, image):
-    """What scales an image's slopes."""
+def gradient_factor(grad_output, divisors, image):
+    """What scales an image's gradients."""
     divisor = tl.load(divisors + image)
-    return quotient(tl.load(upstream[0] + image * upstream[1]).to(divisor.dtype), divisor)
+    return quotient(tl.load(grad_output[0] + image * grad_output[1]).to(divisor.dtype), divisor)

@@ -6,13 +6,13 @@ Every problem's shape starts with (images, anchors).
 from functools import partial
 
 import torch
-import triton
 
+from tkernels._triton import triton
 from tkernels.launcher.kernel import Tiling
 from tkernels.launcher.plan import Gpu, Grid, Problem, ceil_div, clamp
 from tkernels.launcher.tilings import PROGRAMS_PER_MULTIPROCESSOR, config
 
-MOST_PARTS = 32
+MAX_PARTS = 32
 
 
 def _is_hungry(problem: Problem) -> bool:
@@ -43,7 +43,7 @@ def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
     """Share out the anchors and then the boxes, until the GPU is full."""
     images, anchors, boxes = problem.shape
     wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors, max(images, 1))
-    parts = clamp(ceil_div(anchors, config.kwargs["ANCHORS"]), 1, min(wanted, MOST_PARTS))
+    parts = clamp(ceil_div(anchors, config.kwargs["ANCHORS"]), 1, min(wanted, MAX_PARTS))
     return images, parts, clamp(ceil_div(boxes, config.kwargs["BOXES"]), 1, ceil_div(wanted, parts))
 
 

@@ -1,8 +1,6 @@
 """Add up the partial sums in a fixed order, and leave the divisor of each image for the backward."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import quotient
 from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel

@@ -1,17 +1,17 @@
 import math
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from tkernels.host.arguments import wide
+from tkernels._triton import tl
+from tkernels.host.arguments import acc_dtype
 from tkernels.host.operator import Operator, Outputs
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.layout import operand
 from tkernels.launcher.plan import Problem, Variant, ceil_div
 from tkernels.ops.detection.kernels.matching import BEST_ANCHORS, MATCH_ANCHORS, PAIR_GREEDILY
-from tkernels.ops.detection.options import PADDLE_EPSILON, PADDLE_LEAST_IOU, PADDLE_RULES, MatchOptions
+from tkernels.ops.detection.options import PADDLE_EPSILON, PADDLE_MIN_IOU, PADDLE_RULES, MatchOptions
 
 
 @Operator
@@ -23,7 +23,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
     if matches.numel() == 0:
         return
     device, rows, paddle = anchors.device, boxes.shape[0], options.rule in PADDLE_RULES
-    dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
+    dtype = acc_dtype(torch.promote_types(boxes.dtype, anchors.dtype))
     problem = Problem((images, count, ceil_div(rows, images)), dtype)
     common: dict[str, object] = {
         "boxes": operand(boxes),
@@ -49,7 +49,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
     claims = None if paddle or options.rule == "threshold" else options.rule
     launch_kernel(
         MATCH_ANCHORS,
-        plan_on(MATCH_ANCHORS, problem._replace(variant=Variant(formula=claims or "")), device),
+        plan_on(MATCH_ANCHORS, problem._replace(variant=Variant(mode=claims or "")), device),
         device,
         images=images,
         threshold=threshold,
@@ -65,5 +65,5 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
 def _thresholds(options: MatchOptions) -> tuple[float, float]:
     if options.rule == "bipartite":
         return math.inf, math.inf
-    least = PADDLE_LEAST_IOU if options.rule == "per_prediction" else 0.0
+    least = PADDLE_MIN_IOU if options.rule == "per_prediction" else 0.0
     return max(options.threshold, least), options.background_threshold

@@ -25,7 +25,7 @@ def retinanet_loss(
     yield [*totals]
 
     box_partials, positives = stages.sum_box_losses(batch, totals, options)
-    plan, common = stages.sweep_classes(FOCAL_LOSSES, logits, matches, labels, offsets)
+    plan, common = stages.class_pass(FOCAL_LOSSES, logits, matches, labels, offsets)
     partials = stages.partials_for(plan, totals)
     launch_kernel(
         FOCAL_LOSSES,
@@ -47,20 +47,20 @@ def focal_loss_backward(
     labels: Tensor,
     offsets: Tensor,
     divisors: Tensor,
-    upstream: Tensor,
+    grad_output: Tensor,
     options: RetinaNetOptions,
 ) -> Outputs:
     grad = torch.empty_like(logits)
     yield [grad]
 
-    plan, common = stages.sweep_classes(FOCAL_GRADIENTS, grad, matches, labels, offsets)
+    plan, common = stages.class_pass(FOCAL_GRADIENTS, grad, matches, labels, offsets)
     launch_kernel(
         FOCAL_GRADIENTS,
         plan,
         logits.device,
         logits=stages.second_matrix(logits, grad),
         divisors=divisors,
-        upstream=stages.per_image(upstream),
+        grad_output=stages.per_image(grad_output),
         grads=operand(grad),
         **_focus(logits, options),
         **common,

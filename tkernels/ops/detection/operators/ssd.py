@@ -32,7 +32,7 @@ def ssd_loss(
 
     (images, count), device = matches.shape, logits.device
     box_partials, positives = stages.sum_box_losses(batch, results, options)
-    plan, common = stages.sweep_classes(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
+    plan, common = stages.class_pass(ANCHOR_ENTROPIES, logits, matches, labels, offsets)
     partials, hardness = stages.partials_for(plan, results), torch.empty_like(maxima)
     launch_kernel(
         ANCHOR_ENTROPIES,
@@ -75,13 +75,13 @@ def mined_entropy_backward(
     maxima: Tensor,
     rests: Tensor,
     mined: Tensor,
-    upstream: Tensor,
+    grad_output: Tensor,
     options: SSDOptions,
 ) -> Outputs:
     grad = torch.empty_like(logits)
     yield [grad]
 
-    plan, common = stages.sweep_classes(ENTROPY_GRADIENTS, grad, matches, labels, offsets)
+    plan, common = stages.class_pass(ENTROPY_GRADIENTS, grad, matches, labels, offsets)
     launch_kernel(
         ENTROPY_GRADIENTS,
         plan,
@@ -91,7 +91,7 @@ def mined_entropy_backward(
         rests=rests,
         mined=mined,
         divisors=divisors,
-        upstream=stages.per_image(upstream),
+        grad_output=stages.per_image(grad_output),
         grads=operand(grad),
         background=options.background,
         **common,

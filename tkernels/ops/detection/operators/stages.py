@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.host.arguments import wide
-from tkernels.host.operator import Differentiable, Operator, Outputs, Saved
+from tkernels.host.arguments import acc_dtype
+from tkernels.host.operator import Differentiable, Operator, Outputs
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
 from tkernels.launcher.kernel import Kernel
 from tkernels.launcher.layout import Operand, as_matrix, operand
 from tkernels.launcher.plan import Plan, Problem, Variant
-from tkernels.ops.box_iou.reference import KINDS
+from tkernels.ops.box_iou.api import KINDS
 from tkernels.ops.detection.kernels.regression import BOX_GRADIENTS, BOX_LOSSES, decoded_terms, encoded_terms
 from tkernels.ops.detection.kernels.totals import TOTAL_LOSSES
 from tkernels.ops.detection.options import Batch, LossOptions, box_weights
@@ -35,7 +35,7 @@ class BoxOptions(NamedTuple):
 
 
 def empty_totals(batch: Batch, reduction: str) -> Totals:
-    dtype, images = wide(torch.promote_types(batch.logits.dtype, batch.deltas.dtype)), batch.logits.shape[:1]
+    dtype, images = acc_dtype(torch.promote_types(batch.logits.dtype, batch.deltas.dtype)), batch.logits.shape[:1]
     shape = images if reduction == "none" else ()
     return Totals(*(batch.logits.new_empty(size, dtype=dtype) for size in (shape, shape, images)))
 
@@ -46,15 +46,15 @@ def partials_for(plan: Plan, totals: Totals) -> Tensor:
     return totals.divisors.new_empty((images, plan.grid[0] // max(images, 1)))
 
 
-def sweep_classes(
-    kernel: Kernel, lead: Tensor, matches: Tensor, labels: Tensor, offsets: Tensor
+def class_pass(
+    kernel: Kernel, primary: Tensor, matches: Tensor, labels: Tensor, offsets: Tensor
 ) -> tuple[Plan, dict[str, Any]]:
-    """The plan and the common arguments of a kernel that follows the memory of `lead`: logits, or their gradient."""
-    matrix, _ = as_matrix(lead, (2,))
-    _, count, classes = lead.shape
+    """The plan and the common arguments of a kernel that follows the memory of `primary`: logits, or their gradient."""
+    matrix, _ = as_matrix(primary, (2,))
+    _, count, classes = primary.shape
     # Down the anchors, a vector could run into the next image. Across, the matrix overlooks a lone anchor's stride.
-    vectors = {"down": 1, "across": math.gcd(matrix.vector, lead.stride(1)), "peeled": matrix.vector}
-    return plan_on(kernel, Problem(tuple(lead.shape), lead.dtype, Variant(matrix.direction)), lead.device), {
+    vectors = {"column_major": 1, "row_major": math.gcd(matrix.vector, primary.stride(1)), "peeled": matrix.vector}
+    return plan_on(kernel, Problem(tuple(primary.shape), primary.dtype, Variant(matrix.direction)), primary.device), {
         "matches": operand(matches),
         "labels": operand(labels),
         "offsets": operand(offsets),
@@ -70,11 +70,11 @@ def second_matrix(logits: Tensor, grad: Tensor) -> Operand | None:
     return (logits,) if logits.stride() == grad.stride() else operand(logits)
 
 
-def per_image(upstream: Tensor) -> Operand:
-    return upstream, upstream.stride(0) if upstream.ndim else 0
+def per_image(grad_output: Tensor) -> Operand:
+    return grad_output, grad_output.stride(0) if grad_output.ndim else 0
 
 
-def _box_formula(box_loss: str) -> dict[str, object]:
+def _box_loss_fn(box_loss: str) -> dict[str, object]:
     return {"TERMS": decoded_terms if box_loss in KINDS else encoded_terms, "KIND": box_loss}
 
 
@@ -99,7 +99,7 @@ def sum_box_losses(batch: Batch, totals: Totals, options: LossOptions) -> tuple[
         rows=batch.boxes.shape[0],
         count=count,
         classes=classes,
-        **_box_formula(options.box_loss),
+        **_box_loss_fn(options.box_loss),
         **box_weights(options),
     )
     return partials, positives
@@ -142,7 +142,7 @@ def box_loss_backward(
     offsets: Tensor,
     anchors: Tensor,
     divisors: Tensor,
-    upstream: Tensor,
+    grad_output: Tensor,
     options: BoxOptions,
 ) -> Outputs:
     grad = torch.empty_like(deltas)
@@ -160,17 +160,17 @@ def box_loss_backward(
         offsets=operand(offsets),
         anchors=operand(anchors),
         divisors=divisors,
-        upstream=per_image(upstream),
+        grad_output=per_image(grad_output),
         grads=operand(grad),
         rows=boxes.shape[0],
         count=count,
         PACKED=grad.is_contiguous(),
-        **_box_formula(weights.pop("box_loss")),
+        **_box_loss_fn(weights.pop("box_loss")),
         **weights,
     )
 
 
-def _save(outputs: Sequence[Tensor], *arguments: Any) -> Saved:
+def _save(outputs: Sequence[Tensor], *arguments: Any) -> tuple[Any, ...]:
     """The batch, then every output but the two losses; and the options, with which predictions need a gradient."""
     *batch, options = arguments
     return (*batch, *outputs[2:]), (options, batch[0].requires_grad, batch[1].requires_grad)
@@ -179,9 +179,10 @@ def _save(outputs: Sequence[Tensor], *arguments: Any) -> Saved:
 def differentiable(loss: Operator, class_backward: Operator) -> Differentiable:
     """`class_backward` takes the logits, matches, labels and offsets, what was saved, and its upstream gradient."""
 
-    def gradients(upstreams: Sequence[Tensor | None], saved: Sequence[Any], state: Any) -> list[Tensor | None]:
+    def gradients(grad_outputs: Sequence[Tensor | None], both: tuple[Any, ...]) -> list[Tensor | None]:
+        saved, state = both
         logits, deltas, matches, boxes, labels, offsets, anchors, divisors, *per_anchor = saved
-        (of_classes, of_boxes), (options, for_logits, for_deltas) = upstreams, state
+        (of_classes, of_boxes), (options, for_logits, for_deltas) = grad_outputs, state
         grads: list[Tensor | None] = [None, None]
         if for_logits and of_classes is not None:
             (grads[0],) = class_backward(logits, matches, labels, offsets, divisors, *per_anchor, of_classes, options)

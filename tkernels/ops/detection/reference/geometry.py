@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tkernels.ops.detection.options import MOST_GROWTH
+from tkernels.ops.detection.options import MAX_GROWTH
 
 
 def area(boxes: Tensor) -> Tensor:
@@ -41,6 +41,6 @@ def decode(deltas: Tensor, anchor_size: Tensor, weights: Iterable[float]) -> Ten
     """The boxes that the deltas stand for, measured from each anchor's (x1, y1)."""
     moves = torch.stack([deltas[..., axis] / weight for axis, weight in enumerate(weights)], -1)
     centre, growth = 0.5 + moves[..., :2], moves[..., 2:]
-    # The slope of clamp would be 0 at a NaN.
-    half = 0.5 * torch.where(growth > MOST_GROWTH, MOST_GROWTH, growth).exp()
+    # The gradient of clamp would be 0 at a NaN.
+    half = 0.5 * torch.where(growth > MAX_GROWTH, MAX_GROWTH, growth).exp()
     return torch.cat([(centre - half) * anchor_size, (centre + half) * anchor_size], -1)

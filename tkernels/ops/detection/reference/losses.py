@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tkernels.host import blockwise
-from tkernels.host.arguments import surely, wide
+from tkernels.host.arguments import acc_dtype, surely
 from tkernels.host.blockwise import Result
-from tkernels.ops.box_iou import reference as overlap
+from tkernels.ops.box_iou import api as overlap
 from tkernels.ops.detection.options import (
     BACKGROUND,
     OVERLAP_EPSILON,
@@ -55,7 +55,7 @@ def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...
         if surely(options.gamma == 2):
             focus = (-right).sigmoid().square()
         else:
-            # Through the logarithm, the slope of a power under 1 stays finite where 1 - p underflows.
+            # Through the logarithm, the gradient of a power under 1 stays finite where 1 - p underflows.
             focus = (options.gamma * functional.logsigmoid(-right).clamp(min=-1e30)).exp()
         losses = -focus * functional.logsigmoid(right)
         return torch.where(is_target, options.alpha * losses, (1 - options.alpha) * losses).sum(2, keepdim=True)
@@ -68,7 +68,7 @@ def retinanet_loss(batch: Batch, options: RetinaNetOptions) -> tuple[Tensor, ...
 
 
 def _cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
-    """With the peak's 1 left out of the sum, a confident class keeps its loss and its slope."""
+    """With the peak's 1 left out of the sum, a confident class keeps its loss and its gradient."""
     peak, at_peak = logits.max(2, keepdim=True)
     gaps = logits - peak
     # The product keeps the NaN of a peak that is not finite.
@@ -89,7 +89,7 @@ def _smooth_l1(errors: Tensor) -> Tensor:
 
 
 def _l1(errors: Tensor) -> Tensor:
-    # The slope of abs would be 0 at a NaN, and hide it from a loss scaler.
+    # The gradient of abs would be 0 at a NaN, and hide it from a loss scaler.
     return errors * torch.where(errors.isnan(), errors, errors.sign()).detach()
 
 
@@ -98,12 +98,12 @@ def _overlap_losses(deltas: Tensor, boxes: Tensor, anchors: Tensor, positive: Te
     corner, far_corner = torch.where(positive, anchors, 0.0).chunk(2, -1)
     decoded = decode(torch.where(positive, deltas, 0.0), far_corner - corner, box_weights(options).values())
     wanted = boxes - torch.cat([corner, corner], -1)
-    losses = overlap.losses(decoded, wanted, overlap.Options(options.box_loss, OVERLAP_EPSILON))
+    losses = overlap.losses(decoded, wanted, overlap.BoxIoUOptions(options.box_loss, OVERLAP_EPSILON))
     return torch.where(positive, losses[..., None], 0.0)
 
 
 def _targets(batch: Batch) -> Targets:
-    dtype = wide(torch.promote_types(batch.logits.dtype, batch.deltas.dtype))
+    dtype = acc_dtype(torch.promote_types(batch.logits.dtype, batch.deltas.dtype))
     boxes, labels = functional.pad(batch.boxes.to(dtype), (0, 0, 0, 1)), functional.pad(batch.labels.long(), (0, 1))
     return Targets(boxes, labels, batch.offsets.long()[:-1], (batch.matches.long() >= 0).sum(1))
 

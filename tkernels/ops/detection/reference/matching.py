@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from tkernels.host.arguments import wide
+from tkernels.host.arguments import acc_dtype
 from tkernels.ops.detection.options import (
     BACKGROUND,
     IGNORED,
     PADDLE_EPSILON,
-    PADDLE_LEAST_IOU,
+    PADDLE_MIN_IOU,
     PADDLE_RULES,
     MatchOptions,
 )
 from tkernels.ops.detection.reference.geometry import pairwise_iou
 
 # IoUs held at once, unless a single box has more.
-MOST_PAIRS = 2**20
+MAX_PAIRS = 2**20
 
 
 def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchOptions) -> Tensor:
@@ -31,7 +31,7 @@ def match_boxes(boxes: Tensor, offsets: Tensor, anchors: Tensor, options: MatchO
 )
 def _as_one_node(boxes: Tensor, offsets: Tensor, anchors: Tensor, rule: str, high: float, low: float) -> Tensor:
     """Its loops depend on values, which torch.compile cannot trace."""
-    dtype = wide(torch.promote_types(boxes.dtype, anchors.dtype))
+    dtype = acc_dtype(torch.promote_types(boxes.dtype, anchors.dtype))
     options = MatchOptions(rule, high, low)
     matches = anchors.new_empty(anchors.shape[:2], dtype=torch.int32)
     starts = offsets.long().tolist()
@@ -51,7 +51,7 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
     best = torch.full_like(anchors[:, 0], -1)
     best_box, claim = (torch.full_like(best, BACKGROUND, dtype=torch.long) for _ in range(2))
     favourites = []
-    step = max(MOST_PAIRS // len(anchors), 1)
+    step = max(MAX_PAIRS // len(anchors), 1)
     for first in range(0, len(boxes), step):
         iou = pairwise_iou(boxes[first : first + step], anchors, PADDLE_EPSILON if paddle else 0.0)
         top, top_box = iou.max(0)
@@ -63,11 +63,11 @@ def _match_image(boxes: Tensor, anchors: Tensor, options: MatchOptions) -> Tenso
         elif options.rule == "ssd":
             claim = claim.scatter_reduce(0, favourite, box, "amax")
         elif paddle:
-            favourites += torch.where(peak >= PADDLE_LEAST_IOU, favourite, BACKGROUND).tolist()
+            favourites += torch.where(peak >= PADDLE_MIN_IOU, favourite, BACKGROUND).tolist()
 
     matches = torch.full_like(claim, BACKGROUND)
     if options.rule != "bipartite":
-        threshold = max(options.threshold, PADDLE_LEAST_IOU) if paddle else options.threshold
+        threshold = max(options.threshold, PADDLE_MIN_IOU) if paddle else options.threshold
         matches = torch.where(best >= options.background_threshold, IGNORED, matches)
         matches = torch.where(best >= threshold, best_box, matches)
     if paddle:
@@ -89,7 +89,7 @@ def _pair_greedily(boxes: Tensor, anchors: Tensor, favourites: list[int], best_b
         if favourites[box] >= 0 and claim[favourites[box]] >= 0:
             iou = pairwise_iou(boxes[box : box + 1], anchors, PADDLE_EPSILON)[0]
             peak, anchor = torch.where(claim < 0, iou, 0.0).max(0)
-            favourites[box] = int(anchor) if peak >= PADDLE_LEAST_IOU else BACKGROUND
+            favourites[box] = int(anchor) if peak >= PADDLE_MIN_IOU else BACKGROUND
         return favourites[box]
 
     def best_waiting_box(anchor: int) -> int:

@@ -1,8 +1,6 @@
 """Elementary functions that keep their accuracy in both precisions, without libdevice."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.ops.gamma import borders, coefficients
 
 ATANH = tl.constexpr(coefficients.ATANH)

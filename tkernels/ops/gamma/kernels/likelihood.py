@@ -1,8 +1,6 @@
-"""The gamma distribution's negative log likelihood, with its slopes in the concentration a and the rate."""
+"""The gamma distribution's negative log likelihood, with its gradients in the concentration a and the rate."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.dense import any_lane
 from tkernels.ops.gamma.kernels.branches import smaller_tail
@@ -20,8 +18,8 @@ def observed_terms(a, rate, log_rate, gap, factors):
 
 @triton.jit
 def censored_terms(a, rate, tail):
-    """-log Q(a, x), whose slope in log(rate) is x f / Q."""
-    upper, _y, _G, _slope, elasticity = tail
+    """-log Q(a, x), whose gradient in log(rate) is x f / Q."""
+    upper, _y, _G, _grad, elasticity = tail
     log_Q, by_a = log_tail(a, tail, upper)
     T, _T_a = tail_value(a, tail)
     return -log_Q, -by_a, tl.where(upper, elasticity, elasticity * T / (1 - T)) / rate
@@ -53,8 +51,8 @@ def check_sample(a, rate, time, event, counts):
 
 
 @triton.jit
-def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, SLOPE: tl.constexpr):
-    """The loss and both slopes, all NaN outside the ranges."""
+def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, GRAD: tl.constexpr):
+    """The loss and both gradients, all NaN outside the ranges."""
     x, log_rate = rate * time, log_any(rate)
     censored = event == 0
     valid = (a > 0) & (rate > 0) & (time >= 0) & (censored | (event == 1))
@@ -62,11 +60,11 @@ def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, SLOPE: tl.constexp
     shape = working_shape(a, interior)
     # Rounding x first would cost sqrt(a) ulp near the mode.
     gap = tl.where(interior, product_minus(rate, time, a), float("nan"))
-    factors = prefactor(shape, x, gap, log_rate + log_any(time), SLOPE)
+    factors = prefactor(shape, x, gap, log_rate + log_any(time), GRAD)
     terms = observed_terms(a, rate, log_rate, gap, factors)
     if CENSORING:
         if any_lane(censored):
-            tail = smaller_tail(tl.where(censored, shape, float("nan")), x, gap, factors, SLOPE)
+            tail = smaller_tail(tl.where(censored, shape, float("nan")), x, gap, factors, GRAD)
             terms = choose(censored, censored_terms(a, rate, tail), terms)
     edge = valid & ~interior & ((x < INF) | ((x == INF) & (a < INF)))
     if any_lane(edge):

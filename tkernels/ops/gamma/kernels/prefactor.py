@@ -1,8 +1,6 @@
 """x^a e^-x / Gamma(a + 1) = exp(y) h, which the tails and the density share. `gap` is x - a throughout."""
 
-import triton
-import triton.language as tl
-
+from tkernels._triton import tl, triton
 from tkernels.blocks.dense import any_lane
 from tkernels.blocks.numerics import at_least
 from tkernels.ops.gamma import borders, coefficients
@@ -12,13 +10,13 @@ DIGAMMA_BELOW_ONE = tl.constexpr(coefficients.DIGAMMA_BELOW_ONE)
 DIGAMMA_FROM_ONE = tl.constexpr(coefficients.DIGAMMA_FROM_ONE)
 RECIPROCAL_GAMMA = tl.constexpr(coefficients.RECIPROCAL_GAMMA)
 STIRLING = tl.constexpr(coefficients.STIRLING)
-LEAST_SHAPE = tl.constexpr(borders.LEAST_SHAPE)
+MIN_SHAPE = tl.constexpr(borders.MIN_SHAPE)
 
 
 @triton.jit
 def working_shape(a, interior):
     """The a at which to evaluate. It is NaN outside `interior`, so that those lanes call for no branch."""
-    return tl.where(interior, at_least(a, LEAST_SHAPE), float("nan"))
+    return tl.where(interior, at_least(a, MIN_SHAPE), float("nan"))
 
 
 @triton.jit
@@ -68,21 +66,21 @@ def normal_peak(a):
 
 
 @triton.jit
-def prefactor(a, x, gap, log_x, SLOPE: tl.constexpr):
-    """(L, y, y - L, h, k), where k = log x - psi(a + 1) is the slope in a of the prefactor's logarithm.
+def prefactor(a, x, gap, log_x, GRAD: tl.constexpr):
+    """(L, y, y - L, h, k), where k = log x - psi(a + 1) is the gradient in a of the prefactor's logarithm.
 
-    Here and in the branches, a slope in a is only computed if SLOPE, and otherwise means nothing.
+    Here and in the branches, a gradient in a is only computed if SLOPE, and otherwise means nothing.
     """
     L, y, y_density = exponents(a, x, gap, log_x)
     v = 1 / (a + 1)
     h, k = a, L
     if any_lane(a >= 1):
         h = normal_peak(a) * polynomial(STIRLING, v)
-        if SLOPE:
+        if GRAD:
             k = L + (polynomial(DIGAMMA_FROM_ONE, v) - 1) / a
     if any_lane(a < 1):
         h = tl.where(a < 1, 1 + reciprocal_gamma_excess(a), h)
-        if SLOPE:
+        if GRAD:
             k = tl.where(a < 1, L - polynomial(DIGAMMA_BELOW_ONE, a - 0.5) * v, k)
     return L, y, y_density, h, k
 

@@ -1,4 +1,4 @@
-"""Each op's value and its two slopes, element by element, for arguments of one shape and type."""
+"""Each op's value and its two gradients, element by element, for arguments of one shape and type."""
 
 import math
 
@@ -11,25 +11,25 @@ from tkernels.ops.gamma.reference.method import Prefactor, Tail, choose, for_typ
 INF = math.inf
 
 
-def terms(inputs: list[Tensor], formula: str, slope: bool) -> list[Tensor]:
+def terms(inputs: list[Tensor], formula: str, grad: bool) -> list[Tensor]:
     """`formula` is "P", "Q", "log P", "log Q", "loss", or "weighted loss", whose last input is the weight.
 
-    Unless `slope`, the first slope means nothing.
+    Unless `grad`, the first gradient means nothing.
     """
     if formula == "weighted loss":
-        return [_weigh(term, inputs[-1]) for term in terms(inputs[:-1], "loss", slope)]
+        return [_weigh(term, inputs[-1]) for term in terms(inputs[:-1], "loss", grad)]
     if formula == "loss":
-        return _loss_terms(inputs[0], inputs[1], inputs[2], inputs[3] if len(inputs) > 3 else None, slope)
-    return _tail_terms(inputs[0], inputs[1], formula.endswith("Q"), formula.startswith("log"), slope)
+        return _loss_terms(inputs[0], inputs[1], inputs[2], inputs[3] if len(inputs) > 3 else None, grad)
+    return _tail_terms(inputs[0], inputs[1], formula.endswith("Q"), formula.startswith("log"), grad)
 
 
-def _tail_terms(a: Tensor, x: Tensor, upper: bool, log: bool, slope: bool) -> list[Tensor]:
+def _tail_terms(a: Tensor, x: Tensor, upper: bool, log: bool, grad: bool) -> list[Tensor]:
     interior = (a >= 0) & (a < INF) & (x > 0) & (x < INF)
     outside = _or_nan((a >= 0) & (x >= 0) & (a != x), _tail_limits(a, x, upper, log))
     a, x = only_where(interior, a, x)
-    shape = a.clamp(min=borders.LEAST_SHAPE)
+    shape = a.clamp(min=borders.MIN_SHAPE)
     factors = prefactor(shape, x, x - a, x.log())
-    tail = smaller_tail(shape, x, x - a, factors, slope)
+    tail = smaller_tail(shape, x, x - a, factors, grad)
     own = tail.upper == upper
     T, T_a = _tail_value(a, tail)
     density = torch.where(a < 0.5, factors.y, factors.y_density).exp() * _density_factor(a, factors)
@@ -54,7 +54,7 @@ def _tail_limits(a: Tensor, x: Tensor, upper: bool, log: bool) -> list[Tensor]:
     ]
 
 
-def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, slope: bool) -> list[Tensor]:
+def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, grad: bool) -> list[Tensor]:
     censored = torch.zeros_like(a, dtype=torch.bool) if event is None else event == 0
     valid = (a > 0) & (rate > 0) & (time >= 0)
     valid = valid if event is None else valid & (censored | (event == 1))
@@ -64,11 +64,11 @@ def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, slo
     outside = _or_nan(edge, _loss_limits(*only_where(edge, a, rate, time), censored=censored))
 
     a, rate, time = only_where(interior, a, rate, time)
-    shape, x, gap, log_rate = a.clamp(min=borders.LEAST_SHAPE), rate * time, _product_minus(rate, time, a), rate.log()
+    shape, x, gap, log_rate = a.clamp(min=borders.MIN_SHAPE), rate * time, _product_minus(rate, time, a), rate.log()
     factors = prefactor(shape, x, gap, log_rate + time.log())
     inside = [-(log_rate + _density_factor(a, factors).log() + factors.y_density), -(factors.k + 1 / a), gap / rate]
     if event is not None:
-        tail = smaller_tail(shape, x, gap, factors, slope)
+        tail = smaller_tail(shape, x, gap, factors, grad)
         (log_Q, by_a), (T, _) = _log_tail(a, tail, tail.upper), _tail_value(a, tail)
         by_rate = torch.where(tail.upper, 1.0, T / (1 - T)) * tail.elasticity / rate
         inside = choose(censored, (-log_Q, -by_a, by_rate), inside)
@@ -96,18 +96,18 @@ def _density_factor(a: Tensor, factors: Prefactor) -> Tensor:
 
 
 def _shape_ratio(a: Tensor) -> Tensor:
-    return torch.where(a < borders.LEAST_SHAPE, a / borders.LEAST_SHAPE, 1.0)
+    return torch.where(a < borders.MIN_SHAPE, a / borders.MIN_SHAPE, 1.0)
 
 
 def _tail_value(a: Tensor, tail: Tail) -> tuple[Tensor, Tensor]:
     scale = tail.y.exp()
-    return scale * tail.G * _shape_ratio(a), scale * (tail.G * tail.slope)
+    return scale * tail.G * _shape_ratio(a), scale * (tail.G * tail.grad)
 
 
 def _log_tail(a: Tensor, tail: Tail, own: Tensor) -> list[Tensor]:
     (T, T_a), ratio = _tail_value(a, tail), _shape_ratio(a)
     log_T = tail.y + tail.G.clamp(min=for_type(borders.SMALLEST_NORMAL, a)).log() + ratio.log()
-    return choose(own, (log_T, tail.slope / ratio), ((-T).log1p(), -T_a / (1 - T)))
+    return choose(own, (log_T, tail.grad / ratio), ((-T).log1p(), -T_a / (1 - T)))
 
 
 def _product_minus(u: Tensor, v: Tensor, w: Tensor) -> Tensor:

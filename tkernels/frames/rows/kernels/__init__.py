@@ -1,1 +1,0 @@
-"""The kernels that sweep rows with a formula, and their tilings."""

@@ -1,1 +1,0 @@
-"""A linear layer and its cross entropy, without all the logits."""

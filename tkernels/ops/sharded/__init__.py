@@ -1,1 +1,0 @@
-"""The cross entropies, with a slice of the classes on each rank."""

@@ -1,0 +1,1 @@
+"""A loss is a loss on a template. The template owns the rest: weights, reduction, backends, autograd and tiling."""

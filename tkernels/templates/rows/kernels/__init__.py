@@ -1,0 +1,1 @@
+"""The kernels that pass rows with a loss, and their tilings."""
