@@ -9,7 +9,7 @@ from tkernels import tuning
 from tkernels.integrations import torchvision, transformers, trl
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-MODULES = (tk, tk.fused, tk.nn, tk.distributed, transformers, trl, torchvision, tuning)
+MODULES = (tk, tk.fused, tk.nn, tk.distributed, tk.custom, transformers, trl, torchvision, tuning)
 INTRODUCTION = """\
 # API reference
 
@@ -38,7 +38,7 @@ def entry(name: str, member: Any) -> str:
 def page() -> str:
     parts = [INTRODUCTION]
     for module in MODULES:
-        imported_with_tk = module in (tk, tk.fused, tk.nn, tk.distributed)
+        imported_with_tk = module in (tk, tk.fused, tk.nn, tk.distributed, tk.custom)
         prefix = module.__name__.replace("tkernels", "tk") if imported_with_tk else module.__name__
         members = {name: getattr(module, name) for name in sorted(module.__all__)}
         parts.append(f"## `{prefix}`")

@@ -3,7 +3,7 @@
 import inspect
 import sys
 
-from tkernels import _migrations, distributed, fused, nn
+from tkernels import _migrations, custom, distributed, fused, nn
 from tkernels._settings import configure
 from tkernels._version import __version__ as __version__
 from tkernels.host import operator as _operator
@@ -32,6 +32,7 @@ __all__ = [
     "box_iou_loss",
     "configure",
     "cross_entropy",
+    "custom",
     "distill_loss",
     "distributed",
     "fused",

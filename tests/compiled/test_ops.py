@@ -19,7 +19,7 @@ from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.kernel import Kernel
 from tkernels.perf.steps import launches_of
 from tkernels.templates.elementwise import Elementwise
-from tkernels.templates.rows import RowSpec
+from tkernels.templates.rows import RowLoss, RowSpec
 
 pytestmark = pytest.mark.compiled
 
@@ -111,7 +111,8 @@ def test_the_calls_of_each_stack_reach_every_kernel():
         for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
     ]
     values = [value for module in modules for value in vars(module).values()]
-    values += [x for value in values if isinstance(value, Elementwise | RowSpec) for x in vars(value.launches).values()]
+    specs = [getattr(value, "spec", value) for value in values if isinstance(value, Elementwise | RowSpec | RowLoss)]
+    values += [x for spec in specs for x in vars(spec.triton_backend).values()]
     defined = {value.name for value in values if isinstance(value, Kernel)}
     on_both = [each.values for each in CALLS if pytest.mark.versions in each.marks]
     reached = {x.kernel.name for call, dtype, _ in on_both for _, x in launches_of(call.op, call.arguments(dtype))}

@@ -12,7 +12,7 @@ from tkernels.templates.elementwise.one_hot import COUNTERS, read_one_hot
 
 
 class Reads(NamedTuple):
-    """Operands of `blocks.strided`, and the tensors that replace numbers."""
+    """Operands of `blocks.strided`, the tensors that replace numbers, and a custom loss's bools as constants."""
 
     input: Any
     target: Any
@@ -21,6 +21,7 @@ class Reads(NamedTuple):
     grad_output: Any
     numbers: Any
     divisor: Any
+    flags: Any
     # In a branch, Triton 3.6 forgets a stride of 1 unless a constant follows it.
     end: None = None
 
@@ -46,6 +47,7 @@ class Layout(NamedTuple):
     complaint: str
     has_labels: bool
     min_classes: int
+    is_custom: bool
 
 
 @triton.jit
@@ -112,7 +114,12 @@ def elementwise(
                 target, wanted, bad = read_one_hot(
                     reads.target, labels, start, position, iteration_space, mask, MIN_CLASSES
                 )
-            if reads.other is None:
+            if LAYOUT.is_custom:
+                # A user's function may give a constant, or another type.
+                loss, local_grad = LOSS_FN(input, target.to(input.dtype), *numbers, *reads.flags)
+                loss = (tl.zeros_like(input) + loss).to(input.dtype)
+                local_grad = (tl.zeros_like(input) + local_grad).to(input.dtype)
+            elif reads.other is None:
                 loss, local_grad = LOSS_FN(input, target, *numbers, FLAGS)
             else:
                 other = read_elements(reads.other, position, sizes, mask, WIDTH)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tkernels._triton import tl
 from tkernels.blocks.reduction import finish, partials_for
 from tkernels.launcher.choose import plan_on
 from tkernels.launcher.execute import launch_kernel
@@ -70,13 +71,15 @@ class TritonBackend:
             counted if counted is None else partials_for(counted, plan),
         )
         (number, pointer), (slots, on_device) = scalar(divisor), number_arguments(self._loss.fields.numbers(options))
+        is_custom = self._loss.is_custom
+        flags = [tl.constexpr(option) for option in options if is_custom and isinstance(option, bool)]
         # A pass without a loss is a backward, whose forward has looked.
         complaint = "" if loss is None else self._complaint(batch)
         launch_kernel(
             self.kernel,
             plan,
             input.device,
-            reads=kernels.Reads(inputs, targets, others, weights, factors, on_device, pointer),
+            reads=kernels.Reads(inputs, targets, others, weights, factors, on_device, pointer, tuple(flags)),
             writes=kernels.Writes(losses, partials, partial_counts, local_grads, grads),
             labels=labels,
             iteration_space=(iteration_space.total, iteration_space.sizes, elements.sizes),
@@ -86,7 +89,7 @@ class TritonBackend:
             LOSS_FN=self._loss.loss_fn,
             IS_BAD=self._is_bad,
             FLAGS=self._loss.fields.flags(options),
-            LAYOUT=kernels.Layout(self._loss.width, complaint, labels is not None, min_classes),
+            LAYOUT=kernels.Layout(self._loss.width, complaint, labels is not None, min_classes, is_custom),
         )
         finish(partials, total, divisor, partial_counts, counted)
 
