@@ -12,7 +12,7 @@ NEWEST_TRITON = build/newest-triton
 # Without bytecode, each process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo real-batch lint test test-slow test-compiled test-exhaustive test-versions test-oldest \
+.PHONY: demo real-batch lint test test-slow test-exhaustive test-versions test-oldest \
 	test-newest-triton rehearse rehearse-oldest wheels install install-checked install-oldest install-newest-triton
 
 demo: $(READY)
@@ -32,10 +32,7 @@ test: $(READY)
 	$(PYTEST)
 
 test-slow: $(READY)
-	$(PYTEST) -m "slow and not (exhaustive or compiled)"
-
-test-compiled: $(READY)
-	$(PYTEST) -m "compiled and not exhaustive"
+	$(PYTEST) -m "(slow or compiled) and not exhaustive"
 
 test-exhaustive: $(READY)
 	$(PYTEST) -m exhaustive

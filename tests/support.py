@@ -1,6 +1,7 @@
 import inspect
 import math
 import os
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -76,6 +77,12 @@ def leads_frame(op):
     return op.name in ("hinge_loss", "cross_entropy", "linear_cross_entropy", "ssd_loss")
 
 
+def has_own_host_code(op):
+    """For what autograd and the checks do around the kernels: one op of each template, and each op that is on none."""
+    followers = ("binary_cross_entropy_with_logits", "sigmoid_focal_loss", "box_iou_loss", "multi_margin_loss")
+    return is_original(op) and op.name not in (*followers, "distill_loss", "linear_distill_loss")
+
+
 def is_sample(op):
     """For what all ops get from the same code."""
     return op is next(iter(OPS.values()))
@@ -88,11 +95,21 @@ def tier(*, quick=True, ci=True, versions=False):
     return [pytest.mark.slow] * (not quick) + [pytest.mark.versions] * versions
 
 
+def turn_of(op, index):
+    """Where an op's case or call number `index` starts a rotation. It stays put when another op or a later case comes."""
+    return zlib.crc32(op.name.encode()) + index
+
+
 def all_cases(where=every):
     """Each op and case, with a title, and whether it is the op's first."""
     for op in filter(where, OPS.values()):
         for index, (name, case) in enumerate(op.cases.items()):
             yield op, case, f"{op.name}: {name}", index == 0
+
+
+def cases_in_turn(where=every):
+    for op, case, title, first in all_cases(where):
+        yield turn_of(op, list(op.cases.values()).index(case)), op, case, title, first
 
 
 def each_op(where=every, *, quick=every, ci=is_original, versions=no):
@@ -115,7 +132,7 @@ def each_case(where=every, *, quick=every, ci=is_original, versions=no, later_ca
 def rotation(name, choices, *, first_meets_all=False, ci=is_original, where=every):
     """Each case with each of `choices`. In CI a case meets one, in turn, but an op's first may meet them all."""
     pairs = []
-    for turn, (op, case, title, first) in enumerate(all_cases(where)):
+    for turn, op, case, title, first in cases_in_turn(where):
         for index, (label, choice) in enumerate(choices.items()):
             own = index == turn % len(choices)
             marks = tier(quick=own, ci=ci(op) and (own or (first and first_meets_all)))

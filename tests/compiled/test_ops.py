@@ -3,6 +3,7 @@
 import importlib
 import math
 import pkgutil
+from collections import Counter
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.ops.cross_entropy.oracle import assert_close, normal, step
 from tests.ops.tokens.test_top_k import exactly
-from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, name_of, oracle, tier
+from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, name_of, oracle, tier, turn_of
 from tkernels.catalog import OPS
 from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.kernel import Kernel
@@ -30,7 +31,10 @@ WORST_CASES = ("mixed", "high", "low")
 
 def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
     """Each call in each type. In CI a call meets one type, and one way of being approximate."""
-    for turn, call in enumerate(group):
+    earlier = Counter()
+    for call in group:
+        turn = turn_of(call.op, earlier[call.op.name])
+        earlier[call.op.name] += 1
         for index, dtype in enumerate(dtypes):
             chosen = turn % ci_takes_every == 0 and index == turn // ci_takes_every % len(dtypes)
             marks, mode = tier(ci=chosen, versions=versions), WORST_CASES[(turn + index) % len(WORST_CASES)]

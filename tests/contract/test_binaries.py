@@ -12,11 +12,13 @@ from tests.support import (
     DTYPES,
     all_cases,
     assert_step_accurate,
+    cases_in_turn,
     each_op,
     has_matmul,
     is_original,
     is_sample,
     leads_family,
+    leads_frame,
     name_of,
     plainest,
     tier,
@@ -70,10 +72,10 @@ def targets_and_types():
 
     An op's later cases are left to the emulator, which compiles them too, on the oldest stack and for a linear head.
     """
-    for turn, (op, case, title, first) in enumerate(all_cases()):
+    for turn, op, case, title, first in cases_in_turn():
         for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
             in_ci = target == "sm_90" and index == turn % len(DTYPES) and (first or not has_matmul(op))
-            marks = tier(quick=first and leads_family(op), ci=in_ci, versions=first)
+            marks = tier(quick=first and leads_frame(op), ci=in_ci, versions=first)
             yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 
@@ -138,6 +140,7 @@ def test_transposed_and_sliced_arguments_compile(op):
         assert_compiles(launch, "sm_90")
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("name", "case", "dtype", "shape", "kernel", "bulk"),
@@ -205,18 +208,25 @@ def first_users():
     return users
 
 
-def configurations():
-    """CI runs them all, and compiles every twelfth from the end of a space. A sweep drops any that fails to.
+def ends_of(space):
+    """For each parameter, a configuration in which it is least, and one in which it is greatest."""
+    names = space[0].all_kwargs()
+    return [pick(space, key=lambda config: config.all_kwargs().get(name, 0)) for name in names for pick in (min, max)]
 
-    Of a template's later formulas it takes only those that it compiles.
+
+def configurations():
+    """CI runs the ends of each space, and compiles its last configuration. A sweep checks each before it stores one.
+
+    Of a template's later losses it takes only the one that it compiles.
     """
     first_kernels = {}
     for kernel, (op, case) in first_users().items():
-        step = 1 if first_kernels.setdefault(kernel.function.fn, kernel) is kernel else 12
-        for index, config in enumerate(reversed(kernel.tiling.space)):
-            for compiles in {index % 12 == 0, True}:
+        space = kernel.tiling.space
+        ends = ends_of(space) if first_kernels.setdefault(kernel.function.fn, kernel) is kernel else []
+        for index, config in enumerate(reversed(space)):
+            for compiles in {index == 0, True}:
                 title = f"{op.name}: {kernel.name}-{index}-{'compiled' if compiles else 'run'}"
-                marks = tier(quick=False, ci=compiles == (index % 12 == 0) and index % step == 0)
+                marks = tier(quick=False, ci=index == 0 or (not compiles and config in ends))
                 yield pytest.param(kernel, op, case, config, compiles, id=title, marks=marks)
 
 

@@ -12,6 +12,7 @@ from tests.support import (
     filled_like_value,
     grad_output_for,
     has_matmul,
+    has_own_host_code,
     is_detection,
     plainest,
     rotation,
@@ -51,7 +52,7 @@ def test_float16_loss_scale_neither_overflows_nor_underflows(backend, op):
         assert_accurate(op, arguments, scale, backend.run(op.step, op.function, arguments, scale))
 
 
-@each_case(differentiable)
+@each_case(differentiable, ci=has_own_host_code)
 def test_second_backward_gives_the_same_gradient(backend, op, case):
     arguments = backend.arguments(case)
     grad_output = grad_output_for(op, arguments)
@@ -61,7 +62,7 @@ def test_second_backward_gives_the_same_gradient(backend, op, case):
     torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
-@each_op(differentiable)
+@each_op(differentiable, ci=has_own_host_code)
 def test_double_backward_raises_and_names_the_way_out(kernels, op):
     arguments = kernels.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
@@ -85,7 +86,7 @@ def test_double_backward_of_the_reference_is_right(interpreted, op, case):
         )
 
 
-@each_op(lambda op: op.differentiable and not has_matmul(op))
+@each_op(lambda op: op.differentiable and not has_matmul(op), ci=has_own_host_code)
 def test_backward_uses_the_backend_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
     leaves = with_leaves(op, arguments)
@@ -113,7 +114,7 @@ def test_the_backends_agree_on_which_other_arguments_get_a_gradient(kernels, op,
     assert [outcome("triton", name) for name in others] == [outcome("reference", name) for name in others]
 
 
-@each_op(differentiable)
+@each_op(differentiable, ci=has_own_host_code)
 def test_value_may_be_changed_in_place(backend, op):
     arguments = backend.arguments(plainest(op))
     expected = op.step(op.function, arguments, filled_like_value(op, arguments, 0.25))[1:]
@@ -155,7 +156,7 @@ def test_fused_gives_value_and_gradient_outside_autograd(backend, op, case, kind
     assert_accurate(op, arguments, torch.zeros_like(each) + grad_output, actual)
 
 
-@each_case(lambda op: op.fused)
+@each_case(lambda op: op.fused, ci=has_own_host_code)
 def test_fused_works_in_inference_mode(backend, op, case):
     with torch.inference_mode():
         actual = op.fused(**backend.arguments(case))

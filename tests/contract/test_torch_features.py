@@ -12,6 +12,7 @@ from tests.support import (
     grad_output_for,
     has_matmul,
     has_normalizer,
+    has_own_host_code,
     is_detection,
     is_sample,
     leads_frame,
@@ -30,7 +31,7 @@ def lazily_negated(tensor):
     return view
 
 
-@each_op(quick=is_sample)
+@each_op(quick=is_sample, ci=has_own_host_code)
 def test_a_lazily_negated_input_and_upstream(backend, op):
     arguments, grad_output = backend.arguments(plainest(op)), None
     name = first_name(arguments)
@@ -43,7 +44,7 @@ def test_a_lazily_negated_input_and_upstream(backend, op):
     )
 
 
-@each_op(lambda op: op.differentiable)
+@each_op(lambda op: op.differentiable, ci=has_own_host_code)
 def test_an_upstream_of_lazy_zeros(backend, op):
     arguments = backend.arguments(plainest(op))
     leaf = arguments[op.differentiable[0]].requires_grad_()
@@ -51,7 +52,7 @@ def test_an_upstream_of_lazy_zeros(backend, op):
     assert not grad.any()
 
 
-@each_op(has_normalizer, quick=is_sample)
+@each_op(has_normalizer, quick=is_sample, ci=has_own_host_code)
 def test_a_normalizer_that_wraps_other_tensors(backend, op):
     """As the result of a functional all_reduce does."""
     arguments = backend.arguments(plainest(op))
@@ -60,7 +61,7 @@ def test_a_normalizer_that_wraps_other_tensors(backend, op):
     torch.testing.assert_close((value.a, value.b), (total / 2, total / 4))
 
 
-@each_op(lambda op: op.fused, quick=is_sample)
+@each_op(lambda op: op.fused, quick=is_sample, ci=has_own_host_code)
 def test_under_activation_checkpointing(backend, op):
     arguments = backend.arguments(plainest(op))
     expected = op.fused(**arguments)
@@ -70,7 +71,7 @@ def test_under_activation_checkpointing(backend, op):
     torch.testing.assert_close(actual, expected)
 
 
-@each_op(lambda op: op.differentiable, versions=is_sample, quick=is_sample)
+@each_op(lambda op: op.differentiable, versions=is_sample, quick=is_sample, ci=has_own_host_code)
 def test_a_checkpoint_recomputes_with_the_settings_of_its_forward(backend, op):
     arguments = backend.arguments(plainest(op))
     grad_output = grad_output_for(op, arguments)
@@ -119,7 +120,7 @@ def default_float64():
     torch.set_default_dtype(torch.float32)
 
 
-@each_op()
+@each_op(ci=has_own_host_code)
 def test_the_default_type_and_device_change_nothing(backend, op, default_float64):
     arguments = backend.arguments(plainest(op))
     expected = op.function(**arguments)

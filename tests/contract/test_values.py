@@ -8,14 +8,15 @@ import torch
 
 from tests.support import (
     DTYPES,
-    all_cases,
     assert_step_accurate,
+    cases_in_turn,
     cpu_step,
     each_case,
     each_op,
     grad_output_for,
     has_matmul,
     has_normalizer,
+    has_own_host_code,
     is_detection,
     is_loss,
     is_original,
@@ -32,11 +33,11 @@ from tkernels.host.arguments import INTEGERS
 
 
 def cases_and_types():
-    """CI has them all. `make test` and the oldest stack give each case one type, in turn, and a first case two."""
-    for turn, (op, case, title, first) in enumerate(all_cases()):
+    """CI has them all. `make test` gives each case one type, in turn, and a first case two."""
+    for turn, op, case, title, first in cases_in_turn():
         for index, dtype in enumerate(DTYPES):
             distance = (index - turn) % len(DTYPES)
-            marks = tier(quick=distance == 0 or (first and distance == 1 and is_original(op)), versions=distance == 0)
+            marks = tier(quick=distance == 0 or (first and distance == 1 and is_original(op)))
             yield pytest.param(op, case, dtype, id=f"{title}-{name_of(dtype)}", marks=marks)
 
 
@@ -92,7 +93,7 @@ def test_nan_input_gives_nan_value(backend, op, case):
     assert backend.run(op.function, **arguments).isnan().all()
 
 
-@each_op(has_normalizer, quick=is_sample)
+@each_op(has_normalizer, quick=is_sample, ci=has_own_host_code)
 def test_reductions_agree_in_any_letter_case(backend, op):
     arguments = backend.arguments(plainest(op), torch.float64)
     losses = backend.run(op.function, **arguments, reduction="None")

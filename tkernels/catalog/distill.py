@@ -147,7 +147,7 @@ def _heads(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    return {**_heads(draw, shape), "memory_budget": linear.SMALL_BUDGET * draw.dtype.itemsize}
+    return {**_heads(draw, shape), "memory_budget": linear.small_budget(draw, shape)}
 
 
 def _chunked_with_every_option(draw: Sampler, shape: Shape) -> Arguments:

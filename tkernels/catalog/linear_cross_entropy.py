@@ -67,8 +67,14 @@ def plain(draw: Sampler, shape: Shape) -> Arguments:
     }
 
 
+def small_budget(draw: Sampler, shape: Shape) -> int:
+    """One that cuts the logits into several tiles. A fixed one would cut a real shape into millions."""
+    tokens, _, classes = shape
+    return max(SMALL_BUDGET, tokens * classes // 32) * draw.dtype.itemsize
+
+
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    return {**plain(draw, shape), "memory_budget": SMALL_BUDGET * draw.dtype.itemsize}
+    return {**plain(draw, shape), "memory_budget": small_budget(draw, shape)}
 
 
 def _every_option(draw: Sampler, shape: Shape) -> Arguments:

@@ -118,7 +118,7 @@ def _with_several_labels(arguments: Arguments, draw: Sampler, classes: int) -> A
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:
-    budget = linear.SMALL_BUDGET * draw.dtype.itemsize
+    budget = linear.small_budget(draw, shape)
     return {**linear.plain(draw, shape), "memory_budget": budget, "linear_bias": draw.normal(shape[2:])}
 
 
