@@ -1,4 +1,4 @@
-"""Run a function on two real processes that form a process group."""
+"""Run a function on real processes that form a process group."""
 
 import os
 import tempfile
@@ -14,6 +14,10 @@ ON_GPUS = torch.cuda.device_count() >= WORLD_SIZE
 
 
 def on_two_ranks(function, *args, timeout=240):
+    return on_ranks(WORLD_SIZE, function, *args, timeout=timeout)
+
+
+def on_ranks(count, function, *args, timeout=240):
     """Call `function(rank, device, *args)` on each rank, and return the list of the results.
 
     The function must be defined at the top level of a module under `tests`, and its results must suit `torch.save`.
@@ -21,7 +25,7 @@ def on_two_ranks(function, *args, timeout=240):
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ranks = mp.spawn(_run_rank, (folder, function, args), nprocs=WORLD_SIZE, join=False)
+        ranks = mp.spawn(_run_rank, (count, folder, function, args), nprocs=count, join=False)
         deadline = time.monotonic() + timeout
         try:
             while not ranks.join(timeout=1):
@@ -31,17 +35,18 @@ def on_two_ranks(function, *args, timeout=240):
             for process in ranks.processes:
                 process.kill()
                 process.join()
-        return [torch.load(folder / f"{rank}.pt", "cpu", weights_only=False) for rank in range(WORLD_SIZE)]
+        return [torch.load(folder / f"{rank}.pt", "cpu", weights_only=False) for rank in range(count)]
 
 
-def _run_rank(rank, folder, function, args):
+def _run_rank(rank, count, folder, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if ON_GPUS else torch.device("cpu")
-    if ON_GPUS:
+    on_gpus = torch.cuda.device_count() >= count
+    device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
+    if on_gpus:
         torch.cuda.set_device(device)
-    store = dist.FileStore(str(folder / "store"), WORLD_SIZE)
-    dist.init_process_group("nccl" if ON_GPUS else "gloo", store=store, rank=rank, world_size=WORLD_SIZE)
+    store = dist.FileStore(str(folder / "store"), count)
+    dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=count)
     torch.save(function(rank, device, *args), folder / f"{rank}.pt")
     # A rank that left early would reset the connection under the other's last collective.
     dist.barrier()

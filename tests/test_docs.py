@@ -43,10 +43,10 @@ def test_docstring_examples(function, interpreted):
 
 def test_every_public_op_is_in_the_catalog():
     records = {"GroundTruth", "LinearTeacher", "TokenStats", "TopKTeacher"}
-    assert set(OPS) == set(tk.__all__) - records - {"configure", "custom", "distributed", "fused", "nn"}
+    assert set(OPS) == set(tk.__all__) - records - {"configure", "custom", "distributed", "fused", "nn", "patch", "unpatch"}
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
     # These take records that the catalog's flat arguments lack, and are tested with their families.
-    others = {"LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}
+    others = {"LMHead", "LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}
     assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - others
 
 

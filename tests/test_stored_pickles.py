@@ -1,5 +1,8 @@
 """Modules and patched models that an earlier release pickled load, give its results, and get today's checks."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -71,3 +74,18 @@ def test_a_patched_language_model(release):
         model(**pickles.language_arguments(label=-1))
     transformers.unpatch(model)
     assert model(**pickles.language_arguments()).logits is not None
+
+
+def test_the_hook_that_the_last_release_put_on_a_backbone_still_tells_of_trl_and_comes_off():
+    """The samples lack it, as they hold only the attributes that the patch adds."""
+    with (folder(2) / "granite-patch.pickle").open("rb") as file:
+        model = pickles.load_patch(pickles.language_model(), file)
+    hook = pickle.loads(b"ctkernels.integrations.transformers.trl_notice\nnotice_trl\n.")
+    model.model._forward_pre_hooks["tkernels"] = hook
+    model = copy.deepcopy(model)
+    assert_as_stored(2, "granite", model(**pickles.language_arguments()).loss)
+    exec("def run(backbone, tokens): backbone(tokens)", trl := {"__name__": "trl.trainer.utils"})
+    with pytest.warns(UserWarning, match="this TRL trainer"):
+        trl["run"](model.model, pickles.language_arguments()["input_ids"])
+    transformers.unpatch(model)
+    assert not model.model._forward_pre_hooks

@@ -5,20 +5,29 @@ Nothing here lets an old program run: a former module has only the names that a 
 
 import pkgutil
 import sys
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from tkernels import _torch
+
 State = dict[str, Any]
 
 # Of a pickled object's attributes. One that has no version is from before the third.
 STATE_VERSION = 3
 _VERSION_KEY = "_tkernels_version"
+_TORCHVISION = "tkernels.integrations.torchvision"
+_TRANSFORMERS = "tkernels.integrations.transformers"
 
 # By former module and name, where each is now.
 MOVED = {
+    _TORCHVISION: {name: f"{_TORCHVISION}.api:{name}" for name in ("_Patch", "_mark_targets", "_hide_marked_targets")},
+    f"{_TRANSFORMERS}.options": {"Options": f"{_TRANSFORMERS}.step:Options"},
+    f"{_TRANSFORMERS}.recipe": {"Recipe": f"{_TRANSFORMERS}.spec:HeadSpec"},
+    f"{_TRANSFORMERS}.trl_notice": {"notice_trl": f"{__name__}:former_backbone_hook"},
     "tkernels.ops.detection.api": {"DetectionLoss": "tkernels.records:DetectionLoss"},
     "tkernels.ops.detection.modules": {"RetinaNetLoss": "tkernels.nn:RetinaNetLoss", "SSDLoss": "tkernels.nn:SSDLoss"},
     "tkernels.ops.detection.truth": {"GroundTruth": "tkernels.records:GroundTruth"},
@@ -52,6 +61,8 @@ def install() -> None:
     # Python asks for a module's package first.
     sys.modules["tkernels.ops.linear_cross_entropy"] = ModuleType("tkernels.ops.linear_cross_entropy")
     for module, names in MOVED.items():
+        if module == _TORCHVISION:
+            continue
         vars(sys.modules.setdefault(module, ModuleType(module)))["__getattr__"] = former_names(module)
         # By default torch.load takes only listed classes, and goes by the name in the file, which a user cannot know.
         for name, place in names.items():
@@ -88,6 +99,50 @@ def upgrade_loss(kind: type, state: State) -> State:
     if bases & {"RetinaNetLoss", "SSDLoss"} and state["rule"] == "bipartite":
         state["threshold"] = 0.5
     return state
+
+
+def upgrade_forward(kind: type, state: State) -> State:
+    """The attributes of a patched language model's forward, or of its head's."""
+    version, state = _split_version(state)
+    if version > 2:
+        return state
+    state["link"] = pkgutil.resolve_name(f"{_TRANSFORMERS}.forwards:Link")()
+    if kind.__name__ == "ModelForward":
+        options = vars(state.pop("_options")) if "_options" in state else {}
+        state["options"] = pkgutil.resolve_name(f"{_TRANSFORMERS}.step:Options")(**options)
+        spec = state["spec"] = state.pop("_recipe")
+        spec.__dict__ = {"drops_ignored": False, "bias_name": None, **vars(spec)}
+    return state
+
+
+def former_backbone_hook(backbone: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    """It lies under a key of its own, without a handle, and has no way to its model."""
+    forwards = pkgutil.resolve_name(f"{_TRANSFORMERS}.forwards")
+    forwards.BackboneWatch(forwards.Link())(backbone, args)
+
+
+def remove_former_backbone_hook(module: torch.nn.Module) -> None:
+    _torch.forward_pre_hooks(module).pop("tkernels", None)
+
+
+def upgrade_detector_patch(patch: Any, state: State) -> State:
+    """The attributes of a torchvision model's patch, whose `model` is a weak reference.
+
+    The first release gave a RetinaNet no hooks, and a model that is still loading cannot take any. So they are added
+    when the patch first asks for its model.
+    """
+    _, state = _split_version(state)
+    if state["hooks"]:
+        return state
+    model = state["model"]
+    weak_patch: Any = weakref.proxy(patch)
+
+    def repair() -> Any:
+        weak_patch.model = model
+        weak_patch.add_hooks(model())
+        return model()
+
+    return {**state, "model": repair}
 
 
 def upgrade_results(report: State) -> State:

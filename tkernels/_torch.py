@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["TorchDispatchMode", "register_pytree_node", "tree_leaves", "tree_map_only"]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,6 +60,50 @@ def process_group(name: str) -> "torch.distributed.ProcessGroup":
 def gpu_sleep(cuda: Any, cycles: int) -> None:
     """`cuda` is torch.cuda, or what stands for it."""
     cuda._sleep(cycles)
+
+
+# The method of a module by which DataParallel copies it for a device.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+class ModuleTables(NamedTuple):
+    """A module's own dictionaries. The public iterators leave out None, and a second name for one value."""
+
+    children: dict[str, nn.Module | None]
+    parameters: dict[str, Any]
+    buffers: dict[str, Tensor | None]
+
+
+def tables_of(module: nn.Module) -> ModuleTables:
+    return ModuleTables(module._modules, module._parameters, module._buffers)
+
+
+def bare_copy(module: nn.Module) -> nn.Module:
+    """A shallow copy in training mode, with tables of its own, and without children, hooks or a compiled call."""
+    twin = object.__new__(type(module))
+    fresh = {**vars(nn.Module()), "_parameters": dict(module._parameters), "_buffers": dict(module._buffers)}
+    vars(twin).update({**vars(module), **fresh, "_compiled_call_impl": None})
+    return twin
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside torch.compile's wrapper, or else the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return len(module._backward_hooks) > 0 or len(module._backward_pre_hooks) > 0
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """In the order in which they run."""
+    return list(module._forward_hooks.values())
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[Any, Callable[..., Any]]:
+    """The module's own dictionary of them."""
+    return module._forward_pre_hooks
 
 
 def pack_hook() -> Callable[[Tensor], Any] | None:

@@ -11,6 +11,7 @@ from tkernels import _migrations
 from tkernels.host import arguments
 from tkernels.host.labels import parse_ignore_index
 from tkernels.host.reduction import parse_reduction
+from tkernels.lm_head import LMHead
 from tkernels.ops.box_iou.api import box_iou_loss, parse_box_iou_options
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.cross_entropy.linear import linear_cross_entropy
@@ -36,6 +37,7 @@ __all__ = [
     "DistillLoss",
     "GammaNLLLoss",
     "HingeLoss",
+    "LMHead",
     "LinearCrossEntropyLoss",
     "LinearDistillLoss",
     "MultiMarginLoss",

@@ -35,7 +35,7 @@ def unpatch(thing: _Thing) -> _Thing:
 
 
 def _integration_for(thing: object) -> ModuleType:
-    """A module with `patch(thing, **options)` and `unpatch(thing)`. Each imports its library, so is loaded on demand."""
+    """A module with `patch(thing, **options)` and `unpatch(thing)`. Each imports its library, so it loads late."""
     return importlib.import_module(f"tkernels.integrations.{_integration_name(thing)}")
 
 

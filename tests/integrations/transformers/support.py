@@ -2,9 +2,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 transformers = pytest.importorskip("transformers")
 
+import tkernels as tk  # noqa: E402
 from tkernels.integrations.transformers import patch  # noqa: E402
 
 VOCABULARY = 97
@@ -105,6 +107,28 @@ def step(model, *args, **kwargs):
     output = model(*args, **kwargs)
     (3 * output[0]).sum().backward()
     return output, gradients(model)
+
+
+def stock_stats(logits, labels, shifts=True):
+    """Place i is about label i."""
+    counts = labels != -100
+    if shifts:
+        logits = F.pad(logits[:, :-1], (0, 0, 1, 0))
+        counts = counts & (torch.arange(labels.shape[1], device=labels.device) > 0)
+    log_p = logits.log_softmax(-1)
+    return tk.TokenStats(
+        log_prob=log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * counts,
+        entropy=-(log_p.exp() * log_p).sum(-1) * counts,
+        logsumexp=logits.logsumexp(-1) * counts,
+        argmax=logits.argmax(-1).masked_fill(~counts, -1),
+    )
+
+
+def own_loss(stats):
+    """Each statistic that has a gradient gets another one at each token."""
+    present = [value for value in (stats.log_prob, stats.entropy, stats.logsumexp) if value is not None]
+    weights = torch.arange(present[0].numel(), device=present[0].device).view(present[0].shape)
+    return sum(((weights + index).cos() * value).mean() for index, value in enumerate(present))
 
 
 def assert_same_tensors(actual, expected, tolerance=1e-5):

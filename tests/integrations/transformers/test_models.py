@@ -65,6 +65,7 @@ def test_the_docstring_example():
     assert (failed, attempted > 0) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_step_needs_less_memory_than_the_logits_alone():
     sequences, length, vocabulary = 1024, 8, 2048
     peaks = []

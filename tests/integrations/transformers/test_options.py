@@ -90,6 +90,24 @@ def test_an_evaluation_gives_the_stock_loss_and_logits_only_if_it_is_not_fused(f
 
 
 @pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.parametrize("training", [False, True])
+def test_skip_logits_decides_for_one_call(training):
+    stock, patched = with_patched_copy(tiny().train(training))
+    with torch.set_grad_enabled(training):
+        output = patched(**batch(), skip_logits=not training)
+    assert (output.logits is not None) == training
+    torch.testing.assert_close(output.loss, stock(**batch()).loss, rtol=1e-6, atol=0)
+    with torch.no_grad():
+        assert patched(batch()["input_ids"], skip_logits=True).logits is not None
+
+
+def test_a_step_that_asks_for_logits_does_not_drop_an_option():
+    _, patched = with_patched_copy(tiny(), z_loss=0.1)
+    with pytest.raises(ValueError, match=r"cannot apply.*skip_logits=False"):
+        patched(**batch(), skip_logits=False).loss.backward()
+
+
+@pytest.mark.filterwarnings("error:tkernels")
 def test_generate_gets_logits_under_fused_eval():
     options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     models = with_patched_copy(tiny().eval(), fused_eval=True)

@@ -42,8 +42,9 @@ def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
 @pytest.mark.exhaustive
 def test_the_example_follows_the_stock_losses_with_less_memory(downloaded):
     output = python("examples/finetune_gpt2.py", "--steps=2", "--batch=4", "--length=128")
-    losses = [tuple(map(float, row)) for row in re.findall(r"^loss \d +(\S+) +(\S+)", output, re.MULTILINE)]
-    stock_peak, patched_peak = map(int, re.search(r"^peak MiB +(\d+) +(\d+)", output, re.MULTILINE).groups())
-    assert len(losses) == 2
-    assert [patched for _, patched in losses] == pytest.approx([stock for stock, _ in losses], rel=1e-5)
-    assert patched_peak < stock_peak
+    rows = re.findall(r"^(\S.*?) +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
+    stock, patched = ({row[0]: float(row[column]) for row in rows} for column in (1, 2))
+    assert (stock.pop("calls that built logits"), patched.pop("calls that built logits")) == (3, 0)
+    assert patched.pop("peak MiB") < stock.pop("peak MiB")
+    assert len(stock) == 6
+    assert patched == pytest.approx(stock, rel=1e-5)

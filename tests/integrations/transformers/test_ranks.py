@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.integrations.transformers.support import assert_same_tensors, batch, gradients, tiny
-from tests.ranks import WORLD_SIZE, on_two_ranks
+import tkernels as tk
+from tests.integrations.transformers.support import assert_same_tensors, batch, gradients, own_loss, stock_stats, tiny
+from tests.ranks import WORLD_SIZE, on_ranks, on_two_ranks
 from tkernels.integrations.transformers import patch
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.xdist_group("transformers ranks")]
@@ -94,14 +95,72 @@ def train(rank, device, mesh, setup):
     return steps
 
 
-def step_with_a_tensor_parallel_head(device, mesh):
-    model = tiny().to(device)
-    patch(model)
-    parallelize_module(model.lm_head, mesh, ColwiseParallel())
+def split_by_torch(model, mesh):
+    parallelize_module(model.lm_head, mesh, ColwiseParallel(output_layouts=Replicate()))
+
+
+def split_by_transformers(model, mesh):
+    """As `from_pretrained` does with a `tp_plan`."""
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
+    style = ALL_PARALLEL_STYLES["colwise_gather_output"]
+    for name in ("weight", "bias"):
+        style.shard_param(model.lm_head, name, mesh)
+    style.install_forward(model.lm_head, mesh)
+
+
+def sharded_head(model, mesh):
+    shard(model, mesh, model.lm_head)
+
+
+def rounding_head(model, mesh):
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16))
+    shard(model, mesh)
+
+
+def split_and_sharded(model, mesh):
+    split_by_torch(model, mesh["tp"])
+    shard(model, mesh["dp"], model.lm_head)
+
+
+# How the model is spread, the statistics that make up the loss, and whether the ranks share one batch.
+OWN_LOSSES = [
+    (split_by_torch, (), True),
+    (split_by_torch, ("log_prob", "entropy"), True),
+    (split_by_transformers, (), True),
+    (split_by_transformers, ("entropy", "argmax"), True),
+    (sharded_head, ("log_prob",), False),
+    (sharded_head, ("entropy",), False),
+    (rounding_head, ("log_prob",), False),
+]
+
+
+def own_step(spread, mesh, stats, arguments):
+    """With statistics, the loss is made of them alone, so that only they can have the weight gathered."""
+    model = tiny("phi").to(arguments["labels"].device)
+    spread(model, mesh)
+    output = tk.patch(model, stats=stats)(**arguments)
+    loss = own_loss(output.token_stats) if stats else output.loss
+    loss.backward()
+    assert output.logits is None
+    with torch.no_grad():
+        evaluation = model.eval()(**arguments)
+    found = {name: whole(value) for name, value in gradients(model).items()}
+    return loss.detach(), found, evaluation.logits * 1, evaluation.get("token_stats")
+
+
+def refusal_of_a_step(model, device):
     try:
-        model(**batch(device))
+        tk.patch(model.to(device))(**batch(device))
     except ValueError as error:
         return str(error)
+
+
+def refusals(device, mesh):
+    by_rows, with_a_later_bias = tiny(), tiny("bart")
+    parallelize_module(by_rows.lm_head, mesh, RowwiseParallel(input_layouts=Replicate()))
+    split_by_torch(with_a_later_bias, mesh)
+    return [refusal_of_a_step(model, device) for model in (by_rows, with_a_later_bias)]
 
 
 def patch_a_head_that_fsdp1_wraps_alone(device):
@@ -117,7 +176,10 @@ def run_everything(rank, device):
     mesh = init_device_mesh(device.type, (WORLD_SIZE,))
     results = {setup.__name__: train(rank, device, mesh, setup) for setup in SETUPS}
     results["fsdp1"] = patch_a_head_that_fsdp1_wraps_alone(device)
-    return {**results, "refusal": step_with_a_tensor_parallel_head(device, mesh)}
+    for spread, stats, shares_batch in OWN_LOSSES:
+        arguments = batch(device, seed=0 if shares_batch else rank)
+        results[spread.__name__, stats] = own_step(spread, mesh, stats, arguments)
+    return {**results, "refusals": refusals(device, mesh)}
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +205,44 @@ def test_each_rank_has_its_own_loss_and_the_mean_gradient(ranks, setup):
         optimizer.zero_grad()
 
 
-def test_a_tensor_parallel_head_is_refused_on_every_rank(ranks):
-    assert ["weight is a DTensor" in results["refusal"] for results in ranks] == [True, True]
+def assert_as_in_one_process(steps, stats, seeds):
+    stock, losses = tiny("phi"), []
+    for (loss, _, logits, token_stats), seed in zip(steps, seeds, strict=True):
+        output = stock(**batch(seed=seed))
+        every = stock_stats(output.logits, batch(seed=seed)["labels"])
+        expected = tk.TokenStats(**{name: getattr(every, name) for name in stats})
+        losses.append(own_loss(expected) if stats else output.loss)
+        torch.testing.assert_close(loss, losses[-1])
+        torch.testing.assert_close(token_stats, expected if stats else None)
+        assert logits.shape == output.logits.shape
+    torch.stack(losses).mean().backward()
+    for _, found, *_ in steps:
+        assert_same_tensors(found, gradients(stock))
+
+
+@pytest.mark.parametrize(("spread", "stats", "shares_batch"), OWN_LOSSES)
+def test_a_tensor_parallel_head_and_a_loss_of_statistics(ranks, spread, stats, shares_batch):
+    steps = [results[spread.__name__, stats] for results in ranks]
+    assert_as_in_one_process(steps, stats, [0, 0] if shares_batch else [0, 1])
+
+
+def run_split_and_sharded(rank, device):
+    mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+    return [own_step(split_and_sharded, mesh, stats, batch(device, seed=rank // 2)) for stats in ((), ("log_prob",))]
+
+
+@pytest.mark.exhaustive
+def test_a_tensor_parallel_head_under_fsdp2():
+    plain, own = zip(*on_ranks(4, run_split_and_sharded), strict=True)
+    assert_as_in_one_process(plain, (), [0, 0, 1, 1])
+    assert_as_in_one_process(own, ("log_prob",), [0, 0, 1, 1])
+
+
+def test_a_head_that_is_split_in_another_way_is_refused_on_every_rank(ranks):
+    for results in ranks:
+        by_rows, with_a_later_bias = results["refusals"]
+        assert "got (Shard(dim=1),)" in by_rows
+        assert "adds a bias after a head that is tensor-parallel" in with_a_later_bias
 
 
 def test_a_head_that_fsdp1_wraps_alone_is_refused_for_that_reason(ranks):

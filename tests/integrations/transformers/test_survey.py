@@ -4,9 +4,9 @@ import runpy
 import pytest
 import torch
 
-import tkernels as tk
 from tests.integrations.transformers.support import transformers
 from tests.support import ROOT
+from tkernels import lm_head
 
 
 def survey(monkeypatch, folder, *model_types):
@@ -34,19 +34,19 @@ def test_the_table_gives_each_verdict_and_names_the_class(monkeypatch, tmp_path)
 
 @pytest.mark.parametrize(("model_type", "dropped"), [("cohere", "logit_scale"), ("marian", "linear_bias")])
 def test_a_wrong_loss_fails_the_survey(model_type, dropped, monkeypatch, tmp_path):
-    right = tk.linear_cross_entropy
+    right = lm_head.linear_cross_entropy
 
     def wrong(*args, **kwargs):
         del kwargs[dropped]
         return right(*args, **kwargs)
 
-    monkeypatch.setattr(tk, "linear_cross_entropy", wrong)
+    monkeypatch.setattr(lm_head, "linear_cross_entropy", wrong)
     status, page = survey(monkeypatch, tmp_path, model_type)
     assert status == 1
     assert "| differs | loss by" in page
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_nine_in_ten_model_types_are_fused_and_none_differs(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path)
     assert status == 0

@@ -4,11 +4,14 @@ import math
 import pytest
 import torch
 
+import tkernels as tk
 from tests.integrations.transformers.support import (
     assert_same_step,
     assert_same_tensors,
     batch,
+    own_loss,
     pair,
+    stock_stats,
     tiny,
     transformers,
     with_patched_copy,
@@ -22,15 +25,10 @@ accelerate = pytest.importorskip("accelerate")
 ROWS = [{**{name: value[0] for name, value in batch(seed=seed % 4).items()}, "text": "unused"} for seed in range(8)]
 
 
-@pytest.fixture(autouse=True)
-def forget_the_precision(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("own_trainer_state")
 
 
-def train(model, folder, rows=ROWS, **options):
-    """The logged losses, the change of each weight, and whether each forward built logits."""
+def build(model, folder, rows=ROWS, kind=transformers.Trainer, others=None, **options):
     arguments = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=1,
@@ -46,10 +44,20 @@ def train(model, folder, rows=ROWS, **options):
         use_cpu=True,
         **options,
     )
+    return kind(model, arguments, train_dataset=rows, eval_dataset=rows, **(others or {}))
+
+
+def train(model, folder, rows=ROWS, **options):
+    return run(build(model, folder, rows, **options))
+
+
+def run(trainer):
+    """The logged losses, the change of each weight, and whether each forward built logits."""
+    model = trainer.model
+    torch.manual_seed(0)
     before = {name: value.detach().clone() for name, value in model.named_parameters()}
     built_logits = set()
     with model.register_forward_hook(lambda _, args, output: built_logits.add(output.logits is not None)):
-        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
         trainer.train()
     losses = torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
     assert len(losses) == 2
@@ -84,7 +92,7 @@ def test_mixed_precision_which_wraps_forward(tmp_path):
 def test_label_smoothing_stays_right_and_warns_that_nothing_is_saved(tmp_path):
     stock, patched = pair()
     _, expected, _, _ = train(stock, tmp_path, label_smoothing_factor=0.1)
-    with pytest.warns(UserWarning, match=r"label_smoothing_factor.*patch\(model, label_smoothing="):
+    with pytest.warns(UserWarning, match=r"label_smoothing_factor.*tk\.patch\(trainer\)"):
         _, actual, _, built_logits = train(patched, tmp_path, label_smoothing_factor=0.1)
     assert built_logits == {True}
     assert torch.equal(actual, expected)
@@ -170,3 +178,165 @@ def test_a_copy_made_under_mixed_precision_runs_its_own_weights(unpatched):
     assert (output.logits is not None) == unpatched
     assert output.loss.item() == pytest.approx(math.log(twin.config.vocab_size))
     assert (twin.lm_head.weight.grad is not None, model.lm_head.weight.grad) == (True, None)
+
+
+def assert_trains_as_stock(stock, patched):
+    _, *expected, _ = run(stock)
+    _, losses, changes, built_logits = run(patched)
+    assert built_logits == {False}
+    torch.testing.assert_close(losses, expected[0])
+    assert_same_tensors(changes, expected[1])
+
+
+def assert_evaluates_as_stock(stock, patched):
+    logits = []
+    with patched.model.register_forward_hook(lambda _, args, output: logits.append(output.logits)):
+        assert patched.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+    assert logits == [None]
+    expected, actual = (trainer.predict(trainer.eval_dataset) for trainer in (stock, patched))
+    torch.testing.assert_close(actual.predictions, expected.predictions, rtol=0, atol=1e-4)
+    assert actual.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [
+        ("llama", 0.0),
+        pytest.param("gemma2", 0.1, marks=pytest.mark.versions),
+        # Its own loss leaves out the count of items.
+        ("bart", 0.1),
+        # Trainer's smoothing leaves out its router's loss.
+        pytest.param("mixtral", 0.1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_patched_trainer_has_the_stock_losses_in_training_and_evaluation(name, factor, tmp_path):
+    rows = [{**row, "decoder_input_ids": row["input_ids"]} for row in ROWS]
+    stock, patched = (build(tiny(name), tmp_path, rows, label_smoothing_factor=factor) for _ in range(2))
+    assert tk.patch(patched) is patched
+    assert_trains_as_stock(stock, patched)
+    assert_evaluates_as_stock(stock, patched)
+    with torch.no_grad():
+        assert patched.model.eval()(**batch()).logits is not None
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.parametrize("change", ["no count of items", "tuples", "LoRA"])
+def test_smoothing_under_other_ways_to_call_the_model(change, tmp_path):
+    def trainer(is_patched):
+        model = tiny()
+        if change == "tuples":
+            model.register_forward_pre_hook(lambda _, args, kw: (args, kw | {"return_dict": False}), with_kwargs=True)
+        if change == "no count of items":
+            model.accepts_loss_kwargs = False
+        if change == "LoRA":
+            peft = pytest.importorskip("peft")
+            config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["v_proj"], init_lora_weights=False)
+            model = peft.get_peft_model(model, config)
+        trainer = build(model, tmp_path, label_smoothing_factor=0.1)
+        return tk.patch(trainer) if is_patched else trainer
+
+    expected, actual = (trainer(is_patched).train().training_loss for is_patched in (False, True))
+    assert actual == pytest.approx(expected, rel=1e-6)
+
+
+class WithOwnLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs["labels"]
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        stats = output.token_stats if "token_stats" in output else stock_stats(output.logits, labels)
+        loss = loss + own_loss(tk.TokenStats(stats.log_prob, stats.entropy))
+        return (loss, output) if return_outputs else loss
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+@pytest.mark.parametrize("factor", [0.0, pytest.param(0.1, marks=pytest.mark.versions)])
+def test_a_subclass_gets_statistics_in_every_step_and_predictions_stay_the_logits(factor, tmp_path):
+    stock, patched = (build(tiny(), tmp_path, kind=WithOwnLoss, label_smoothing_factor=factor) for _ in range(2))
+    tk.patch(patched, stats=["log_prob", "entropy"])
+    assert_trains_as_stock(stock, patched)
+    assert_evaluates_as_stock(stock, patched)
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_statistics_outlast_mixed_precision_which_rebuilds_the_output(tmp_path):
+    trainer = tk.patch(build(tiny(), tmp_path, kind=WithOwnLoss, bf16=True), stats=["log_prob"])
+    assert run(trainer)[3] == {False}
+    assert trainer.predict(ROWS).predictions.shape[0] == len(ROWS)
+
+
+@pytest.mark.parametrize("undo", [tk.unpatch, lambda trainer: unpatch(trainer.model)], ids=["trainer", "model alone"])
+def test_an_unpatched_trainer_is_the_stock_one_again(undo, tmp_path):
+    stock, patched = (build(tiny(), tmp_path, label_smoothing_factor=0.1) for _ in range(2))
+    undo(tk.patch(tk.patch(patched), skip_ignored=True))
+    assert torch.equal(run(patched)[1], run(stock)[1])
+    assert patched.evaluate()["eval_loss"] == stock.evaluate()["eval_loss"]
+    assert type(tk.unpatch(patched)) is transformers.Trainer
+
+
+@pytest.mark.filterwarnings("error:tkernels")
+def test_each_model_of_model_init_is_patched(tmp_path):
+    trainer = tk.patch(build(None, tmp_path, others={"model_init": lambda: tiny()}), stats=["argmax"])
+    first = trainer.model
+    trainer.train()
+    assert trainer.model is not first
+    assert trainer.model(**batch()).token_stats.argmax is not None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:tkernels")
+def test_liger_keeps_its_other_kernels(tmp_path, monkeypatch):
+    """Granite's are those that would replace torch's cross entropy. The others cannot run on a CPU."""
+    liger = pytest.importorskip("liger_kernel.transformers")
+    on_a_cpu = {"rope": False, "rms_norm": False, "swiglu": False}
+    apply, given = liger._apply_liger_kernel_to_instance, []
+    monkeypatch.setattr(
+        liger, "_apply_liger_kernel_to_instance", lambda **options: given.append(options) or apply(**options | on_a_cpu)
+    )
+    for name in ("llama", "granite"):
+        stock = build(tiny(name), tmp_path, label_smoothing_factor=0.1)
+        patched = tk.patch(build(tiny(name), tmp_path, label_smoothing_factor=0.1, use_liger_kernel=True))
+        assert_trains_as_stock(stock, patched)
+        assert_evaluates_as_stock(stock, patched)
+        assert given[-1].keys().isdisjoint(on_a_cpu)
+        assert tk.unpatch(patched).args.liger_kernel_config is None
+
+
+def with_another_smoother(trainer):
+    trainer.label_smoother = lambda *args, **kwargs: 0
+
+
+def with_ligers_forward(trainer):
+    trainer.model.forward = lambda **_: None
+    trainer.model.forward.__module__ = "liger_kernel.transformers.model.llama"
+
+
+LIGERS_LOSS = {"use_liger_kernel": True, "liger_kernel_config": {"fused_linear_cross_entropy": True}}
+SMOOTHED = {"label_smoothing_factor": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "change", "options", "message"),
+    [
+        ("llama", {"others": {"compute_loss_func": print}}, None, {}, "compute_loss_func needs the logits.*stats="),
+        ("llama", SMOOTHED, None, {"label_smoothing": 0.1}, "label_smoothing must stay 0"),
+        ("llama", SMOOTHED, with_another_smoother, {}, "label_smoother is not Trainer's own"),
+        ("trocr", SMOOTHED, None, {}, "disagree on whether to shift"),
+        ("llama", LIGERS_LOSS, None, {}, "asks for Liger's fused_linear_cross_entropy"),
+        ("llama", {"use_liger_kernel": True}, with_ligers_forward, {}, "Liger has already replaced"),
+        ("llama", {"use_liger_kernel": True}, None, {"z_loss": -1}, "z_loss"),
+        ("llama", {}, None, {"stats": ["accuracy"]}, "stats must name"),
+    ],
+)
+def test_what_cannot_be_done_raises_and_changes_nothing(name, settings, change, options, message, tmp_path):
+    trainer = build(tiny(name), tmp_path, **settings)
+    if change is not None:
+        change(trainer)
+
+    def state():
+        return type(trainer), set(vars(trainer)), set(vars(trainer.model)), trainer.args.to_dict()
+
+    before = state()
+    with pytest.raises(ValueError, match=message):
+        tk.patch(trainer, **options)
+    assert state() == before

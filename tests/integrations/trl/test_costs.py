@@ -59,7 +59,7 @@ def cost(monkeypatch, work, head, dtype, tokens, patched):
         utils._ChunkedLogProbFunction.begin(SimpleNamespace(entropy_coef=0.01 * ("entropy" in work)))
     with Meter() as meter:
         loss(weight).backward()
-    return f"{meter.product_flops / (2 * hidden.numel() * CLASSES):.2g}, {meter.peak_bytes / 1e9:.2f} GB"
+    return f"{meter.matmul_flops / (2 * hidden.numel() * CLASSES):.2g}, {meter.peak_bytes / 1e9:.2f} GB"
 
 
 def test_every_row_of_the_table_is_counted():

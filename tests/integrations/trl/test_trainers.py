@@ -1,9 +1,11 @@
 """Two steps of each real trainer, stock against patched."""
 
+import importlib
 import warnings
 
 import pytest
 
+import tkernels as tk
 from tests.integrations.transformers.support import tiny, transformers
 from tests.integrations.trl.support import TRAINERS, assert_same_training, build_trainer, op_of, spy_on, train
 from tests.support import tier
@@ -15,12 +17,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:tkernels")]
 
 
 def assert_trains_as_stock(name, folder, patch_first=True, **options):
+    """With the function for the process before the trainer is built, or with `tk.patch` after."""
     expected = train(build_trainer(name, folder, **options))
     if patch_first:
         patch()
     trainer = build_trainer(name, folder, **options)
     if not patch_first:
-        patch()
+        tk.patch(trainer)
     with spy_on(op_of(name)) as op:
         actual = train(trainer)
     assert op.call_count >= 4
@@ -102,7 +105,7 @@ def test_the_transformers_patch_points_to_this_one(name, patch_first, lora, tmp_
         warnings.simplefilter("default")
         logs, _ = train(trainer)
     (message,) = {str(warning.message) for warning in said if "tkernels" in str(warning.message)}
-    assert "Call tkernels.integrations.trl.patch()" in message
+    assert "Call tk.patch(trainer)" in message
     assert logs == expected
 
 
@@ -127,3 +130,64 @@ def test_a_trainer_that_uses_neither_head_is_named_once_until_the_patch_is_off(t
     assert sum("tkernels" in str(warning.message) for warning in said) == 1
     unpatch()
     assert type(trainer).train is transformers.Trainer.train
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("gemma2", marks=pytest.mark.versions), pytest.param("mixtral", marks=pytest.mark.exhaustive)]
+)
+def test_sfts_label_smoothing_is_fused_in_training_and_evaluation(name, tmp_path):
+    stock, patched = (build_trainer("SFT", tmp_path, tiny(name), label_smoothing_factor=0.1) for _ in range(2))
+    expected, expected_loss = train(stock), stock.evaluate(stock.train_dataset)["eval_loss"]
+    tk.patch(patched).model.lm_head.register_forward_hook(lambda *_: pytest.fail("the logits were built"))
+    assert_same_training(train(patched), expected)
+    assert patched.evaluate(patched.train_dataset)["eval_loss"] == pytest.approx(expected_loss, rel=1e-5)
+    assert type(tk.unpatch(patched)) is type(stock)
+
+
+def is_patched():
+    return not isinstance(importlib.import_module("trl.trainer.utils")._ChunkedLogProbFunction, type)
+
+
+def test_trl_stays_patched_until_its_last_trainer_is_unpatched(tmp_path):
+    first, second, third = (build_trainer("SFT", tmp_path) for _ in range(3))
+    tk.patch(first)
+    tk.patch(second)
+    tk.unpatch(first)
+    tk.unpatch(third)
+    assert is_patched()
+    tk.unpatch(second)
+    assert not is_patched()
+
+
+def as_gkd(trainer, monkeypatch):
+    """It inherits from SFTTrainer."""
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    trainer.__class__ = importlib.import_module("trl.experimental.gkd").GKDTrainer
+
+
+def with_a_loss_function(trainer, monkeypatch):
+    trainer.compute_loss_func = print
+
+
+def under_zero_3(trainer, monkeypatch):
+    monkeypatch.setattr("tkernels.integrations.trl.trainer.is_deepspeed_zero3_enabled", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "error", "message"),
+    [
+        (as_gkd, {}, ValueError, "GKDTrainer uses neither"),
+        (with_a_loss_function, {}, ValueError, "compute_loss_func needs the logits"),
+        (under_zero_3, {}, ValueError, "ZeRO-3"),
+        (None, {"z_loss": 0.1}, TypeError, "only memory_budget for this SFTTrainer.*z_loss"),
+        (None, {"memory_budget": -1}, ValueError, "memory_budget"),
+    ],
+)
+def test_what_cannot_be_done_raises_and_changes_nothing(change, options, error, message, tmp_path, monkeypatch):
+    trainer = build_trainer("SFT", tmp_path)
+    if change is not None:
+        change(trainer, monkeypatch)
+    kind = type(trainer)
+    with pytest.raises(error, match=message):
+        tk.patch(trainer, **options)
+    assert (type(trainer), is_patched()) == (kind, False)

@@ -1,18 +1,18 @@
 """Put the patch on a model, and take it off."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from tkernels.integrations.transformers.forwards import HeadForward, ModelForward
+import tkernels as tk
+from tkernels.integrations.transformers.forwards import HeadForward, ModelForward, stop_watching, watch_backbone
 from tkernels.integrations.transformers.head import check_forward, check_weight, linear_of, plain_head
-from tkernels.integrations.transformers.options import Options
 from tkernels.integrations.transformers.override import override_of
-from tkernels.integrations.transformers.probe import learn_recipe
-from tkernels.integrations.transformers.trl_notice import stop_watching, watch_backbone
+from tkernels.integrations.transformers.spec import HeadSpec, learn_spec
+from tkernels.integrations.transformers.step import Options
 
 _NOT_THE_MODEL = "patch works in place and returns no model: write `patch(model)`, not `model = patch(model)`"
 
@@ -43,22 +43,26 @@ def patch(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     fused_eval: bool = False,
+    stats: Sequence[str] = (),
 ) -> Fusion:
     """Make this instance of a language model train through `tk.linear_cross_entropy`. It is changed in place.
 
     In training mode with labels, the logits are never built and `output.logits` is None. Every other call gets real
-    logits, unless `fused_eval` is set. Patching again replaces the options, and takes up a changed scale or softcap.
-    TRL's trainers go around this patch: use `tkernels.integrations.trl.patch` for them.
+    logits, unless `fused_eval` is set. A call with labels may decide for itself, with `skip_logits=True` or `False`.
+    Patching again replaces the options, and takes up a changed scale or softcap. `tk.patch` calls this for a model.
+    TRL's trainers go around this patch: give `tk.patch` the trainer.
 
     Args:
         model: A causal, seq2seq, masked or image-text `PreTrainedModel`, or a wrapper of one, such as a `PeftModel`.
         memory_budget: The bytes that the head may hold beside its gradients, as in `tk.linear_cross_entropy`.
-        skip_ignored: Leave ignored tokens, such as a prompt's, out of the head's products, at the price of waiting for
+        skip_ignored: Leave ignored tokens, such as a prompt's, out of the head's matmuls, at the price of waiting for
             the device once a step. It has no effect under torch.compile.
         label_smoothing: Trainer's `label_smoothing_factor`, which must then stay 0. Only in training mode.
         z_loss: Adds z_loss * logsumexp(logits)^2 to each token's loss. Only in training mode.
         fused_eval: Build no logits in evaluation mode either, when there are labels. Trainer's `predict` and
             `compute_metrics` still get theirs, as does `generate`.
+        stats: Names of `tk.TokenStats`. A call with labels then has them as `output.token_stats`, each in the labels'
+            shape, with place i about `labels[..., i]`. `log_prob`, `entropy` and `logsumexp` have gradients.
 
     Returns:
         The scale, the softcap and whether the logits have a bias.
@@ -77,24 +81,28 @@ def patch(
         >>> model(tokens, labels=tokens).logits is None
         True
     """
-    options = Options(memory_budget, skip_ignored, label_smoothing, z_loss, fused_eval)
-    options.check()
-    inner = _unwrap(model)
+    if not isinstance(fused_eval, bool):
+        raise TypeError(f"fused_eval must be True or False; got {fused_eval!r}")
+    # The module raises now what the first step would.
+    checked = tk.nn.LinearCrossEntropyLoss(
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        memory_budget=memory_budget,
+        skip_ignored=skip_ignored,
+        stats=stats,
+    )
+    options = Options(memory_budget, checked.skip_ignored, label_smoothing, z_loss, fused_eval, tuple(checked.stats))
+    inner = unwrap(model)
+    spec = spec_of(inner)
     head = plain_head(inner)
-    check_forward(head)
-    linear = linear_of(head)
-    # FSDP2 will gather a sharded weight before the head runs, where it is checked again.
-    if not isinstance(linear.weight, DTensor):
-        check_weight(linear.weight)
-    recipe = learn_recipe(inner, head)
     unpatch(inner)
-    forward = ModelForward(inner, recipe, options)
+    forward = ModelForward(inner, spec, options)
     forward.install()
     HeadForward(head, forward.link).install()
     watch_backbone(inner, forward.link)
-    has_bias = linear.bias is not None or recipe.bias_name is not None
+    has_bias = linear_of(head).bias is not None or spec.bias_name is not None
     # A softcap divides and multiplies by one number, which can leave the scale one rounding away from 1.
-    return Fusion(float(f"{recipe.logit_scale:.15g}"), recipe.softcap, has_bias)
+    return Fusion(float(f"{spec.logit_scale:.15g}"), spec.softcap, has_bias)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -105,7 +113,15 @@ def unpatch(model: nn.Module) -> None:
             override.remove()
 
 
-def _unwrap(model: nn.Module) -> PreTrainedModel:
+def spec_of(model: PreTrainedModel) -> HeadSpec:
+    """Raises if the model cannot be fused, and changes nothing."""
+    head = plain_head(model)
+    check_forward(head)
+    check_weight(linear_of(head).weight)
+    return learn_spec(model, head)
+
+
+def unwrap(model: nn.Module) -> PreTrainedModel:
     found = _outermost_models(model) if isinstance(model, nn.Module) else set()
     if len(found) != 1:
         raise TypeError(

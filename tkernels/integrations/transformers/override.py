@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from tkernels import _migrations
+from tkernels._torch import REPLICATE
+
 _HANDLE = "_tkernels_override"
 _WRAPPED = "_tkernels_wrapped"
-_REPLICATE = "_replicate_for_data_parallel"
 
 
 class Override:
@@ -61,13 +63,14 @@ class Override:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def install(self) -> None:
-        vars(self.module).update({_slot(self.module): self, _HANDLE: self, _REPLICATE: self._replicate})
+        vars(self.module).update({_slot(self.module): self, _HANDLE: self, REPLICATE: self._replicate})
 
     def remove(self) -> None:
         # A wrapper that was put on top, such as accelerate's autocast, goes on calling this one.
         self.active = False
-        attributes, slot = vars(self.module), _slot(self.module)
-        del attributes[_HANDLE], attributes[_REPLICATE]
+        attributes = vars(self.module)
+        slot = _slot(self.module)
+        del attributes[_HANDLE], attributes[REPLICATE]
         if attributes.get(slot) is self:
             if self._replaced is None and slot == "forward":
                 del attributes[slot]
@@ -76,16 +79,17 @@ class Override:
 
     def _replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, and the copy of this one would run the original."""
-        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
+        replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
         override = copy.copy(self)
         override._module = weakref.ref(replica)
         override.install()
         return replica
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_module": self.module}
+        return _migrations.versioned({**vars(self), "_module": self.module})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _migrations.upgrade_forward(type(self), state)
         vars(self).update(state, _module=weakref.ref(state["_module"]))
 
 

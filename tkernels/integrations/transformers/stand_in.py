@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import register_pytree_node
 
-from tkernels.integrations.transformers.errors import NotFusableError
+from tkernels import _torch
+from tkernels.integrations.language import IGNORE_INDEX, NotFusableError
 
 
 class Scaling(NamedTuple):
@@ -34,7 +34,7 @@ class Listener(Protocol):
 
     def admit_bias(self, bias: Tensor) -> None: ...
 
-    def answer(self, loss: Tensor, request: Request) -> Tensor: ...
+    def answer(self, results: dict[str, Tensor], request: Request) -> Tensor: ...
 
 
 @dataclass(eq=False)
@@ -42,9 +42,11 @@ class StandIn:
     """Logits without values. They follow the model's bias, scale and cap up to its cross entropy, and refuse all else.
 
     This is no tensor, so no operation can reach it unseen, and `torch.compile` traces it away.
+    `results` are the loss and any statistics. They travel through the head's hooks, where FSDP2 and ZeRO-3 arrange to
+    gather the weight when a gradient reaches one.
     """
 
-    loss: Tensor
+    results: dict[str, Tensor]
     listener: Listener
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -53,7 +55,18 @@ class StandIn:
 
     @property
     def device(self) -> torch.device:
-        return self.loss.device
+        return self.results["loss"].device
+
+    # ColwiseParallel's hook lays the logits out over the ranks. Each of them already has the whole loss.
+    @property
+    def placements(self) -> tuple[()]:
+        return ()
+
+    def redistribute(self, *args: object, **kwargs: object) -> "StandIn":
+        return self
+
+    def to_local(self) -> "StandIn":
+        return self
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -73,7 +86,7 @@ class StandIn:
         flat = (math.prod(self.shape[:-1]), self.shape[-1])
         if len(shape) != 2 or shape[0] not in (-1, flat[0]) or shape[1] not in (-1, flat[1]):
             raise NotFusableError(f"it views logits of shape {self.shape} as {shape}")
-        return StandIn(self.loss, self.listener, flat, self.dtype, self.scaling, self.has_later_bias)
+        return StandIn(self.results, self.listener, flat, self.dtype, self.scaling, self.has_later_bias)
 
     reshape = view
 
@@ -101,7 +114,7 @@ class StandIn:
             _refuse("a sum that is more than one bias straight after the head")
         self.listener.admit_bias(bias)
         # Of the same kind, since ZeRO-3 must also find the loss in the output of the module that holds this bias.
-        return type(self)(self.loss, self.listener, self.shape, self.dtype, self.scaling, True)
+        return type(self)(self.results, self.listener, self.shape, self.dtype, self.scaling, True)
 
     __radd__ = __add__
 
@@ -143,24 +156,26 @@ class StandIn:
         return 1 <= bias.ndim <= len(self.shape) and bias.shape[-1] == bias.numel() == self.shape[-1]
 
     def _scaled(self, scaling: Scaling) -> "StandIn":
-        return StandIn(self.loss, self.listener, self.shape, self.dtype, scaling, self.has_later_bias)
+        return StandIn(self.results, self.listener, self.shape, self.dtype, scaling, self.has_later_bias)
 
 
 class KeyedStandIn(StandIn, dict[str, Tensor]):
-    """A stand-in that shows its loss as the one entry of a dict.
+    """A stand-in that shows its results as the entries of a dict.
 
     DeepSpeed's ZeRO-3 gathers a weight again for the backward pass only if it can wrap a tensor among the module's
     outputs, and it looks only into lists, tuples and dicts.
     """
 
     def keys(self) -> Any:
-        return ["loss"]
+        return list(self.results)
 
     def __getitem__(self, key: object) -> Any:
-        return self.loss if isinstance(key, str) else _refuse("indexing")
+        return self.results[key] if isinstance(key, str) else _refuse("indexing")
 
-    def __setitem__(self, key: object, loss: Tensor) -> None:
-        self.loss = loss if isinstance(key, str) else _refuse("indexing")
+    def __setitem__(self, key: object, value: Tensor) -> None:
+        if not isinstance(key, str):
+            _refuse("indexing")
+        self.results[key] = value
 
 
 def _cross_entropy(
@@ -168,7 +183,7 @@ def _cross_entropy(
     target: Tensor,
     weight: Tensor | None = None,
     size_average: bool | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -178,19 +193,19 @@ def _cross_entropy(
     if not isinstance(input, StandIn) or len(input.shape) != 2 or target.shape != input.shape[:1]:
         _refuse("a cross entropy that does not have one label a row")
     request = Request(input.scaling, input.has_later_bias, target, ignore_index, reduction)
-    return input.listener.answer(input.loss, request)
+    return input.listener.answer(input.results, request)
 
 
 def _refuse(use: str) -> NoReturn:
     raise NotFusableError(f"the model, its loss function or a hook needs the logits for {use}")
 
 
-# FSDP2 gathers the weight again for the backward pass only if it finds the loss in the head's output.
-register_pytree_node(
+# FSDP2 gathers the weight again for the backward pass only if it finds the results in the head's output.
+_torch.register_pytree_node(
     StandIn,
     lambda logits: (
-        [logits.loss],
+        [logits.results],
         (logits.listener, logits.shape, logits.dtype, logits.scaling, logits.has_later_bias),
     ),
-    lambda tensors, rest: StandIn(next(iter(tensors)), *rest),
+    lambda children, rest: StandIn(next(iter(children)), *rest),
 )

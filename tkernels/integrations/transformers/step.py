@@ -1,78 +1,151 @@
 """One step's loss: computed in the head, and handed over if the model then asks for just that loss."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
 
 import tkernels as tk
-from tkernels.integrations.transformers.errors import NotFusableError
-from tkernels.integrations.transformers.head import linear_of, weight_of
-from tkernels.integrations.transformers.options import Options
-from tkernels.integrations.transformers.recipe import IGNORE_INDEX, Recipe
+from tkernels import _torch
+from tkernels.integrations.language import IGNORE_INDEX, NotFusableError
+from tkernels.integrations.transformers.head import is_split_by_transformers, linear_of, weight_of
+from tkernels.integrations.transformers.spec import HeadSpec
 from tkernels.integrations.transformers.stand_in import KeyedStandIn, Request, Scaling, StandIn
+from tkernels.integrations.transformers.stats import loss_with_stats
+from tkernels.lm_head import LocalHead, local_head, whole_tensor
 
 _CHANGED_LABELS = "it changed the labels on their way to the loss"
 _CHANGED_BIAS = "a hook adds to its logits, or the bias that follows its head has changed: then patch it again"
 _IN_FULL = {reason: str(NotFusableError(reason)) for reason in (_CHANGED_LABELS, _CHANGED_BIAS)}
 
 
+@dataclass(frozen=True)
+class Options:
+    """What the user asked of the patch."""
+
+    memory_budget: int | None = None
+    skip_ignored: bool = False
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    fused_eval: bool = False
+    stats: tuple[str, ...] = ()
+
+    @property
+    def regularises(self) -> bool:
+        return bool(self.label_smoothing or self.z_loss)
+
+    def for_step(self, training: bool, trainer_smoothing: float) -> "Options":
+        """An evaluation gives the stock loss, whether or not it is fused. That includes Trainer's own smoothing."""
+        label_smoothing = trainer_smoothing or (self.label_smoothing if training else 0.0)
+        z_loss = self.z_loss if training else 0.0
+        return Options(self.memory_budget, self.skip_ignored, label_smoothing, z_loss, self.fused_eval, self.stats)
+
+
 class Step:
+    """A call of the model with labels. If it is not fused, it is here only for its statistics."""
+
     def __init__(
-        self, recipe: Recipe, options: Options, model: nn.Module, head: nn.Module, arguments: Mapping[str, Any]
+        self,
+        spec: HeadSpec,
+        options: Options,
+        model: nn.Module,
+        head: nn.Module,
+        arguments: Mapping[str, Any],
+        is_fused: bool,
     ) -> None:
-        self.recipe = recipe
+        self.spec = spec
         self.options = options
         self.model = model
         self.head = head
         self.arguments = arguments
-        self.reached_head = False
+        self.is_fused = is_fused
+        self.ignore_index = arguments.get("ignore_index", IGNORE_INDEX)
+        self.computed: _Computed | None = None
 
     def run_head(self, hidden: Tensor) -> StandIn:
         """The loss cannot wait for the model's request: FSDP2 and offloading hold the weight only during this call."""
-        self.reached_head = True
-        rows, weight, later_bias = hidden.flatten(0, -2), weight_of(self.head), self.recipe.later_bias(self.model)
-        ignore_index = self.arguments.get("ignore_index", IGNORE_INDEX)
-        target = self.recipe.target(self.arguments, ignore_index, rows.shape[0]).to(hidden.device)
-        loss = tk.linear_cross_entropy(
-            rows,
-            weight,
+        weight = weight_of(self.head)
+        later_bias = self.spec.later_bias(self.model)
+        head = self._local_head(hidden.flatten(0, -2), weight, later_bias)
+        target = self.spec.target(self.arguments, self.ignore_index, head.input.shape[0]).to(hidden.device)
+        options = self.options
+        loss, stats = loss_with_stats(
+            head,
             target,
-            linear_bias=_whole_bias(linear_of(self.head).bias, later_bias, weight),
-            ignore_index=ignore_index,
-            label_smoothing=self.options.label_smoothing,
-            logit_scale=self.recipe.logit_scale,
-            softcap=self.recipe.softcap,
-            z_loss=self.options.z_loss,
-            memory_budget=self.options.memory_budget,
-            skip_ignored=self.options.skip_ignored,
+            options.stats,
+            options.label_smoothing,
+            options.z_loss,
+            ignore_index=self.ignore_index,
+            logit_scale=self.spec.logit_scale,
+            softcap=self.spec.softcap,
+            memory_budget=options.memory_budget,
+            skip_ignored=options.skip_ignored,
         )
+        results = {"loss": loss, **self._like_labels(stats)}
+        self.computed = self._computed(results, target, later_bias)
+        kind = KeyedStandIn if hasattr(linear_of(self.head).weight, "ds_id") else StandIn
+        return kind(dict(results), self.computed, (*hidden.shape[:-1], weight.shape[0]), hidden.dtype, Scaling(), False)
+
+    def read_logits(self, logits: Tensor) -> None:
+        """Take the statistics from the head's real output."""
+        rows = whole_tensor(logits).flatten(0, -2)
+        later_bias = self.spec.later_bias(self.model)
+        if later_bias is not None:
+            rows = rows + later_bias.reshape(-1).to(rows.device)
+        target = self.spec.target(self.arguments, self.ignore_index, rows.shape[0]).to(rows.device)
+        stats = tk.token_stats(
+            rows,
+            target,
+            stats=self.options.stats,
+            ignore_index=self.ignore_index,
+            logit_scale=self.spec.logit_scale,
+            softcap=self.spec.softcap,
+        )
+        self.computed = self._computed(self._like_labels(stats), target, later_bias)
+
+    def _local_head(self, rows: Tensor, weight: Tensor, later_bias: Tensor | None) -> LocalHead:
+        if isinstance(weight, DTensor):
+            if later_bias is not None:
+                raise NotFusableError("it adds a bias after a head that is tensor-parallel")
+            if is_split_by_transformers(self.head) and not isinstance(rows, DTensor):
+                replicated = [Replicate() for _ in weight.placements]
+                rows = DTensor.from_local(rows, weight.device_mesh, replicated, run_check=False)
+        return local_head(rows, weight, _whole_bias(linear_of(self.head).bias, later_bias, weight))
+
+    def _like_labels(self, stats: tk.TokenStats) -> dict[str, Tensor]:
+        fills = {name: -1 if name == "argmax" else 0 for name in self.options.stats}
+        return {
+            name: self.spec.like_labels(getattr(stats, name), fill, self.arguments, self.ignore_index)
+            for name, fill in fills.items()
+        }
+
+    def _computed(self, results: dict[str, Tensor], target: Tensor, later_bias: Tensor | None) -> "_Computed":
         # Trainer's smoothing divides by this count even where the model's own loss does not, as in BART and T5.
         denominator = self.arguments.get("num_items_in_batch") if self.options.label_smoothing else None
-        computed = _Computed(loss, self.recipe, later_bias, target, ignore_index, denominator)
-        kind = KeyedStandIn if hasattr(linear_of(self.head).weight, "ds_id") else StandIn
-        return kind(loss, computed, (*hidden.shape[:-1], weight.shape[0]), hidden.dtype, Scaling(), False)
+        return _Computed(results, self.spec, later_bias, target, self.ignore_index, denominator)
 
 
 class _Computed:
-    """A mean loss and what went into it, against which all that the model then does is checked."""
+    """A mean loss, statistics and what went into them, against which all that the model then does is checked."""
 
     def __init__(
         self,
-        mean: Tensor,
-        recipe: Recipe,
+        results: dict[str, Tensor],
+        spec: HeadSpec,
         later_bias: Tensor | None,
         target: Tensor,
         ignore_index: int,
         denominator: Tensor | int | None,
     ) -> None:
-        self.mean = mean
-        self.recipe = recipe
+        self.results = results
+        self.spec = spec
         self.later_bias = later_bias
         self.target = target
         self.ignore_index = ignore_index
-        self.denominator = denominator.to(mean.device) if isinstance(denominator, Tensor) else denominator
+        self.denominator = denominator.to(target.device) if isinstance(denominator, Tensor) else denominator
 
     def admit_bias(self, bias: Tensor) -> None:
         if bias is self.later_bias:
@@ -82,24 +155,35 @@ class _Computed:
             raise NotFusableError(_CHANGED_BIAS)
         _require((bias == self.later_bias.to(bias.device)).all(), _CHANGED_BIAS)
 
-    def answer(self, loss: Tensor, request: Request) -> Tensor:
-        """`loss` is the mean as it came out of the head's hooks."""
-        if request.scaling != self.recipe.scaling:
+    def answer(self, results: dict[str, Tensor], request: Request) -> Tensor:
+        """`results` are as they came out of the head's hooks."""
+        if request.scaling != self.spec.scaling:
             raise NotFusableError("a hook scales its logits, or its scale or softcap has changed: then patch it again")
         if request.has_later_bias != (self.later_bias is not None):
             raise NotFusableError(_CHANGED_BIAS)
         if request.ignore_index != self.ignore_index:
             raise NotFusableError(f"its loss ignores the label {request.ignore_index} instead of {self.ignore_index}")
         _require((request.target == self.target).all(), _CHANGED_LABELS)
-        # If FSDP2 has rounded it as it would the logits, it stays in the graph for its backward hook alone.
-        mean = loss if loss.dtype == self.mean.dtype else self.mean + 0 * loss
-        if request.reduction != "sum" and self.denominator is None:
-            # A product even for a mean: models add to their loss in place, which a hook's output may not allow.
-            return mean * 1
+        self.results = {name: _unrounded(own, results[name]) for name, own in self.results.items()}
+        if request.reduction == "sum":
+            return self.total()
+        if self.denominator is not None:
+            return self.total() / self.denominator
+        # A new tensor: models add to their loss in place, which a hook's output may not allow.
+        return self.results["loss"] * 1
+
+    def total(self) -> Tensor:
         count = (self.target != self.ignore_index).sum()
         # A step without labels divides this by 0, and so sends back a gradient that is infinite.
-        total = torch.where(count == 0, 0.0, mean * count)
-        return total if request.reduction == "sum" or self.denominator is None else total / self.denominator
+        return torch.where(count == 0, 0.0, self.results["loss"] * count)
+
+    def token_stats(self) -> tk.TokenStats:
+        return tk.TokenStats(*[self.results.get(name) for name in tk.TokenStats._fields])
+
+
+def _unrounded(own: Tensor, hooked: Tensor) -> Tensor:
+    """If FSDP2 has rounded a result as it would the logits, that copy stays in the graph for its hook alone."""
+    return hooked if hooked.dtype == own.dtype else own + 0 * hooked
 
 
 def _whole_bias(own: Tensor | None, later: Tensor | None, weight: Tensor) -> Tensor | None:
@@ -116,4 +200,4 @@ def _require(condition: Tensor, reason: str) -> None:
     if condition.is_cpu and not torch.compiler.is_compiling() and not condition:
         raise NotFusableError(reason)
     # Elsewhere, raising would wait for the device.
-    torch._assert_async(condition, _IN_FULL[reason])
+    _torch.assert_async(condition, _IN_FULL[reason])

@@ -1,17 +1,17 @@
 """Put the patch on TRL, and take it off."""
 
+import functools
 import importlib
 import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-
-import tkernels as tk
-from tkernels.integrations.trl.divergence import Divergence
-from tkernels.integrations.trl.idle import stop_watching, watch_trainers
-from tkernels.integrations.trl.log_probs import LogProbs
-from tkernels.integrations.trl.replacement import Replacement
+from tkernels.integrations.language import check_budget
+from tkernels.integrations.trl.heads import Divergence, LogProbs, Replacement
 
 _KINDS = (LogProbs, Divergence)
+_BASE_TRAINER_MODULE = "trl.trainer.base_trainer"
 
 
 def patch(*, memory_budget: int | None = None) -> None:
@@ -20,7 +20,8 @@ def patch(*, memory_budget: int | None = None) -> None:
     SFT, DPO, KTO, GRPO and RLOO then use `tk.linear_token_stats`, and DistillationTrainer uses
     `tk.linear_distill_loss`. Call it before or after building a trainer. Patching again replaces the budget.
     A call that the ops cannot take, as under DeepSpeed's ZeRO-3, goes to TRL's own function, with one warning.
-    A trainer that uses neither head, such as ORPO's, warns after its first step.
+    A trainer that uses neither head, such as ORPO's, warns after its first step. `tk.patch(trainer)` calls
+    this, but refuses such a trainer at once, and also fuses SFT's label smoothing.
 
     Args:
         memory_budget: The bytes that a head may hold beside its gradients, as in those two ops.
@@ -29,16 +30,16 @@ def patch(*, memory_budget: int | None = None) -> None:
         ImportError: TRL is not installed.
         RuntimeError: This TRL's heads are not those of versions 1.17 to 1.20. Nothing has been changed.
     """
-    _check_budget(memory_budget)
+    check_budget(memory_budget)
     replacements = [_replacement(kind, memory_budget) for kind in _KINDS]
     for replacement in replacements:
         setattr(sys.modules[replacement.module], replacement.name, replacement)
-    watch_trainers(replacements)
+    _watch_trainers(replacements)
 
 
 def unpatch() -> None:
     """Undo `patch`. A TRL that is not patched stays as it is."""
-    stop_watching()
+    _stop_watching()
     for kind in _KINDS:
         module = sys.modules.get(kind.module)
         if isinstance(found := getattr(module, kind.name, None), Replacement):
@@ -62,8 +63,50 @@ def _replacement(kind: type[Replacement], memory_budget: int | None) -> Replacem
     return replacement
 
 
-def _check_budget(memory_budget: int | None) -> None:
-    """Raise now what the first step would."""
-    weight = torch.zeros(1, 1, device="cpu")
-    loss = tk.nn.LinearCrossEntropyLoss(memory_budget=memory_budget)
-    loss(weight[:0], weight, torch.zeros(0, dtype=torch.long, device="cpu"))
+def _watch_trainers(replacements: Sequence[Replacement]) -> None:
+    """Tell the user of a trainer that calls neither replacement.
+
+    TRL's base class only inherits `train`. This gives it one of its own, which all its trainers then have.
+    """
+    from transformers import Trainer, TrainerCallback
+
+    class Notice(TrainerCallback):
+        def __init__(self, name: str) -> None:
+            self.name: str | None = name
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            if self.name is not None and not any(each.has_trained for each in replacements):
+                _warn(self.name)
+            self.name = None
+
+    @functools.wraps(Trainer.train)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        for each in replacements:
+            each.begin(trainer.args)
+        notice = Notice(type(trainer).__name__)
+        trainer.add_callback(notice)
+        try:
+            return super(base, trainer).train(*args, **kwargs)
+        finally:
+            trainer.remove_callback(notice)
+
+    _stop_watching()
+    base: Any = getattr(importlib.import_module(_BASE_TRAINER_MODULE), "_BaseTrainer", None)
+    if base is not None and "train" not in vars(base):
+        vars(train)["watches"] = True
+        base.train = train
+
+
+def _stop_watching() -> None:
+    base: Any = getattr(sys.modules.get(_BASE_TRAINER_MODULE), "_BaseTrainer", None)
+    if base is not None and hasattr(vars(base).get("train"), "watches"):
+        del base.train
+
+
+def _warn(trainer: str) -> None:
+    warnings.warn(
+        f"tkernels saves nothing under this {trainer}, whose first step went through neither of TRL's fused heads."
+        " Its result is TRL's own. The patch serves SFT without compute_loss_func, DPO, KTO, GRPO, RLOO and"
+        " DistillationTrainer. For SFT's label_smoothing_factor, call tk.patch(trainer).",
+        stacklevel=1,
+    )
