@@ -66,9 +66,9 @@ def main() -> None:
 
         count = (target[own] != -100).sum()
         dist.all_reduce(count, group=mesh["dp"].get_group())
-        # FSDP2 averages the ranks' gradients, so each divides by the average count.
-        loss = model(tokens[own], target[own], normalizer=count / dp_size)
-        loss.backward()
+        loss = model(tokens[own], target[own], normalizer=count)
+        # The ranks' losses add up to the whole batch's mean, and FSDP2 averages their gradients.
+        (loss * dp_size).backward()
 
         check = F.cross_entropy(unsharded(tokens).mT, target, label_smoothing=0.1)
         check.backward()
@@ -78,7 +78,7 @@ def main() -> None:
         total = loss.detach().clone()
         dist.all_reduce(total, group=mesh["dp"].get_group())
         if dist.get_rank() == 0:
-            print(f"step {step:2}   sharded {total.item() / dp_size:.6f}   unsharded {check.item():.6f}", flush=True)
+            print(f"step {step:2}   sharded {total.item():.6f}   unsharded {check.item():.6f}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,6 +1,6 @@
 """Patch every language model class of the installed transformers, and compare a training step with the stock model's.
 
-Each model is built from its default configuration with the sizes cut down. The table goes to
+Each model is built from its default configuration with the sizes cut down. The page goes to
 docs/transformers-models.md, or to the path given with --out. The exit status is 1 if any model differs.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import copy
 import logging
 import sys
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -228,33 +229,33 @@ def totals(family: Family, outcomes: dict[str, Outcome]) -> tuple[object, ...]:
 def section(family: Family, outcomes: dict[str, Outcome]) -> str:
     groups: dict[tuple[Verdict, str], list[str]] = defaultdict(list)
     for model_type, (verdict, detail, *_) in outcomes.items():
-        name = f"`{model_type}` ({family.class_names[model_type]})"
-        groups[verdict, "" if verdict == "does not run" else detail].append(name)
-    ordered = sorted(groups.items(), key=lambda item: (VERDICTS.index(item[0][0]), item[0][1]))
-    rows = [(verdict, detail, len(names), ", ".join(names)) for (verdict, detail), names in ordered]
-    header = ("Verdict", "What is fused, or why not", "Count", "Model types, each with the class that was tried")
-    return f"## {family.name.capitalize()}: `{family.auto_class}`\n\n{table(header, rows)}"
+        groups[verdict, "" if verdict == "does not run" else detail].append(f"`{model_type}`")
+    parts = [f"## {family.name.capitalize()}: `{family.auto_class}`"]
+    for verdict, detail in sorted(groups, key=lambda key: (VERDICTS.index(key[0]), key[1])):
+        title = "Untested" if verdict == "does not run" else f"{verdict.capitalize()}: {detail}"
+        parts.append(f"**{title}.**\n{textwrap.fill(', '.join(groups[verdict, detail]), 120, break_on_hyphens=False)}")
+    return "\n\n".join(parts)
 
 
 def page(results: list[tuple[Family, dict[str, Outcome]]]) -> str:
     every = [outcome for _, outcomes in results for outcome in outcomes.values()]
-    header = ("Family", "Model types", "Run", "Fused", "Refused", "Differ")
+    header = ("Family", "Model types", "Tested", "Fused", "Refused", "Differ")
     sections = "\n\n".join(section(*result) for result in results)
-    return f"""# Model types under the patch
+    return f"""# Can my model be patched?
 
-Written by `python scripts/survey_transformers.py`, with transformers {transformers.__version__} and torch \
-{torch.__version__.partition("+")[0]}, in float32 on the CPU.
+Call [`tk.patch(model)`](transformers.md). It reads no weights, so a model on the meta device will do. If it cannot fuse
+the loss, it raises and [says why](transformers.md#tkernels-cannot-fuse-this-models-loss).
+
+Or search this page for your `config.model_type`. Each type was cut down to a tiny size and trained for a step, stock
+and patched, with transformers {transformers.__version__} and torch {torch.__version__.partition("+")[0]}, in float32 \
+on a CPU.
+The largest relative errors were {max(each.loss_error for each in every):.1e} in a loss and \
+{max(each.gradient_error for each in every):.1e} in a gradient.
 
 {table(header, [totals(*result) for result in results])}
 
-A model type runs if it takes a training step unpatched, on text alone, when its default configuration is cut down to \
-a tiny size. The others are untested, and may well fuse at their real size or with an image.
-A type can have a class in several families, and each has its own verdict.
-
-A model counts as fused if it returns no logits, its loss is within {LOSS_TOLERANCE:.0e} of the stock model's, and its \
-whole gradient within {GRADIENT_TOLERANCE:.0e}, by relative norm.
-The largest errors are {max(each.loss_error for each in every):.1e} and \
-{max(each.gradient_error for each in every):.1e}.
+An untested type could not take that step even unpatched, on text alone. It may well be fused at its real size, or with
+an image. A type can be in several families. `python scripts/survey_transformers.py` writes this page.
 
 {sections}
 """

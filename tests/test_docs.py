@@ -43,7 +43,15 @@ def test_docstring_examples(function, interpreted):
 
 def test_every_public_op_is_in_the_catalog():
     records = {"GroundTruth", "LinearTeacher", "TokenStats", "TopKTeacher"}
-    assert set(OPS) == set(tk.__all__) - records - {"configure", "custom", "distributed", "fused", "nn", "patch", "unpatch"}
+    assert set(OPS) == set(tk.__all__) - records - {
+        "configure",
+        "custom",
+        "distributed",
+        "fused",
+        "nn",
+        "patch",
+        "unpatch",
+    }
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
     # These take records that the catalog's flat arguments lack, and are tested with their families.
     others = {"LMHead", "LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}

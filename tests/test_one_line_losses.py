@@ -35,7 +35,6 @@ def expected_losses(x, other, yes, hidden, head, tokens):
         "orpo": (0.1 * (1 + odds[2:] / odds[:2]).log() - per_token[:2].log()).mean(),
         "kto": (1 - values).mean(),
         "grpo": (ratios[2:].clamp(min=0.8) - ratios[:2].clamp(max=1.2)).mean() / 2,
-        "low_memory_head": -policy.log().mean(),
     }
 
 
@@ -61,7 +60,7 @@ def in_float64():
 
 @pytest.mark.usefixtures("in_float64")
 def test_each_recipe_gives_its_loss_and_gradient(interpreted):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL)
+    *_, code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL)
     torch.manual_seed(0)
     exec(code, page := {})
     expected = expected_losses(*[page[name] for name in ("x", "other", "yes", "hidden", "head", "tokens")])
@@ -71,3 +70,46 @@ def test_each_recipe_gives_its_loss_and_gradient(interpreted):
 
     actual = {name: step(page[name]) for name in expected}
     torch.testing.assert_close(actual, {name: step(loss) for name, loss in expected.items()}, rtol=1e-9, atol=1e-12)
+
+
+def expected_of_heads(hidden, head, labels, count, queries, items, clicked, log_scale, log_q, **_):
+    logits = hidden @ head.T
+    losses = F.cross_entropy(logits.mT, labels, reduction="none")
+    z_loss = 1e-4 * logits.logsumexp(-1)[labels >= 0].square().mean()
+
+    def ahead(logits, by):
+        return F.cross_entropy(logits[:, :-by].mT, labels[:, by:], reduction="sum") / count
+
+    return {
+        "loss": losses.sum() / count + z_loss,
+        "z_loss": z_loss.detach(),
+        "predicted_tokens": logits.argmax(-1).masked_fill(labels < 0, -1),
+        "token_accuracy": (logits.argmax(-1) == labels)[labels >= 0].double().mean(),
+        "token_scaling": ((-losses).exp().detach() * losses).sum() / count,
+        "next_token": ahead(30 * (0.5 * logits / 30).tanh(), 1),
+        "sliced": losses.sum() / count,
+        "masked": losses.sum() / count,
+        "learned_scale": F.cross_entropy(log_scale.exp() * (queries @ items.T), clicked),
+        "corrected": F.cross_entropy(20 * (queries @ items.T) - log_q, clicked),
+        "multi_token": ahead(logits, 1) + 0.3 * ahead(hidden.flip(-1) @ head.T, 2),
+    }
+
+
+@pytest.mark.usefixtures("in_float64")
+def test_each_recipe_for_a_head_gives_its_value_and_gradients():
+    *blocks, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text("utf-8"), re.DOTALL)
+    torch.manual_seed(0)
+    # Random labels would give an accuracy of 0.
+    likeliest = "labels = (hidden @ head.T).argmax(-1).where(torch.rand(4, 7) < 0.5, 3)"
+    exec("\n".join(blocks).replace("labels = torch.randint(50, (4, 7))", likeliest), page := {})
+    expected = expected_of_heads(**page)
+    assert 0 < expected["token_accuracy"] < 1
+
+    def step(value):
+        leaves = [page[name] for name in ("hidden", "head", "log_scale")]
+        if not value.requires_grad:
+            return value
+        return value, *torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
+
+    actual = {name: step(page[name]) for name in expected}
+    torch.testing.assert_close(actual, {name: step(value) for name, value in expected.items()}, rtol=1e-9, atol=1e-12)

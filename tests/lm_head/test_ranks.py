@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,6 +21,7 @@ from torch.distributed.tensor.parallel import (
 import tkernels as tk
 from tests.lm_head.support import CLASSES, HIDDEN, OPTIONS, batch, stock_loss
 from tests.ranks import on_ranks
+from tests.support import ROOT
 from tests.test_package import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.xdist_group("lm_head ranks")]
@@ -124,6 +126,28 @@ def scaled_by_a_count_that_bfloat16_cannot_hold(mesh, device):
         return [head(hidden, target, normalizer=torch.tensor(count, device=device)) for count in (1.0, 257.0)]
 
 
+def manuals_batch(seed):
+    torch.manual_seed(seed)
+    tokens, target = torch.randint(1000, (2, 3, 5))
+    target[0, : seed + 1] = -100
+    return tokens, target
+
+
+def follow_the_manual(rank, device):
+    """Each block gets the names that its comments ask for."""
+    fsdp2, both, by_hand = re.findall(r"```py\n(.*?)```", (ROOT / "docs/distributed.md").read_text("utf-8"), re.DOTALL)
+    page, results = {"device": device}, []
+    for code, seed in ((fsdp2, rank), (both, rank // 2)):
+        page["tokens"], page["target"] = (tensor.to(device) for tensor in manuals_batch(seed))
+        torch.manual_seed(0)
+        exec(code, page)
+        results.append([(whole(value.detach()), whole(value.grad)) for value in page["model"].parameters()])
+    (embedding, _), (weight, _) = results[0]
+    tokens, target = manuals_batch(0)
+    exec(by_hand, page := page | {"hidden": embedding[tokens], "weight": weight, "labels": target.to(device)})
+    return *results, page["loss"]
+
+
 def refusal(call):
     try:
         call()
@@ -151,6 +175,7 @@ def run_everything(rank, device):
             results[name] = train(setup, meshes[setup.tp_size], device)
     split = parallelize_module(Model().to(device), meshes[4]["tp"], SETUPS["TP that gathers the logits"].plan)
     results["logits"] = split(batch(device=device)[0]).detach() * 1
+    results["manual"] = follow_the_manual(rank, device)
     results["bfloat16"] = scaled_by_a_count_that_bfloat16_cannot_hold(meshes[1]["dp"], device)
     return results | refusals(meshes[1]["dp"], device)
 
@@ -179,6 +204,18 @@ def test_the_loss_and_every_gradient_are_those_of_the_whole_batch(ranks, name):
             torch.testing.assert_close(of_one_rank, [parameter.grad for parameter in model.parameters()])
         optimizer.step()
         optimizer.zero_grad()
+
+
+def test_the_recipes_of_the_manual(ranks):
+    for results in ranks:
+        *sharded, by_hand = results["manual"]
+        for found, batches_in_all in zip(sharded, (4, 2), strict=True):
+            embedding, weight = (value.requires_grad_() for value, _ in found)
+            tokens, target = (torch.cat(x) for x in zip(*map(manuals_batch, range(batches_in_all)), strict=True))
+            loss = F.cross_entropy((embedding[tokens] @ weight.T).mT, target, label_smoothing=0.1)
+            torch.testing.assert_close([grad for _, grad in found], torch.autograd.grad(loss, [embedding, weight]))
+        tokens, target = manuals_batch(0)
+        torch.testing.assert_close(by_hand, F.cross_entropy((embedding[tokens] @ weight.T).mT, target))
 
 
 def test_without_a_target_a_split_head_gives_the_logits(ranks):

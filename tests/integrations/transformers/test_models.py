@@ -1,7 +1,6 @@
 """A patched model gives the stock model's loss and gradients, however it is called."""
 
 import doctest
-import re
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ from tests.integrations.transformers.support import (
     tiny,
     with_patched_copy,
 )
-from tests.support import ROOT
 from tkernels.integrations.transformers import Fusion, patch
 from tkernels.offline.meter import Meter
 
@@ -228,11 +226,3 @@ def test_bfloat16_is_as_accurate_as_the_stock_model(mode, backend):
     assert (actual.logits, actual.loss.dtype, actual_gradient.dtype) == (None, torch.float32, expected_gradient.dtype)
     torch.testing.assert_close(actual.loss, expected.loss, rtol=torch.finfo(torch.bfloat16).eps / 8, atol=0)
     assert (actual_gradient - exact).norm() <= 2 * (expected_gradient - exact).norm()
-
-
-def test_the_example_of_the_manual():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(encoding="utf-8"), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert f"# {names['fusion']}" in code
-    assert names["output"].logits is None

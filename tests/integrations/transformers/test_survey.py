@@ -21,14 +21,15 @@ def survey(monkeypatch, folder, *model_types):
 
 
 @pytest.mark.slow
-def test_the_table_gives_each_verdict_and_names_the_class(monkeypatch, tmp_path):
+def test_the_page_gives_each_verdict(monkeypatch, tmp_path):
     status, page = survey(monkeypatch, tmp_path, "cohere", "marian", "prophetnet", "xmod")
     assert status == 0
-    assert "| fused | scale | 1 | `cohere` (CohereForCausalLM) |" in page
-    assert "| fused | plain | 1 | `marian` (MarianForCausalLM) |" in page
-    assert "| fused | bias | 1 | `marian` (MarianMTModel) |" in page
-    assert re.search(r"\| refused \| .+ \| 1 \| `prophetnet` \(ProphetNetForCausalLM\) \|", page)
-    assert "| does not run |  | 1 | `xmod` (XmodForMaskedLM) |" in page
+    causal, seq2seq, masked = page.split("\n## ")[1:]
+    assert "**Fused: scale.**\n`cohere`" in causal
+    assert "**Fused: plain.**\n`marian`" in causal
+    assert "**Fused: bias.**\n`marian`" in seq2seq
+    assert re.search(r"\*\*Refused: .+\n`prophetnet`", causal)
+    assert "**Untested.**\n`xmod`" in masked
     assert "| causal | 4 | 3 | 2 (67%) | 1 | 0 |" in page
 
 
@@ -43,7 +44,7 @@ def test_a_wrong_loss_fails_the_survey(model_type, dropped, monkeypatch, tmp_pat
     monkeypatch.setattr(lm_head, "linear_cross_entropy", wrong)
     status, page = survey(monkeypatch, tmp_path, model_type)
     assert status == 1
-    assert "| differs | loss by" in page
+    assert "**Differs: loss by" in page
 
 
 @pytest.mark.exhaustive

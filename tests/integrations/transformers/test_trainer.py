@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.integrations.transformers.support import (
     transformers,
     with_patched_copy,
 )
+from tests.support import ROOT
 from tkernels.integrations.transformers import patch, unpatch
 
 accelerate = pytest.importorskip("accelerate")
@@ -240,6 +242,12 @@ def test_smoothing_under_other_ways_to_call_the_model(change, tmp_path):
     assert actual == pytest.approx(expected, rel=1e-6)
 
 
+def test_smoothing_still_shifts_the_labels_of_a_model_that_fsdp2_has_renamed(tmp_path):
+    stock, patched = (build(tiny(), tmp_path, label_smoothing_factor=0.1) for _ in range(2))
+    patched.model.__class__ = type("FSDPLlamaForCausalLM", (type(patched.model),), {})
+    assert_evaluates_as_stock(stock, tk.patch(patched))
+
+
 class WithOwnLoss(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs["labels"]
@@ -300,6 +308,29 @@ def test_liger_keeps_its_other_kernels(tmp_path, monkeypatch):
         assert_evaluates_as_stock(stock, patched)
         assert given[-1].keys().isdisjoint(on_a_cpu)
         assert tk.unpatch(patched).args.liger_kernel_config is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:tkernels")
+def test_the_recipes_of_the_manual_give_what_the_logits_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    *first, last = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text("utf-8"), re.DOTALL)
+    exec("\n".join(first), page := {})
+    model, tokens = page["model"], page["tokens"]
+
+    def stock_output():
+        output = tk.unpatch(copy.deepcopy(model))(tokens, labels=tokens)
+        return output.loss, stock_stats(output.logits, tokens)
+
+    loss, stats = stock_output()
+    torch.testing.assert_close(page["eval_loss"], loss)
+    torch.testing.assert_close(page["entropy"], stats.entropy[:, 1:].mean())
+    assert page["accuracy"] == (stats.argmax == tokens)[:, 1:].float().mean()
+
+    exec(last, page)
+    actual = page["trainer"].compute_loss(model, {"input_ids": tokens, "labels": tokens}, num_items_in_batch=30)
+    log_prob = stock_output()[1].log_prob
+    torch.testing.assert_close(actual, -(log_prob.exp() * log_prob).sum() / 30)
 
 
 def with_another_smoother(trainer):

@@ -139,7 +139,7 @@ def test_a_bad_label_stops_the_step(label):
 
 def test_the_example_of_the_manual():
     stock = functions()
-    (code,) = re.findall(r"```py\n(.*?)```", MANUAL, re.DOTALL)
+    _, code = re.findall(r"```py\n(.*?)```", MANUAL, re.DOTALL)
     exec(code.partition("# Build")[0], {})
     assert functions() != stock
     exec(code, {})

@@ -1,6 +1,7 @@
 """Two steps of each real trainer, stock against patched."""
 
 import importlib
+import re
 import warnings
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import tkernels as tk
 from tests.integrations.transformers.support import tiny, transformers
 from tests.integrations.trl.support import TRAINERS, assert_same_training, build_trainer, op_of, spy_on, train
-from tests.support import tier
+from tests.support import ROOT, tier
 from tkernels.integrations import transformers as transformers_integration
 from tkernels.integrations.trl import patch, unpatch
 from tkernels.offline.meter import Meter
@@ -142,6 +143,13 @@ def test_sfts_label_smoothing_is_fused_in_training_and_evaluation(name, tmp_path
     assert_same_training(train(patched), expected)
     assert patched.evaluate(patched.train_dataset)["eval_loss"] == pytest.approx(expected_loss, rel=1e-5)
     assert type(tk.unpatch(patched)) is type(stock)
+
+
+def test_the_example_of_the_manual(tmp_path):
+    code, _ = re.findall(r"```py\n(.*?)```", (ROOT / "docs/trl.md").read_text("utf-8"), re.DOTALL)
+    with spy_on("linear_token_stats") as op:
+        exec(code, {"trainer": build_trainer("SFT", tmp_path)})
+    assert (op.called, is_patched()) == (True, False)
 
 
 def is_patched():

@@ -100,7 +100,8 @@ def _smoothed_loss(
     """Takes the smoother's place. A fused call has the summed loss, one for each of DataParallel's devices."""
     logits = output.get("logits") if isinstance(output, Mapping) else output[1]
     if logits is not None:
-        stock_loss: Tensor = smoother({"logits": logits}, labels, **arguments)
+        # Trainer does not know a causal model by the name that FSDP2 gives it, and would not shift its labels.
+        stock_loss: Tensor = smoother({"logits": logits}, labels, **{**arguments, "shift_labels": shifts_labels})
         return stock_loss
     total: Tensor = output[0].sum()
     count = arguments.get("num_items_in_batch")
