@@ -39,7 +39,7 @@ def main() -> None:
         with tk.configure(backend="triton"), recording() as alone:
             op.function(**arguments)
         (_, with_grads), *_ = launches_of(op, arguments)
-        rows += [[f"`{name}`", *per_element(alone[0])], ["with both slopes", *per_element(with_grads)]]
+        rows += [[f"`{name}`", *per_element(alone[0])], ["with both gradients", *per_element(with_grads)]]
     print(tabulate(rows, ["Call", "All", *BRANCHES, "Shared", "Registers", "Spills"], "github"))
 
 

@@ -96,7 +96,7 @@ def tier(*, quick=True, ci=True, versions=False):
 
 
 def turn_of(op, index):
-    """Where an op's case or call number `index` starts a rotation. It stays put when another op or a later case comes."""
+    """Where an op's case or call number `index` starts a rotation. It stays put as ops and cases are added."""
     return zlib.crc32(op.name.encode()) + index
 
 

@@ -1,5 +1,8 @@
 """What only a fresh process can show."""
 
+import ast
+import graphlib
+import inspect
 import os
 import re
 import subprocess
@@ -8,6 +11,7 @@ import textwrap
 
 import pytest
 
+import tkernels as tk
 from tests.support import ROOT
 
 
@@ -89,3 +93,26 @@ def test_the_svm_example_reaches_liblinears_optimum():
     assert "through the Triton kernels" in output
     assert optimum == pytest.approx(26.526352, abs=1e-6)
     assert optimum <= reached < optimum * 1.001
+
+
+def test_no_imports_go_in_a_circle():
+    """Those inside functions count too. A package may import its own modules, which import their siblings by name."""
+    paths = {".".join(x.relative_to(ROOT).with_suffix("").parts): x for x in (ROOT / "tkernels").rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    imports = {
+        name: {
+            inner if (inner := f"{node.module}.{alias.name}") in modules else node.module
+            for node in ast.walk(ast.parse(path.read_text("utf-8")))
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
+        for name, path in modules.items()
+    }
+    assert set(graphlib.TopologicalSorter(imports).static_order()) >= set(modules)
+
+
+def test_each_public_name_shows_its_source():
+    for home in (tk, tk.fused, tk.nn, tk.distributed, tk.custom):
+        for name in home.__all__:
+            if callable(value := getattr(home, name)):
+                assert re.search(rf"(def|class) (fused_)?{name}\b", inspect.getsource(value))

@@ -46,11 +46,11 @@ def test_a_plain_call_stays_and_a_block_restores_even_after_an_error():
 
 
 def test_a_bad_value_is_named_and_changes_nothing(monkeypatch):
-    with pytest.raises(ValueError, match=r"check must be one of .*; got 'often'"):
+    with pytest.raises(ValueError, match=r"unknown check 'often'; the known ones are"):
         tk.configure(backend="triton", check="often")
     assert not runs_kernels()
     monkeypatch.setenv("TKERNELS_BACKEND", "cuda")
-    with pytest.raises(ValueError, match="TKERNELS_BACKEND must be one of auto, triton, reference; got 'cuda'"):
+    with pytest.raises(ValueError, match="unknown TKERNELS_BACKEND 'cuda'; the known ones are 'auto', 'triton',"):
         runs_kernels()
 
 

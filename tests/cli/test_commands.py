@@ -19,9 +19,11 @@ from tkernels.perf.steps import launches_of
 def test_explain_prints_grid_configuration_source_and_bytes():
     output = tkernels("explain", "hinge_loss", "--shape", 1000000).output
     assert re.search(r"forward +hinge_loss +\(489,\) +BLOCK=2048 num_warps=4 +heuristic +9,001,956\n", output)
-    assert re.search(r"backward +from_byte_slopes .* 5,000,004\n", output)
-    assert "Floor: 12,000,000 bytes" in output
-    assert "Floor: 8,000,000 bytes" in tkernels("explain", "hinge_loss", "--shape", 1000000, "--frozen", "input").output
+    assert re.search(r"backward +from_byte_grads .* 5,000,004\n", output)
+    assert "Minimum: 12,000,000 bytes" in output
+    assert (
+        "Minimum: 8,000,000 bytes" in tkernels("explain", "hinge_loss", "--shape", 1000000, "--frozen", "input").output
+    )
 
 
 def test_explain_compiles_for_a_target():
@@ -114,7 +116,7 @@ def test_version_and_flags_in_the_help():
 
 def test_doctor_names_a_bad_variable(monkeypatch):
     monkeypatch.setenv("TKERNELS_CHECK", "maybe")
-    assert "TKERNELS_CHECK must be one of" in tkernels("doctor").output
+    assert "unknown TKERNELS_CHECK" in tkernels("doctor").output
 
 
 def test_explain_shows_the_schedule_that_a_budget_leads_to():

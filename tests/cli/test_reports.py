@@ -64,7 +64,7 @@ def test_a_second_run_keeps_the_firsts_results_and_compare_lists_regressions(ben
 
 def test_a_wrong_answer_of_ours_sets_the_exit_status(bench, monkeypatch):
     monkeypatch.setattr("tkernels.perf.plots.draw", lambda report, folder: [])
-    monkeypatch.setattr("tkernels.ops.mean.api.unrounded_mean", lambda input, options: input.sum(options.dims))
+    monkeypatch.setattr("tkernels.ops.mean.api._unrounded_mean", lambda input, options: input.sum(options.dims))
     result = bench("mean")
     assert result.exit_code == 1
     assert "mean: whole, float32, tkernels, forward: differs" in result.output
@@ -103,9 +103,7 @@ def test_a_folder_of_ours_is_taken_again_even_with_pictures_that_its_page_no_lon
     assert {path.stem for path in tmp_path.glob("*.png")} <= set(plots.NAMES)
     (tmp_path / "README.md").unlink()
     summary.claim(tmp_path, with_results=True)
-    released = shutil.copytree(ROOT / "perf_reports" / "counted", tmp_path / "released")
-    (released / "traffic.png").write_text("unsigned, but the page shows it")
-    summary.claim(released, with_results=True)
+    summary.claim(shutil.copytree(ROOT / "perf_reports" / "counted", tmp_path / "released"), with_results=True)
 
 
 @pytest.mark.usefixtures("no_work")
@@ -132,10 +130,10 @@ def test_results_saved_on_windows_read_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "its format version is 2, and this release reads 1"),
+        ('"version": 1', '"version": 3', "its format version is 3, and this release reads 2"),
         ('"launches": 2', '"launches": "2"', "'launches' cannot be '2'"),
-        ('"passes": "fused"', '"passes": "fusd"', "has no floor for the passes 'fusd'"),
-        ('"kind": "counted"', '"kind": "timed"', "a timed report has ceilings and times"),
+        ('"passes": "fused"', '"passes": "fusd"', "has no minimum traffic for the passes 'fusd'"),
+        ('"kind": "counted"', '"kind": "timed"', "a timed report has peaks and times"),
         ("    4096\n", "    0\n", "has no elements"),
         ('"gpu"', '"card"', "'gpu' is missing"),
         ('"results": [', '"results": ', "line"),

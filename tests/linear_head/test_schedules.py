@@ -1,5 +1,6 @@
 """Every schedule against float64, over shapes, layouts, types, options and budgets. The meter poisons fresh memory."""
 
+import functools
 import math
 import random
 
@@ -33,12 +34,24 @@ def cross_entropy(draw, shape, classes, dtype, device):
     options = some(
         draw, label_smoothing=0.1, z_loss=0.01, reduction="none", weight=normal(classes, device=device).exp()
     )
-    return tk.linear_cross_entropy, unfused_linear, options
+    options |= some(draw, token_weight=normal(*shape, device=device, seed=5))
+
+    def theirs(token_weight=None, **given):
+        if token_weight is None:
+            return unfused_linear(**given)
+        losses = unfused_linear(**given | {"reduction": "none"}) * token_weight
+        return losses if given.get("reduction") else losses.sum() / (given["target"] != -100).sum()
+
+    if "token_weight" in options:
+        # Class weights would give the z-loss a divisor of its own.
+        options.pop("weight", None)
+    return functools.partial(tk.linear_cross_entropy, **some(draw, logits_dtype=torch.float32)), theirs, options
 
 
 def token_stats(draw, shape, classes, dtype, device):
     used = draw.choice([["log_prob"], ["log_prob"], ["log_prob", "entropy"], ["logsumexp"]])
     options = {"stats": used[-1:] + ["entropy", "argmax"] * (draw.random() < 0.5), **some(draw, temperature=0.8)}
+    options |= some(draw, temperature=normal(*shape, device=device, seed=5).abs() + 0.5)
     if draw.random() < 0.2:
         options["target"] = labels((*shape, 3), classes, device)
     own = some(draw, used_in_loss=used, logits_dtype=torch.float32)

@@ -211,7 +211,7 @@ def test_a_size_that_cannot_fit_is_listed_before_anything_is_allocated():
 
 
 def test_a_reference_that_outgrows_its_estimate_does_not_end_the_benchmark(monkeypatch):
-    monkeypatch.setattr("tkernels.ops.mean.api.unrounded_mean", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr("tkernels.ops.mean.api._unrounded_mean", Mock(side_effect=torch.OutOfMemoryError))
     assert statuses(measured(OPS["mean"], FakeGpuTimer())) == {("tkernels", "forward"): "out of memory"}
 
 

@@ -17,7 +17,7 @@ from tkernels.templates.linear_head import plan
 from tkernels.templates.linear_head.template import planning
 
 HIDDEN, CLASSES = 4096, 128256
-BARE, LLAMA = "bare products", "Llama 3 8B"
+BARE, LLAMA = "bare matmuls", "Llama 3 8B"
 # In elements. It cuts the cases' own shapes into a few tiles each way.
 SMALL_BUDGET = 1024
 # With that much, no head of the goals builds a logit twice.

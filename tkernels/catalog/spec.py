@@ -126,7 +126,7 @@ class Goal(NamedTuple):
     passes: str = "forward+backward"
     baseline_passes: str | None = None
     clock: Literal["device", "wall"] = "device"
-    # Against "copy": the bytes that these passes move by design, as a multiple of the floor.
+    # Against "copy": the bytes that these passes move by design, as a multiple of the minimum.
     traffic: float = 1.0
     # One of the op's `budgets`, in place of the default.
     budget: str | None = None

@@ -55,7 +55,7 @@ def explain(
         rows = _grouped(rows)
     typer.echo(tabulate(rows, "keys", intfmt=",") if rows else "No kernel is launched.")
     typer.echo("\nA launch's bytes count each element once, even if it is read again or overwritten.")
-    typer.echo(f"Floor: {min_traffic(op, arguments, frozen):,} bytes are the least that any implementation can move.")
+    typer.echo(f"Minimum: {min_traffic(op, arguments, frozen):,} bytes are the least that any implementation can move.")
 
 
 def _memory(op: Op, arguments: Arguments) -> str:

@@ -84,6 +84,6 @@ def _describe(op: Op, goal: Goal) -> str:
     low, high = goal.elements[0], goal.elements[-1]
     sizes = f"up to {high:,}" if low == 0 else f"from {low:,}" if high > 2**60 else f"{low:,}"
     baseline = f"{goal.against} {goal.baseline_passes}" if goal.baseline_passes else goal.against
-    baseline += f" of {goal.traffic:.2f} floors" if goal.traffic != 1 else ""
+    baseline += f" of {goal.traffic:.2f} times the minimum traffic" if goal.traffic != 1 else ""
     case = f"{goal.case}, {BUDGETED} {goal.budget}" if goal.budget else goal.case
     return f"{op.name}: {case}, {goal.passes}, {sizes} elements, {goal.clock} time against {baseline}"

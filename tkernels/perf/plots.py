@@ -127,7 +127,7 @@ def _traffic(report: Report) -> Figure:
         axes.axvline(max(result.min_traffic.values()) / result.elements, **_REFERENCE_LINE | {"zorder": 2})
         axes.set_title(f"{result.op}\n{result.case}\n{result.dtype} {list(result.shape)}", fontsize=9, loc="left")
         axes.spines.bottom.set_visible(False)
-    figure.suptitle(f"{report.title}: bytes moved per element, forward plus backward. The dashed line is the floor")
+    figure.suptitle(f"{report.title}: bytes moved per element, forward plus backward. The dashed line is the minimum")
     return figure
 
 
@@ -265,7 +265,7 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
             shape: dict[str, Any] = {"marker": "o"} if run.is_ours else {"marker": "D", "fillstyle": "none", "mew": 2}
             label = "tkernels, default" if run.is_ours else _plain_name(result, run)
             axes.plot(*point(run), linestyle="", color=_colour(run), markersize=8, label=label, **shape)
-        axes.set(xscale="log", xlabel="peak GB beyond the inputs", ylabel="device ms" if is_timed else "products")
+        axes.set(xscale="log", xlabel="peak GB beyond the inputs", ylabel="device ms" if is_timed else "matmuls")
         axes.margins(0.08, 0.1)
         axes.set_ylim(0, 1.12 * max(point(run)[1] for run in result.whole_runs))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -312,9 +312,9 @@ def _roofline(report: Report, roof: Peaks) -> Figure:
             least = min(least, intensity)
     intensities = np.array([least / 2, peak / bandwidth, 10 * peak / bandwidth])
     axes.plot(
-        intensities, np.minimum(bandwidth * intensities, peak), label="measured copy and product", **_REFERENCE_LINE
+        intensities, np.minimum(bandwidth * intensities, peak), label="measured copy and matmul", **_REFERENCE_LINE
     )
-    axes.set_xlabel("useful FLOP per byte of the floor")
+    axes.set_xlabel("useful FLOP per byte of minimum traffic")
     axes.set_ylabel("useful FLOP/s")
     axes.legend(handles=keys, loc="lower right", fontsize=8, frameon=False)
     _plain_ticks(axes.xaxis, "{x:g}")

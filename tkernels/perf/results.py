@@ -98,7 +98,7 @@ class Result:
             raise ValueError(f"{self.workload} has no elements")
         for run in self.runs:
             if self.min_traffic.get(run.passes, 0) <= 0:
-                raise ValueError(f"{self.workload} has no floor for the passes {run.passes!r}")
+                raise ValueError(f"{self.workload} has no minimum traffic for the passes {run.passes!r}")
 
     @property
     def workload(self) -> str:
@@ -164,7 +164,7 @@ class Report:
         has_counts = any(run.counts for result in self.results for run in result.runs)
         has_times = any(run.device_us for result in self.results for run in result.runs)
         if (has_counts or not self.peaks) if self.kind == "timed" else (has_times or self.peaks):
-            raise ValueError("a timed report has ceilings and times, a counted one has counts, and none has both")
+            raise ValueError("a timed report has peaks and times, a counted one has counts, and none has both")
 
     @property
     def title(self) -> str:

@@ -10,14 +10,14 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
-    "were added up, for a peer's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
-    "outputs once. Large shapes ran on meta tensors, where the peers take their path for CUDA, and their kernels on "
+    "were added up, for a baseline's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
+    "outputs once. Large shapes ran on meta tensors, where the baselines take their path for CUDA, and their kernels on "
     "a few rows of the real length. A linear head's kernel that so few rows do not launch is modelled like a torch "
-    "op. The floor is the least that the work can move. torch.compile cannot be counted."
+    "op. The minimum is the least that the work can move. torch.compile cannot be counted."
 )
 _TIMED = (
     "Device times are medians of graph replays from a cold L2, with the 20th to 80th percentile. Wall times are "
-    "of calls made back to back. This run's ceilings: a copy moves {copy:.0f} GB/s, and a {dtype} matrix product "
+    "of calls made back to back. This run's peaks: a copy moves {copy:.0f} GB/s, and a {dtype} matmul "
     "does {matmul:.0f} TFLOP/s. 'Of copy' counts only the least bytes that the work can move."
 )
 _ERRORS = (
@@ -26,7 +26,7 @@ _ERRORS = (
     "torch's chunked loss as many chunks as at the real size."
 )
 _ERRORS_ON_A_CPU = (
-    " Those two take their path for CUDA, with products that sum in float32 and round once. TRL takes its path for a "
+    " Those two take their path for CUDA, with matmuls that sum in float32 and round once. TRL takes its path for a "
     "CPU. tkernels runs its reference backend, which has the kernels' schedules."
 )
 
@@ -115,7 +115,7 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
     figures = (
         ["device us", "vs eager", "of copy", "wall us"]
         if report.peaks
-        else ["B/element", "floor", "launches", "syncs", "products"]
+        else ["B/element", "minimum", "launches", "syncs", "matmuls"]
     )
     rows = []
     for result, runs in groups:

@@ -15,7 +15,9 @@ DIVERGENCES = ("kl", "reverse_kl", "jsd", "tvd")
 
 def plain_stats(input, target=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, **_):
     z = input.to(torch.promote_types(input.dtype, torch.float32)) * logit_scale
-    z = (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
+    z = (z if softcap is None else softcap * torch.tanh(z / softcap)) / torch.as_tensor(
+        temperature, dtype=torch.float64
+    )[..., None].to(z)
     log_p = z.log_softmax(-1)
     entropy = -(log_p.exp() * log_p.masked_fill(z == -math.inf, 0)).sum(-1)
     found = [entropy, z.logsumexp(-1), z.argmax(-1), z.mean(-1), (2 * log_p).logsumexp(-1)]

@@ -94,8 +94,8 @@ class _Candidates(NamedTuple):
             return None
         widest, of_row = self.cast or max(work.classes, 1), work.row_bytes(True, True)
         if work.fp32_logits:
-            # These pass through a room of their own, which an eighth of the budget pays for.
-            widest = min(widest, max(round_down(self.budget // (32 * ADDED_ROWS), work.step), _min_width(work)))
+            # These pass through a room of their own, which a quarter of the budget pays for.
+            widest = min(widest, max(round_down(self.budget // (16 * ADDED_ROWS), work.step), _min_width(work)))
             of_row += 4 * padded(widest)
         # A cast head is cast again for each chunk, and a roomy budget can afford the longer chunks too.
         is_long = self.cast or self.budget >= work.itemsize * work.classes * (work.hidden + 2 * ADDED_ROWS)
