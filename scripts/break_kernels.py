@@ -1,4 +1,4 @@
-"""Break each kernel on purpose, in a copy of the checkout, and confirm that a test of CI notices.
+"""Break the kernels and the host's code on purpose, in a copy of the checkout, and confirm that a test of CI notices.
 
 Give words to run only the breakages whose file has one of them in its path.
 """
@@ -15,7 +15,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # The tests that interpret kernels, with the quickest and likeliest first.
-SUITES = [f"tests/contract/test_{name}.py" for name in ("values", "gradients", "huge", "bad_input", "layouts")]
+SUITES = [
+    f"tests/contract/test_{name}.py"
+    for name in ("values", "gradients", "huge", "bad_input", "layouts", "torch_features")
+]
 LINEAR_HEAD = [f"tests/linear_head/test_{name}.py" for name in ("planner", "values", "schedules")]
 COMPILED = ["tests/compiled/test_long_rows.py"]
 

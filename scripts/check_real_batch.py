@@ -118,7 +118,8 @@ def language_model_batches(name: str, tokens: int) -> list[Batch]:
     text = "\n".join(topics[topic] for topic in sorted(topics))
     ids = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[: STEPS * (tokens + 1)]
     texts = torch.tensor(ids, device=DEVICE).view(STEPS, tokens + 1)
-    output, head = model(texts[:, :-1], output_hidden_states=True), model.get_output_embeddings().weight.clone()
+    output = model(texts[:, :-1], output_hidden_states=True)
+    head = model.get_output_embeddings().weight.clone()
     # As in fine-tuning, where the prompt has no loss.
     texts[:, : 1 + tokens // 8] = -100
     parts = zip(output.hidden_states[-1], output.logits, texts[:, 1:], strict=True)
@@ -152,7 +153,8 @@ def call(check: Check, arguments: Arguments, grad_output: Tensor) -> tuple[tuple
 def judge(check: Check) -> Iterator[list[object]]:
     """A row for each result of the last step, and of the first too if the last is all replay."""
     op = OPS[check.op]
-    primary, is_per_token = check.steps[0][op.primary], "per token" in op.traits
+    primary = check.steps[0][op.primary]
+    is_per_token = "per token" in op.traits
     grad_output = torch.full(check.steps[0]["target"].shape * is_per_token, GRAD_OUTPUT, device=DEVICE)
     with compiled_kernels(primary.dtype), planning() as plans:
         calls = [call(check, arguments, grad_output) for arguments in check.steps]

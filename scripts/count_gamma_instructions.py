@@ -18,7 +18,8 @@ BRANCHES = ["Temme", "Small", "Series", "Fraction"]
 
 def per_element(launch: Launch) -> list[float]:
     """All the code, each branch, and the rest; then the registers and spilled bytes of a thread."""
-    binary, config = compile_launch(launch, "sm_90"), launch.plan.config
+    binary = compile_launch(launch, "sm_90")
+    config = launch.plan.config
     stretches = [0]
     for opcode in binary.opcodes:
         stretches[-1] += 1

@@ -27,7 +27,8 @@ def worst_scores(dtype: torch.dtype) -> list[float]:
 
 
 def draw() -> Figure:
-    shapes, offsets = torch.logspace(-3, 6, 37), torch.linspace(-12, 16, 43)
+    shapes = torch.logspace(-3, 6, 37)
+    offsets = torch.linspace(-12, 16, 43)
     a = shapes.expand(len(offsets), -1)
     x = a * (offsets[:, None] / (1 + a).sqrt()).exp()
     truth = scoring.truth_at(a, x)
@@ -39,7 +40,8 @@ def draw() -> Figure:
     }
     figure = Figure(figsize=(11, 5.6), layout="constrained")
     grid = figure.subplots(2, len(panels), sharex=True, sharey=True)
-    colors, scale = colormaps["viridis"].with_extremes(over="red"), LogNorm(0.1, 1e7)
+    colors = colormaps["viridis"].with_extremes(over="red")
+    scale = LogNorm(0.1, 1e7)
     for (ours, theirs), (title, (name, index)) in zip(grid.T, panels.items(), strict=True):
         leaf = x.clone().requires_grad_()
         value = OPS[name].eager(a, leaf)

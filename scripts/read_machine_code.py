@@ -68,7 +68,8 @@ token whose shift must rise."""
 
 def describe(launch: Launch) -> list[list[str]]:
     """A line for each of its loops."""
-    binary, config = compile_launch(launch, "sm_90"), launch.plan.config
+    binary = compile_launch(launch, "sm_90")
+    config = launch.plan.config
     assert isinstance(binary, NvidiaBinary)
     loops = binary.loops
     loops = [code for code in loops if 4 * binary.bits_moved(code) >= max(map(binary.bits_moved, loops))]

@@ -11,7 +11,7 @@ import typer
 import tkernels as tk
 from scripts import write_api_reference
 from tests.cli.support import tkernels
-from tests.support import ROOT, tier
+from tests.support import ROOT, require_model, tier
 from tkernels.catalog import OPS
 from tkernels.cli import app
 from tkernels.tuning import tune
@@ -23,7 +23,7 @@ PAGES = [
     ROOT / "autotune" / "README.md",
     ROOT / "perf_reports" / "README.md",
 ]
-SLOW_PAGES = ("detection.md", "transformers.md")
+SLOW_PAGES = ("README.md", "custom-losses.md", "detection.md", "transformers.md")
 FUNCTIONS = [
     tk.configure,
     tk.GroundTruth.from_lists,
@@ -71,6 +71,8 @@ def blocks(language):
     ],
 )
 def test_each_pages_python_runs_without_a_warning(code, tmp_path, monkeypatch, recwarn):
+    for model in re.findall(r'from_pretrained\("(.*?)"', "".join(code)):
+        require_model(model)
     # The tuning page's call needs a GPU, or a stand-in for one.
     monkeypatch.setattr("tkernels.tuning.tune", create_autospec(tune))
     monkeypatch.chdir(tmp_path)

@@ -73,4 +73,5 @@ _migrations.install()
 for _home in (sys.modules[__name__], fused):
     for _name in _home.__all__:
         if inspect.isfunction(_function := getattr(_home, _name)):
-            _function.__module__, _function.__qualname__ = _home.__name__, _name
+            _function.__module__ = _home.__name__
+            _function.__qualname__ = _name

@@ -52,7 +52,8 @@ def load(path: Path, version: int, kind: type[T], upgrades: Sequence[Upgrade] = 
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if origin in (UnionType, typing.Union):
         return None if value is None else _build(parts[0], value, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):

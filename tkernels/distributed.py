@@ -142,11 +142,14 @@ def linear_token_stats(
         group: The ranks that share the classes. By default, all.
         memory_budget: Bytes for each rank, and the same on all.
     """
-    layer, ranks = parse_layer(input, linear_weight, linear_bias), parse_group(group)
+    layer = parse_layer(input, linear_weight, linear_bias)
+    ranks = parse_group(group)
     require_target(target, input, ignore_index)
     common = parse_common(RowOptions(ignore_index, "none", None, logit_scale, softcap), temperature, input, target, 1)
-    classes, fp32_logits = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.dtype)
-    names, ignored = wanted_names(stats, target, classes), None if target is None else common.ignore_index
+    classes = linear_weight.shape[0]
+    fp32_logits = parse_logits_dtype(logits_dtype, layer.dtype)
+    names = wanted_names(stats, target, classes)
+    ignored = None if target is None else common.ignore_index
     target = input.new_zeros(input.shape[:-1], dtype=torch.long) if target is None else target
     info = local_labels(target, None, Shard(class_offset, classes, 1, group), ignored, ranks.group_name)
 

@@ -71,10 +71,13 @@ class FakeGpuTimer(GpuTimer):
         )
     )
     compiler = "aot_eager"
-    copy_bytes, matrix_size, wall_repeats = 2**22, 256, 1
+    copy_bytes = 2**22
+    matrix_size = 256
+    wall_repeats = 1
 
     def __init__(self) -> None:
-        self.device, self.gpu = torch.device("cpu"), FAKE_GPU
+        self.device = torch.device("cpu")
+        self.gpu = FAKE_GPU
 
     def made_up_us(self, launch: Launch) -> float:
         """Depends on the configuration, so that a sweep has something to choose."""

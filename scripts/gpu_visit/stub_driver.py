@@ -22,7 +22,8 @@ class StubDriver:
 
     @contextmanager
     def switch_to(self, device: int) -> Iterator[None]:
-        previous, self.device = self.device, device
+        previous = self.device
+        self.device = device
         yield
         self.device = previous
 

@@ -58,7 +58,8 @@ def run_logged(step: Step, archive: Archive) -> str:
     environment = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", **step.variables}
     seconds = step.seconds
     if archive.manifest.rehearsal:
-        environment[REHEARSAL], seconds = "1", 10 * seconds
+        environment[REHEARSAL] = "1"
+        seconds = 10 * seconds
     with (archive.folder / f"{step.name}.log").open("wb") as log:
         if not shutil.which(step.command[0]):
             return f"{step.command[0]} is not installed"

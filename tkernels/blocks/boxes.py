@@ -48,7 +48,8 @@ def atan2(y, x):
     """The angle of the point (x, y), or 0 at the origin. Symmetry leaves a series in a tangent of at most 0.42."""
     TERMS: tl.constexpr = 21 if x.dtype == tl.float64 else 9
     eighth = tl.full((), EIGHTH_TURN, x.dtype)
-    near, far = tl.minimum(tl.abs(x), tl.abs(y)), tl.maximum(tl.abs(x), tl.abs(y))
+    near = tl.minimum(tl.abs(x), tl.abs(y))
+    far = tl.maximum(tl.abs(x), tl.abs(y))
     is_steep = near > far * TAN_SIXTEENTH_TURN
     tangent = quotient(tl.where(is_steep, near - far, near), tl.where(is_steep, near + far, tl.where(far == 0, 1, far)))
     series = tl.full(x.shape, 1 / (2 * TERMS + 1), x.dtype)

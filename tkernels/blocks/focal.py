@@ -85,5 +85,6 @@ def background_terms(logit):
     ratio = tl.full(logit.shape, LOG1P_RATIO[0], logit.dtype)
     for index in tl.static_range(1, 9):
         ratio = tl.fma(ratio, odds, LOG1P_RATIO[index])
-    neg_log_prob, focus = tl.fma(odds, ratio, tl.maximum(logit, 0.0)), miss * miss
+    neg_log_prob = tl.fma(odds, ratio, tl.maximum(logit, 0.0))
+    focus = miss * miss
     return focus * neg_log_prob, focus * tl.fma(tl.fma(miss, -2.0, 2.0), neg_log_prob, miss)

@@ -71,7 +71,8 @@ def soft_capped(z, cap):
     square = x * x
     # Lambert's continued fraction: tanh(x) = x / (1 + x^2 / (3 + x^2 / (5 + ...))).
     DEPTH: tl.constexpr = 9 if z.dtype == tl.float64 else 5
-    above, below = tl.fma(x, x, (2.0 * DEPTH - 3) * (2 * DEPTH - 1)), 2.0 * DEPTH - 1
+    above = tl.fma(x, x, (2.0 * DEPTH - 3) * (2 * DEPTH - 1))
+    below = 2.0 * DEPTH - 1
     for level in tl.static_range(DEPTH - 2, 0, -1):
         rest = square * below
         above, below = tl.fma(above, 2.0 * level - 1, rest), above

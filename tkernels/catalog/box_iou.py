@@ -33,7 +33,8 @@ def eager(
     normalizer: float | Tensor | None = None,
 ) -> Tensor:
     """Without boolean indexing, which would wait for the device and break a graph."""
-    (x1, y1, x2, y2), (left, top, right, bottom) = input.unbind(-1), target.unbind(-1)
+    x1, y1, x2, y2 = input.unbind(-1)
+    left, top, right, bottom = target.unbind(-1)
     across, down = x2.minimum(right) - x1.maximum(left), y2.minimum(bottom) - y1.maximum(top)
     intersection = torch.where((across > 0) & (down > 0), across * down, 0)
     union = (x2 - x1) * (y2 - y1) + (right - left) * (bottom - top) - intersection

@@ -97,7 +97,7 @@ def _vocabulary(classes: int, softcap: float | None = None) -> Workload:
         torch.bfloat16,
         lambda elements: (max(2 * elements // classes, 2), classes),
         max_counted=1 if classes < 2**16 else 0,
-        title=f"{classes} classes" + ", capped" * bool(softcap),
+        title=f"{classes} classes, capped" if softcap else f"{classes} classes",
         real=(8192, classes),
         options=(("softcap", softcap),) if softcap else (),
     )

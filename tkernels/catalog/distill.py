@@ -49,7 +49,8 @@ def eager(
     softcap: float | None = None,
     normalizer: float | Tensor | None = None,
 ) -> Tensor:
-    z, t = input.to(acc_dtype(input.dtype)), teacher.detach().to(acc_dtype(input.dtype))
+    z = input.to(acc_dtype(input.dtype))
+    t = teacher.detach().to(acc_dtype(input.dtype))
     z = z if logit_scale == 1 else z * logit_scale
     z = z if softcap is None else softcap * torch.tanh(z / softcap)
     log_p, log_q = ((x if temperature == 1 else x / temperature).log_softmax(-1) for x in (z, t))

@@ -39,7 +39,8 @@ def eager(
 
 def _ranking_loss(input: Tensor, target: Tensor, normalizer: float | None = None) -> Tensor:
     """torch's nearest op, which ranks each score against 0."""
-    sign, zero = 2 * target.to(input.dtype) - 1, input.new_zeros(()).expand_as(input)
+    sign = 2 * target.to(input.dtype) - 1
+    zero = input.new_zeros(()).expand_as(input)
     loss = torch.nn.functional.margin_ranking_loss(input, zero, sign, 1.0, reduction="sum" if normalizer else "mean")
     return loss / normalizer if normalizer else loss
 
@@ -58,7 +59,8 @@ def _weighted(draw: Sampler, shape: Shape) -> Arguments:
 
 
 def _squared_weighted(draw: Sampler, shape: Shape) -> Arguments:
-    weight, normalizer = draw.uniform(shape, 0.5, 2), draw.integers((), 50, 100)
+    weight = draw.uniform(shape, 0.5, 2)
+    normalizer = draw.integers((), 50, 100)
     return _scores(draw, shape, torch.uint8, squared=True, weight=weight, normalizer=normalizer)
 
 

@@ -57,7 +57,8 @@ def standing_for(public: Callable[..., Any]) -> Callable[[F], F]:
     """Names a function that calls `public` as the tests and the benchmark need: with flat tensors, for one value."""
 
     def rename(function: F) -> F:
-        function.__name__, function.__doc__ = public.__name__, public.__doc__
+        function.__name__ = public.__name__
+        function.__doc__ = public.__doc__
         return function
 
     return rename
@@ -67,7 +68,8 @@ class Sampler:
     """Seeded random tensors of one type on one device. Meta tensors cost nothing at any size."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str, seed: int = 0) -> None:
-        self.dtype, self.device = dtype, torch.device(device)
+        self.dtype = dtype
+        self.device = torch.device(device)
         generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
         self._where: dict[str, Any] = {"device": self.device, "generator": generator}
 

@@ -50,7 +50,8 @@ def eager(
     z = z if softcap is None else softcap * torch.tanh(z / softcap)
     z = z if temperature == 1 else z / temperature
     labels = target.long() if target.ndim == input.ndim else target.long()[..., None]
-    counts, log_p = labels != (-100 if ignore_index is None else ignore_index), z.log_softmax(-1)
+    counts = labels != (-100 if ignore_index is None else ignore_index)
+    log_p = z.log_softmax(-1)
     value = log_p.gather(-1, labels * counts) * counts
     if "entropy" in stats:
         value = value + (log_p.exp() * log_p).sum(-1, keepdim=True) * counts.any(-1, keepdim=True)
@@ -128,7 +129,7 @@ def _vocabulary(classes: int, stats: tuple[str, ...] = (), max_counted: int = 0)
         torch.bfloat16,
         lambda elements: (max(2 * elements // classes, 2), classes),
         max_counted=max_counted,
-        title=f"{classes} classes" + ", entropy" * bool(stats),
+        title=f"{classes} classes, entropy" if stats else f"{classes} classes",
         real=(8192, classes),
         options=(("stats", stats),) if stats else (),
     )

@@ -16,7 +16,9 @@ from tkernels.perf.text import first_line
 def doctor() -> None:
     """Print versions, the device, the backend and the cache folder, and launch one kernel if there is a GPU."""
     try:
-        backend, check, autotune = _settings.backend(), _settings.check(), _settings.autotune()
+        backend = _settings.backend()
+        check = _settings.check()
+        autotune = _settings.autotune()
     except ValueError as error:
         refuse(str(error))
     routes = {

@@ -28,7 +28,9 @@ def explain(
     frozen: Annotated[list[str] | None, typer.Option(metavar="ARGUMENT", help="One that gets no gradient.")] = None,
 ) -> None:
     """Print each launch of a call: its grid, its configuration and where that came from, and its bytes."""
-    op, sizes, kind = choose("op", op_name, OPS), parse_shape(shape), choose("dtype", dtype_name(dtype), DTYPES)
+    op = choose("op", op_name, OPS)
+    sizes = parse_shape(shape)
+    kind = choose("dtype", dtype_name(dtype), DTYPES)
     case = choose("case", case or next(iter(op.cases)), {name: name for name in op.cases})
     if memory_budget is not None and op.schedule is None:
         refuse(f"{op.name} takes no --memory-budget")

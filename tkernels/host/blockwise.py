@@ -16,7 +16,8 @@ from tkernels.host.operator import is_transformed
 CPU_BLOCK, DEVICE_BLOCK = 2**17, 2**24
 # A formula may hold a hundred temporaries. So a CPU cuts work into this many blocks, unless that would make them so
 # small that the calls cost more than the arithmetic.
-CPU_BLOCK_COUNT, MIN_CPU_BLOCK = 256, 2**14
+CPU_BLOCK_COUNT = 256
+MIN_CPU_BLOCK = 2**14
 
 Block = tuple[slice, ...]
 Tensors = Sequence[Tensor | None]
@@ -57,7 +58,8 @@ def evaluate(
     blocks = _blocks(tensors, by_rows)
     if not blocks:
         return _summed(formula(*tensors), results)
-    given, totals = [tensor for tensor in tensors if tensor is not None], list[Tensor]()
+    given = [tensor for tensor in tensors if tensor is not None]
+    totals = list[Tensor]()
     shape = _common_shape(given)
     shared = [_is_shared(result.shape, shape[: len(shape) - by_rows], len(shape)) for result in results]
     for block in blocks:
@@ -86,7 +88,8 @@ def differentiable(
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, formula: Callable[..., Tensor], result: Result, by_rows: bool, *tensors: Any) -> Tensor:
-        ctx.formula, ctx.by_rows = formula, by_rows
+        ctx.formula = formula
+        ctx.by_rows = by_rows
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(*[x.clone() if x is not None and x.is_inference() else x for x in tensors])
         return evaluate(lambda *parts: [formula(*parts)], tensors, [result], by_rows=by_rows)[0]
@@ -130,8 +133,10 @@ def _blocks(tensors: Tensors, by_rows: bool) -> list[Block]:
     if torch.compiler.is_compiling():
         return []
     given = [tensor for tensor in tensors if tensor is not None]
-    shape, on_cpu = _common_shape(given), given[0].is_cpu
-    count, size = math.prod(shape), CPU_BLOCK if on_cpu else DEVICE_BLOCK
+    shape = _common_shape(given)
+    on_cpu = given[0].is_cpu
+    count = math.prod(shape)
+    size = CPU_BLOCK if on_cpu else DEVICE_BLOCK
     if count <= size:
         return []
     if on_cpu:

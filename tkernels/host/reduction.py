@@ -62,7 +62,8 @@ def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Numb
     """What `blocks.reduction` does, for the references. Without a `divisor`, a mean divides by what was `counted`."""
     if reduction == "none":
         return losses
-    count, total = counted if divisor is None else divisor, losses.sum()
+    count = counted if divisor is None else divisor
+    total = losses.sum()
     if not isinstance(count, Tensor) and (divisor is None or count != 0):
         # A count of elements may depend on the data, and a trace cannot branch on that.
         return total / (max(count, 1) if divisor is None else count)

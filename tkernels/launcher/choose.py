@@ -63,7 +63,8 @@ def _choose_config(kernel: Kernel, problem: Problem, gpu: Gpu) -> tuple[triton.C
     for chooser in reversed(_choosers):
         if config := chooser(kernel, problem, gpu):
             return config, "override", ""
-    tiling, heuristic = kernel.tiling, kernel.tiling.heuristic(problem, gpu)
+    tiling = kernel.tiling
+    heuristic = kernel.tiling.heuristic(problem, gpu)
     if any(tables.read(path) for _, path in tables.search_path(gpu)):
         key = table_key(kernel, problem)
         # One program needs no second launch. What won at a larger size could split the work, and lose that.

@@ -51,7 +51,8 @@ def execute(launch: Launch) -> None:
 @contextmanager
 def executing_with(executor: Executor, *, this_thread_only: bool = False) -> Iterator[Executor]:
     """Send launches to `executor`, and yield the one that it replaces."""
-    entry, replaced = (threading.get_ident() if this_thread_only else None, executor), _current_executor()
+    entry = (threading.get_ident() if this_thread_only else None, executor)
+    replaced = _current_executor()
     _executors.append(entry)
     try:
         yield replaced

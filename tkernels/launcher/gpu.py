@@ -77,7 +77,8 @@ def _integer_traits(value: int) -> str:
 @functools.cache
 def _getters(kernel: Any) -> tuple[Getter, Getter, Getter]:
     """Of all the arguments in order, of the constexprs, and of the others but floats, which shape no binary."""
-    names, annotations = kernel.function.arg_names, inspect.get_annotations(kernel.function.fn)
+    names = kernel.function.arg_names
+    annotations = inspect.get_annotations(kernel.function.fn)
     constants = [name for name in names if annotations.get(name) is tl.constexpr]
     variables = [name for name in names if name not in constants and annotations.get(name) is not tl.float64]
     return _getter(names), _getter(constants), _getter(variables)

@@ -85,7 +85,8 @@ class _Watcher(TorchDispatchMode):
             self.allocations[-1] = result
         elif name not in ALLOCATIONS and name != "promote_types":
             # Holding on to a matrix product's workspaces would raise the peak.
-            self.only_allocates, self.allocations = False, []
+            self.only_allocates = False
+            self.allocations = []
         elif self.only_allocates and name in ALLOCATIONS and not result.is_meta:
             self.allocations.append(result)
         return result

@@ -30,8 +30,11 @@ class Key(NamedTuple):
     bucket: tuple[int, ...]
 
     def difference_from(self, other: "Key") -> str:
-        triton = [f"Triton {self.triton}"] * (self.triton != other.triton)
-        return ", ".join(triton + [f"bucket {list(self.bucket)}"] * (self.bucket != other.bucket))
+        differs = {
+            f"Triton {self.triton}": self.triton != other.triton,
+            f"bucket {list(self.bucket)}": self.bucket != other.bucket,
+        }
+        return ", ".join(filter(differs.get, differs))
 
 
 # The fields of a Key, "config", and whatever else the writer knew.

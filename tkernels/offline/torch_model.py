@@ -57,7 +57,8 @@ def traffic(
     elif name in _GATHERS:
         sizes[0] = written
     elif name in _SCATTERS:
-        sizes[0], written = 0, max(tensor.numel() for tensor in inputs[1:]) * inputs[0].itemsize
+        sizes[0] = 0
+        written = max(tensor.numel() for tensor in inputs[1:]) * inputs[0].itemsize
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
         sizes[0] = inputs[1].numel() * inputs[0].itemsize
     elif name in ("nll_loss_backward", "nll_loss2d_backward"):

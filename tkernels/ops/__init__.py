@@ -1,1 +1,1 @@
-"""One folder per op family, and what the families share. docs/adding-an-op.md walks through a folder."""
+"""One folder per op family, and what the families share. docs/internals/adding-an-op.md walks through a folder."""

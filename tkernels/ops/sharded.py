@@ -60,18 +60,18 @@ def exchange_shard_info(
     input: Tensor, target: Tensor, weight: Tensor | None, shard: Shard, row_options: RowOptions, options: OptionsFor
 ) -> tuple[Batch, sharding.ShardInfo]:
     """The batch has this rank's labels, and its divisor."""
-    ranks, (divisor, common) = parse_group(shard.group), parse_row_options(row_options, input, shard.dim)
+    ranks = parse_group(shard.group)
+    divisor, common = parse_row_options(row_options, input, shard.dim)
     info = local_labels(target, weight, shard, common.ignore_index, ranks.group_name)
-    labels, own = info.labels, CROSS_ENTROPY.spec.fields.traceable(options(info.classes.sum()), input)
+    labels = info.labels
+    own = CROSS_ENTROPY.spec.fields.traceable(options(info.classes.sum()), input)
     if divisor is None:
         divisor = info.counted
         if weight is not None and CROSS_ENTROPY.has_unweighted_term(own):
             divisors = torch.stack([info.counted, (labels >= 0).sum()])
             weight, divisor = balanced(weight, divisors)
-            weight, info = (
-                weight.to(arguments.acc_dtype(input.dtype)),
-                info._replace(max_class_weight=balanced(info.max_class_weight, divisors)[0]),
-            )
+            weight = weight.to(arguments.acc_dtype(input.dtype))
+            info = info._replace(max_class_weight=balanced(info.max_class_weight, divisors)[0])
     common = common._replace(ignore_index=sharding.IGNORED, group=ranks.group_name)
     return Batch(input, labels, weight, divisor, common, own), info
 

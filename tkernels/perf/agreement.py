@@ -41,17 +41,21 @@ def disagreement(
 
 def _float_fault(got: Tensor, wanted: Tensor, baseline_dtype: torch.dtype | None) -> str:
     if baseline_dtype is None:
-        orders, tolerance = [2, math.inf], max(2 * torch.finfo(wanted.dtype).eps, 1e-5)
+        orders = [2, math.inf]
+        tolerance = max(2 * torch.finfo(wanted.dtype).eps, 1e-5)
     else:
         # A baseline's gradient of many small probabilities underflows in float16, which costs it as much as bfloat16
         # does.
         eps = torch.finfo(torch.bfloat16 if baseline_dtype == torch.float16 else baseline_dtype).eps
-        orders, tolerance = [2], max(16 * eps, 1e-3)
+        orders = [2]
+        tolerance = max(16 * eps, 1e-3)
     # One step of a subnormal number is a rounding, however large a share of that number it is.
     step = torch.finfo(wanted.dtype).smallest_normal * torch.finfo(wanted.dtype).eps
-    got, wanted = got.to(acc_dtype(wanted.dtype)), wanted.to(acc_dtype(wanted.dtype))
+    got = got.to(acc_dtype(wanted.dtype))
+    wanted = wanted.to(acc_dtype(wanted.dtype))
     alike = (got == wanted) | ((got - wanted).abs() <= step) | (got.isnan() & wanted.isnan())
-    errors, values = torch.where(alike, 0, got - wanted), wanted.nan_to_num(0, 0, 0)
+    errors = torch.where(alike, 0, got - wanted)
+    values = wanted.nan_to_num(0, 0, 0)
     for order in orders:
         error, size = (float(torch.linalg.vector_norm(part, order, dtype=torch.float64)) for part in (errors, values))
         if not error <= tolerance * size:

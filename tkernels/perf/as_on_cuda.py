@@ -53,7 +53,8 @@ def _product(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 @contextmanager
 def as_on_cuda() -> Iterator[None]:
     def device(tensor: torch.Tensor) -> object:
-        asking, real = sys._getframe(1).f_globals.get("__name__", ""), super(torch.Tensor, tensor).device
+        asking = sys._getframe(1).f_globals.get("__name__", "")
+        real = super(torch.Tensor, tensor).device
         is_baseline = asking.startswith(LIGER_AND_TORCH) or (tensor.is_meta and asking.startswith(TRL))
         return _CudaByName(real.type) if is_baseline else real
 

@@ -51,7 +51,8 @@ class Job(NamedTuple):
 
 def plan_jobs(ops: Sequence[Op], timer: GpuTimer | None, quick: bool) -> list[Job]:
     timed, counted = (QUICK_TIMED, QUICK_COUNTED) if quick else (FULL_TIMED, FULL_COUNTED)
-    jobs, half = {}, timer.half_type() if timer else torch.bfloat16
+    jobs = {}
+    half = timer.half_type() if timer else torch.bfloat16
     for size, op in itertools.product(timed if timer else counted, ops):
         for workload in op.workloads:
             if not timer and quick and workload.max_counted == 0:
@@ -90,7 +91,8 @@ def run(jobs: Sequence[Job], timer: GpuTimer | None, earlier: Sequence[Report] =
 
     A result of an `earlier` report is taken over if its GPU, code, versions and configurations' sources are today's.
     """
-    ops, versions = list({job.op.name: job.op for job in jobs}.values()), provenance.benchmark_versions()
+    ops = list({job.op.name: job.op for job in jobs}.values())
+    versions = provenance.benchmark_versions()
     alike = [old for old in earlier if (old.kind, old.gpu, old.versions) == (*identity(timer), versions)]
     known = [result for old in alike for result in old.results]
     with (
@@ -140,11 +142,14 @@ def fits(job: Job, timer: GpuTimer) -> bool:
 
 
 def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
-    op, shape, result = job.op, job.shape, dataclasses.replace(blank, runs=[])
+    op = job.op
+    shape = job.shape
+    result = dataclasses.replace(blank, runs=[])
     too_large = Run(OURS, FORWARD, "out of memory", "skipped: too large to check on this device")
     if timer and not fits(job, timer):
         return dataclasses.replace(result, runs=[too_large])
-    checked, device = job, timer.device if timer else torch.device("cpu")
+    checked = job
+    device = timer.device if timer else torch.device("cpu")
     if not timer and op.elements(shape) > sketch.MAX_INTERPRETED:
         checked = job._replace(shape=sketch.small_shape(op, shape))
         result = dataclasses.replace(result, few_rows=checked.shape)
@@ -210,7 +215,8 @@ def _attempt(
     """Check one implementation and then measure it. Whatever stops it is its result."""
     try:
         # A baseline may overwrite its arguments, so each gets its own.
-        function, arguments = load(), checked.arguments(timer.device if timer else "cpu")
+        function = load()
+        arguments = checked.arguments(timer.device if timer else "cpu")
         if missing := _options_missing(function, arguments):
             return dataclasses.replace(run, status="unsupported", note=missing)
         step = make_step(job.op, function, run.passes, arguments, GRAD_OUTPUT)
@@ -280,7 +286,9 @@ def _timed(run: Run, step: Step, job: Job, timer: GpuTimer) -> Run:
     peak_bytes = timer.peak_bytes(step)
     wall_us = timer.wall_us(step) if job.op.elements(job.shape) <= LARGEST_WALL_TIMED else None
     if timer.syncs(step):
-        note, device_us = "waits for the host, so was timed without a graph", timer.device_us(step)
+        note = "waits for the host, so was timed without a graph"
+        device_us = timer.device_us(step)
     else:
-        note, device_us = "", timer.device_us(timer.capture(step)[0])
+        note = ""
+        device_us = timer.device_us(timer.capture(step)[0])
     return dataclasses.replace(run, note=note, peak_bytes=peak_bytes, device_us=device_us, wall_us=wall_us)

@@ -74,7 +74,7 @@ def _ratio(goal: Goal, result: Result, report: Report) -> float | None:
         return 0.0
     if goal.against == "copy":
         speed = result.gigabytes_per_second(ours)
-        return speed and goal.traffic * speed / report.peaks.copy_gigabytes_per_second
+        return None if speed is None else goal.traffic * speed / report.peaks.copy_gigabytes_per_second
     theirs = result.find(goal.against, goal.baseline_passes or goal.passes)
     mine, other = (run and (run.wall_us if goal.clock == "wall" else run.device_us) for run in (ours, theirs))
     return other.median / mine.median if mine and other else None

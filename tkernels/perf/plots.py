@@ -92,7 +92,8 @@ class Panel(NamedTuple):
 
 def _panels(report: Report) -> list[tuple[Panel, Result]]:
     """Those of the headline that the report has at a real shape. A title is formatted with the shape."""
-    head, title = ("linear_cross_entropy", "Llama 3 8B"), "Llama 3 8B's head and loss, {0} tokens"
+    head = ("linear_cross_entropy", "Llama 3 8B")
+    title = "Llama 3 8B's head and loss, {0} tokens"
     logits = "Cross entropy alone, {1} classes"
     panels = [
         Panel(*head, title, "peak GB beyond the inputs", lambda result, run: (run.peak_bytes or 0) / 1e9),
@@ -196,7 +197,8 @@ def _bars(report: Report, title: str, unit: str, measure: Measure, one: str = ""
         figsize=(9.5, 1.8 + 0.17 * sum(len(_contenders(result)) + 1 for result in chosen)), layout="constrained"
     )
     axes = figure.add_subplot(xlabel=unit)
-    top, middles = 0, []
+    top = 0
+    middles = []
     for result in chosen:
         group = [(run, value) for run in _contenders(result) if (value := measure(result, run)) is not None]
         for slot, (run, value) in enumerate(group):
@@ -238,7 +240,8 @@ def _with_budgets(report: Report) -> list[Result]:
 
 
 def _head_panels(results: list[Result], height: float) -> tuple[Figure, list[Axes]]:
-    rows, columns = -(-len(results) // 2), min(len(results), 2)
+    rows = -(-len(results) // 2)
+    columns = min(len(results), 2)
     figure = Figure(figsize=(11, 1 + height * rows), layout="constrained")
     for index, result in enumerate(results, start=1):
         title = f"{result.op}: {result.case}\n{result.shape[0]} tokens, {result.dtype}"
@@ -300,7 +303,8 @@ def _roofline(report: Report, roof: Peaks) -> Figure:
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log")
     largest = [results[-1] for results in _measured(report).values() if results[-1].flops]
-    keys, least = [], 1.0
+    keys = []
+    least = 1.0
     for index, result in enumerate(largest):
         marker = MARKERS[index % len(MARKERS)]
         keys.append(Line2D([], [], color="black", marker=marker, fillstyle="none", linestyle="", label=result.workload))

@@ -18,7 +18,8 @@ Step = Callable[[], Sequence[Tensor]]
 
 def passes_of(op: Op) -> list[str]:
     """Training comes first: where passes share a tuned entry, that is the one that it should suit."""
-    return [BOTH] * bool(op.differentiable) + [FUSED] * bool(op.fused) + [FORWARD]
+    has = {BOTH: op.differentiable, FUSED: op.fused, FORWARD: True}
+    return list(filter(has.get, has))
 
 
 def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Arguments, grad_output: float) -> Step:

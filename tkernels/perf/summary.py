@@ -11,8 +11,8 @@ from tkernels.perf.text import Table, escaped, for_markdown, for_terminal, size
 _COUNTED = (
     "No GPU ran. The kernels were interpreted with the plans of an {gpu}, and the bytes of every load and store "
     "were added up, for a baseline's Triton kernels too. A torch op is modelled: it reads its inputs and writes its "
-    "outputs once. Large shapes ran on meta tensors, where the baselines take their path for CUDA, and their kernels on "
-    "a few rows of the real length. A linear head's kernel that so few rows do not launch is modelled like a torch "
+    "outputs once. Large shapes ran on meta tensors, where the baselines take their path for CUDA, and their kernels "
+    "on a few rows of the real length. A linear head's kernel that so few rows do not launch is modelled like a torch "
     "op. The minimum is the least that the work can move. torch.compile cannot be counted."
 )
 _TIMED = (

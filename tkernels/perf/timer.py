@@ -36,7 +36,8 @@ class GpuTimer:
     wall_repeats = 50
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.gpu = device, gpu_for(device)
+        self.device = device
+        self.gpu = gpu_for(device)
 
     def session(self) -> AbstractContextManager[Any]:
         """Every other method is called inside this."""

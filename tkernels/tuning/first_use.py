@@ -92,7 +92,9 @@ def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
 
 def _tune(call: Call, key: tables.Key, launch: Launch, timer: GpuTimer) -> None:
     # An operator has no reference of its own, and the tests vouch for the answer that it gives untuned.
-    expected, outcome, target = call(), line_up(launch, timer.gpu, survives_a_hang=False), timer.target()
+    expected = call()
+    outcome = line_up(launch, timer.gpu, survives_a_hang=False)
+    target = timer.target()
 
     def screen(candidate: Candidate) -> None:
         candidate.become(tasks.screened(call, key, candidate, target))

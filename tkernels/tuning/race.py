@@ -52,12 +52,16 @@ def race(
     def timed(candidate: Candidate, milliseconds: float) -> Spread | None:
         try:
             if candidate.status != "timed" and (fault := check(candidate.config)):
-                candidate.status, candidate.note = "wrong", fault
+                candidate.status = "wrong"
+                candidate.note = fault
                 return None
             candidate.device_us = clock(candidate.config, milliseconds)
-            candidate.status, candidate.note = "timed", ""
+            candidate.status = "timed"
+            candidate.note = ""
         except CandidateCrashError as error:
-            candidate.status, candidate.note, candidate.device_us = "crashed", str(error), None
+            candidate.status = "crashed"
+            candidate.note = str(error)
+            candidate.device_us = None
         return candidate.device_us
 
     heuristic = outcome.candidates[0]

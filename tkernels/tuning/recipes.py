@@ -155,10 +155,8 @@ def _sweep_jobs(sweep: Mapping[str, Any]) -> Iterator[Job]:
         raise ValueError(f"'ops' is missing; it lists some of {', '.join(map(repr, OPS))}")
     for op in (OPS[name] for name in _choices("ops", sweep["ops"], OPS)):
         names = [dtype_name(name) for name in _many("dtypes", sweep.get("dtypes", "float32"))]
-        dtypes, options = (
-            [DTYPES[name] for name in _choices("dtypes", names, DTYPES)],
-            _options(sweep.get("options", {})),
-        )
+        dtypes = [DTYPES[name] for name in _choices("dtypes", names, DTYPES)]
+        options = _options(sweep.get("options", {}))
         frozen = tuple(_choices("frozen", sweep["frozen"], op.differentiable)) if "frozen" in sweep else ()
         if tensors := [name for name, _ in options if name in op.differentiable]:
             raise ValueError(f"'options' cannot replace the tensor {tensors[0]}; 'frozen' takes its gradient away")
@@ -193,7 +191,9 @@ def tried(job: Job) -> Job:
         with configure(backend="triton", check=False):
             OPS[job.op].function(**job.arguments("meta"))
     except (ValueError, IndexError, TypeError) as error:
-        given = f"{list(job.shape)} in 'shapes'" + f" with {dict(job.options)} in 'options'" * bool(job.options)
+        given = f"{list(job.shape)} in 'shapes'"
+        if job.options:
+            given += f" with {dict(job.options)} in 'options'"
         raise ValueError(f"{given} does not suit the case {job.case!r}: {error}") from None
     return job
 

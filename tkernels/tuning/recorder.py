@@ -97,7 +97,8 @@ def _on_meta(op: Op, tensor: Tensor) -> Tensor:
 
 def _cover(call: Call, jobs: dict[Job, set[Key]]) -> None:
     """Add the cases that reach the call's keys, until no case reaches another."""
-    op, missing = call[0], _keys_of_call(*call[1:]).difference(*jobs.values())
+    op = call[0]
+    missing = _keys_of_call(*call[1:]).difference(*jobs.values())
     reached = {job: keys for job in _likely_jobs(*call) if (keys := _keys_of_job(job))} if missing else {}
     while reached and missing & reached[best := max(reached, key=lambda job: len(missing & reached[job]))]:
         jobs[best] = reached[best]

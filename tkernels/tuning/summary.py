@@ -62,7 +62,8 @@ def _outcomes(record: Record) -> Table:
         elif outcome.winner is None:
             verdict = ["none", ""]
         elif outcome.candidates[outcome.winner].device_us is None:
-            verdict, tally = [outcome.candidates[outcome.winner].name, ""], "stored earlier"
+            verdict = [outcome.candidates[outcome.winner].name, ""]
+            tally = "stored earlier"
         else:
             gain = (
                 "heuristic kept"
@@ -95,8 +96,8 @@ def _heat_map(record: Record, kernel: str) -> Figure:
         winner = None if outcome.winner is None else outcome.candidates[outcome.winner]
         for x, candidate in enumerate(row):
             marks = (
-                "H" * (candidate is outcome.candidates[0])
-                + "*" * (candidate is winner)
+                ("H" if candidate is outcome.candidates[0] else "")
+                + ("*" if candidate is winner else "")
                 + _FALLS.get(candidate.status, "")
             )
             axes.text(x, y, marks, ha="center", va="center", fontsize=9)

@@ -43,7 +43,9 @@ def run(
         skipped: tuple[str, ...] = ()
     else:
         with hardware.session():
-            timer, gpu, target = hardware, hardware.gpu, hardware.target()
+            timer = hardware
+            gpu = hardware.gpu
+            target = hardware.target()
             jobs, skipped = _those_that_fit(jobs, hardware)
     work = tasks.discover(jobs, gpu)
     origin = gpu.name if timer else None, target.name, provenance.versions(), provenance.commit()
@@ -81,7 +83,9 @@ def run(
 
 def _those_that_fit(jobs: Sequence[Job], timer: GpuTimer) -> tuple[list[Job], tuple[str, ...]]:
     """And a line for each of the others."""
-    free, fitting, reasons = timer.free_bytes(), [], []
+    free = timer.free_bytes()
+    fitting = []
+    reasons = []
     for job in jobs:
         if (needed := bytes_to_check(OPS[job.op].min_traffic(job.arguments("meta")), job.dtype)) <= free:
             fitting.append(job)
@@ -120,7 +124,9 @@ def _counting(progress: Progress, stage: str, total: int) -> Callable[[], None]:
 
 def _resume(work: Work, record: Record, table: Path, earlier: dict[tables.Key, Outcome]) -> tuple[Work, Work]:
     """The tasks that are left: those with no entry, and those whose sweep a deadline cut short."""
-    stored, missing, partial = tables.refresh(table), {}, {}
+    stored = tables.refresh(table)
+    missing = {}
+    partial = {}
     for task, outcome in work.items():
         entry = stored.get(task.key, {})
         configs = [candidate.config for candidate in outcome.candidates]
@@ -172,7 +178,8 @@ def _screen(worker: Worker, task: Task, target: Target, gpu: Gpu, candidate: Can
     try:
         candidate.become(worker.call(tasks.screen, task, candidate, target, gpu))
     except CandidateCrashError as error:
-        candidate.status, candidate.note = "does not compile", str(error)
+        candidate.status = "does not compile"
+        candidate.note = str(error)
 
 
 def _race_all(

@@ -36,7 +36,8 @@ class Worker:
             )
         except (EOFError, OSError):
             process.join()
-            succeeded, result = False, f"its process died with status {process.exitcode}"
+            succeeded = False
+            result = f"its process died with status {process.exitcode}"
         if not succeeded:
             self.stop()
             raise CandidateCrashError(result)

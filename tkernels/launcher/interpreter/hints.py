@@ -30,7 +30,8 @@ def _verify(name: str, hint: Callable[[Any, Any], Any], input: Any, values: Any)
     result = hint(input, values)
     if not hasattr(input, "handle"):
         return result
-    data, claims = input.handle.data.astype(np.int64), input.handle.attr
+    data = input.handle.data.astype(np.int64)
+    claims = input.handle.attr
     for axis in range(data.ndim):
         line = np.moveaxis(data, axis, -1)
         if name == "multiple_of":

@@ -28,7 +28,8 @@ def losses(box: Tensor, target: Tensor, options: BoxIoUOptions) -> Tensor:
     """torch's minimum and maximum split a tie's gradient evenly. Areas are taken as what they add to the overlap."""
     kind, eps = options
     box = box * torch.where((box + target.to(box.dtype)).isfinite().all(-1, keepdim=True), 1.0, math.nan)
-    (low, high), (target_low, target_high) = box.chunk(2, -1), target.to(box.dtype, copy=True).chunk(2, -1)
+    low, high = box.chunk(2, -1)
+    target_low, target_high = target.to(box.dtype, copy=True).chunk(2, -1)
     size, target_size = high - low, target_high - target_low
     overlap = high.minimum(target_high) - low.maximum(target_low)
     overlap = torch.where((overlap > 0).all(-1, keepdim=True), overlap, 0.0)
@@ -61,7 +62,8 @@ def _area(size: Tensor) -> Tensor:
 
 def _angle(size: Tensor) -> Tensor:
     """A point has the angle 0, and no gradient."""
-    (width, height), is_point = size.unbind(-1), (size == 0).all(-1)
+    width, height = size.unbind(-1)
+    is_point = (size == 0).all(-1)
     return torch.atan2(torch.where(is_point, 0.0, width + 0.0), torch.where(is_point, 1.0, height))
 
 

@@ -29,7 +29,8 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
 
 @triton.jit
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
-    others, own = stats[0], flushed_exp(label.logit)
+    others = stats[0]
+    own = flushed_exp(label.logit)
     lse = tl.log(others + own)
     neg_log_prob = tl.where(others < own, log1p(quotient(others, own)), lse - label.logit)
     return (label.weight * neg_log_prob, tl.zeros_like(lse)), (lse, quotient(others, others + own), label.weight)

@@ -43,7 +43,8 @@ def empty(ROWS: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def of_tile(tile, label, numbers, FLAGS: tl.constexpr):
-    targets, zero = weighted_targets(tile, numbers, FLAGS), tl.zeros((), tile.z.dtype)
+    targets = weighted_targets(tile, numbers, FLAGS)
+    zero = tl.zeros((), tile.z.dtype)
     if FLAGS.spread and not FLAGS.soft:
         # This ties the targets to the threads that hold their logits. A NaN spoils the row either way.
         targets = tl.where(tile.z != tile.z, tile.z, targets)
@@ -66,7 +67,8 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
     row_max, rest, target_sum, gap_sum = stats
     z_loss, on_target, _ = numbers
-    label_target, log_sum = label.weight * on_target, log1p(rest)
+    label_target = label.weight * on_target
+    log_sum = log1p(rest)
     target_sum += label_target
     entropy = target_sum * log_sum + add_gap(gap_sum, label_target, row_max - label.logit)
     lse = row_max + log_sum
@@ -80,7 +82,8 @@ def gradient(tile, on_label, label_weight, saved, factors, numbers, FLAGS: tl.co
     z_loss, on_target, _ = numbers
     targets = weighted_targets(tile, numbers, FLAGS)
     targets = where_label(on_label, targets + (label_weight * on_target)[:, None], targets)
-    powers, sum_exp = exp_below(tile.z, row_max[:, None]), 1 + rest
+    powers = exp_below(tile.z, row_max[:, None])
+    sum_exp = 1 + rest
     grads = excess(powers, rest[:, None], target_sum[:, None], targets) * quotient(factors[0], sum_exp)[:, None]
     if FLAGS.z_loss:
         grads += powers * quotient(2 * z_loss * factors[1] * (row_max + log1p(rest)), sum_exp)[:, None]

@@ -59,7 +59,8 @@ class TorchBackend(Backend):
 
     def add_stats(self, tile: Batch, stats: Sequence[Tensor]) -> None:
         tile = _plain(tile)
-        found, is_first = _row_stats(tile, _read_labels(tile))[None], tile.window is None or tile.window.is_first
+        found = _row_stats(tile, _read_labels(tile))[None]
+        is_first = tile.window is None or tile.window.is_first
         stats[0].copy_(found if is_first else _merge(torch.cat([stats[0], found])))
 
     def merge(
@@ -82,7 +83,8 @@ def _row_stats(batch: Batch, labels: Labels | None) -> Tensor:
     stats = batch.logits.new_zeros((4, *batch.rows, 1), dtype=acc_dtype(batch.logits.dtype))
     row_max, rest, target_sum, gap_sum = stats.unbind()
     # A finite maximum lets a rank whose classes are all -inf, or that has none, add 0 rather than NaN.
-    lowest, spread = torch.finfo(stats.dtype).min, _spread(batch)
+    lowest = torch.finfo(stats.dtype).min
+    spread = _spread(batch)
     if batch.classes == 0:
         row_max.fill_(lowest)
         rest.fill_(-1)
@@ -93,7 +95,8 @@ def _row_stats(batch: Batch, labels: Labels | None) -> Tensor:
         gaps = z - torch.clamp(z.amax(-1, True), min=lowest, out=row_max[place])
         if labels is None:
             targets = _soft_targets(batch, place, spread)
-            target_sum[place], gap_sum[place] = targets.sum(-1, True), _weighted_sum(gaps, targets)
+            target_sum[place] = targets.sum(-1, True)
+            gap_sum[place] = _weighted_sum(gaps, targets)
         else:
             torch.gather(gaps, -1, labels.column[place], out=label_gap[place])
             if spread is not None:
@@ -132,7 +135,9 @@ def _finish(batch: Batch, labels: Labels | None, stats: Tensor, losses: Tensor, 
 
 
 def _differentiate(batch: Batch, labels: Labels | None, saved: Tensor, factors: Tensor, grad: Tensor) -> None:
-    common, z_loss, spread = batch.common, batch.options.z_loss, _spread(batch)
+    common = batch.common
+    z_loss = batch.options.z_loss
+    spread = _spread(batch)
     row_max, rest, target_sum = saved[..., None].movedim(-2, 0).contiguous().unbind()
     softmax_scale = factors / (1 + rest)
     z_term = None if z_loss is None else 2 * z_loss * (row_max + rest.log1p())
@@ -185,7 +190,8 @@ def _plain(batch: Batch) -> Batch:
 def _read_labels(batch: Batch) -> Labels | None:
     if batch.labels is None:
         return None
-    label, on_target = batch.labels.long(), batch.options.on_target
+    label = batch.labels.long()
+    on_target = batch.options.on_target
     # A label that is not among these classes is in another tile, or on another rank.
     counts = torch.logical_or(*classify(label, 0, batch.common.ignore_index))
     label = label if batch.window is None else label - batch.window.first_class
@@ -233,7 +239,8 @@ def _keep_only(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def _block(batch: Batch, place: Place) -> Tensor:
-    logits, dtype = batch.logits[place], acc_dtype(batch.logits.dtype)
+    logits = batch.logits[place]
+    dtype = acc_dtype(batch.logits.dtype)
     if batch.classes < FEW_CLASSES and logits.stride(-1) == 1:
         return logits.new_empty((batch.classes, *logits.shape[:-1]), dtype=dtype).movedim(0, -1).copy_(logits)
     return logits.to(dtype)

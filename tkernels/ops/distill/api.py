@@ -150,7 +150,8 @@ def linear_distill_loss(
     """
     layer = parse_layer(input, linear_weight, linear_bias)
     require_classes(layer)
-    classes, limits = linear_weight.shape[0], Limits(memory_budget, skip_ignored)
+    classes = linear_weight.shape[0]
+    limits = Limits(memory_budget, skip_ignored)
     row_options = RowOptions(ignore_index, reduction, normalizer, logit_scale, softcap)
     options = _parse(input, teacher, target, ignore_index, divergence, beta, temperature, hard_weight)
     names = names_beside(stats, target, classes)
@@ -226,7 +227,8 @@ def _of_logits_at_top_k(
     names: Sequence[str],
     inplace: bool,
 ) -> list[Tensor]:
-    dim, classes = input.ndim - 1, input.shape[-1]
+    dim = input.ndim - 1
+    classes = input.shape[-1]
     labels.require_classes(input, dim)
     parsed = parse_row_options(row_options, input, dim)
     if target is not None:

@@ -40,12 +40,15 @@ def share_of(parts, whole, numbers, FLAGS: tl.constexpr):
         gap = tl.where(teacher_rest < -0.5, float("inf"), tl.where(rest < -0.5, float("-inf"), gap))
         is_alike = (rest < -0.5) & (teacher_rest < -0.5)
         within = log_of_ratio(tl.maximum(teacher_rest, 0.0), tl.maximum(rest, 0.0))
-        gap, log_ratio = tl.where(is_alike, 0.0, gap), log_ratio + within
+        gap = tl.where(is_alike, 0.0, gap)
+        log_ratio = log_ratio + within
     d = tl.fma(gap, numbers[0], log_ratio)
     if FLAGS.divergence == "kl":
-        terms, weight = kl_terms(q, p, d), q
+        terms = kl_terms(q, p, d)
+        weight = q
     else:
-        terms, weight = kl_terms(p, q, -d), p
+        terms = kl_terms(p, q, -d)
+        weight = p
     if len(rest.shape):
         terms += tl.where(own == float("inf"), own, weight * own)
     return tl.sum(terms, 1)
@@ -55,7 +58,8 @@ def share_of(parts, whole, numbers, FLAGS: tl.constexpr):
 def merge(stats, others, numbers, FLAGS: tl.constexpr):
     merged = normalisers.merge(stats[:5], others[:5], numbers, FLAGS)
     row_max, rest, teacher_max, teacher_rest, _ = merged
-    is_empty, one = (rest < -0.5) | (teacher_rest < -0.5), tl.full(rest.shape, 1, rest.dtype)
+    is_empty = (rest < -0.5) | (teacher_rest < -0.5)
+    one = tl.full(rest.shape, 1, rest.dtype)
     whole = (
         row_max,
         quotient(one, 1 + rest),
@@ -69,7 +73,8 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
 
 @triton.jit
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
-    found, zero = normalisers.finish(stats[:5], label, numbers, FLAGS), tl.zeros_like(stats[5])
+    found = normalisers.finish(stats[:5], label, numbers, FLAGS)
+    zero = tl.zeros_like(stats[5])
     # A row of only -inf has NaN among its normalisers.
     return loss_fn.finish((stats[5] + 0 * found[4], zero, zero), label, numbers + found, FLAGS)
 

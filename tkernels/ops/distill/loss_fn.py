@@ -35,7 +35,8 @@ def kl_terms(a, b, d):
 def distributions(tile, normalisers, numbers, FLAGS: tl.constexpr):
     """p, q and d. The logits are subtracted first, which is exact where they are close."""
     row_max, top, teacher_max, teacher_top, log_ratio = [x[:, None] for x in normalisers[:5]]
-    z, t = tile.z, teacher_logits(tile, FLAGS)
+    z = tile.z
+    t = teacher_logits(tile, FLAGS)
     d = tl.fma(tl.where(z == t, 0.0, z - t) - (row_max - teacher_max), numbers[0], log_ratio)
     return tempered_exp(z, row_max, numbers[0]) * top, tempered_exp(t, teacher_max, numbers[0]) * teacher_top, d
 
@@ -53,7 +54,8 @@ def mixture_ratios(d, numbers):
     own, other = tl.where(d > 0, complement, beta), tl.where(d > 0, beta, complement)
     gap = tl.minimum(tl.abs(d), 1e4)
     power = flushed_exp(-gap)
-    drop, of_larger = tl.where(gap < NEAR, exp_remainder(-gap) - gap, power - 1), tl.fma(other, power, own)
+    drop = tl.where(gap < NEAR, exp_remainder(-gap) - gap, power - 1)
+    of_larger = tl.fma(other, power, own)
     is_near_smaller = of_larger * of_larger < power
     step = drop * tl.where(is_near_smaller, -own / power, other)
     ratio = tl.maximum(tl.where(step < -0.5, of_larger, 1 + step), 1e-37)
@@ -136,7 +138,8 @@ def gradient(tile, on_label, label_weight, saved, factors, numbers, FLAGS: tl.co
         grads = 0.5 * p * tl.where(d > 0, first, tl.where(d < 0, -second, 0.5 * (first - second)))
     grads *= numbers[0]
     if FLAGS.hard_weight:
-        rest, one_hot = saved[5][:, None], where_label(on_label, 1.0, tl.zeros_like(p))
+        rest = saved[5][:, None]
+        one_hot = where_label(on_label, 1.0, tl.zeros_like(p))
         top = quotient(tl.full(rest.shape, 1, rest.dtype), 1 + rest)
         grads = blended(grads, excess(exp_below(tile.z, saved[0][:, None]), rest, 1.0, one_hot) * top, numbers[2])
     return grads * factors[0][:, None]

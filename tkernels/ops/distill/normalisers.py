@@ -77,7 +77,8 @@ def log_of_ratio(rest, other_rest):
 def finish(stats, label, numbers, FLAGS: tl.constexpr):
     """Each maximum with its probability, the log of their ratio, and the rest at temperature 1."""
     rest, teacher_rest = usable(stats[1], label), usable(stats[3], label)
-    one, log_ratio = tl.full(rest.shape, 1, rest.dtype), log_of_ratio(rest, teacher_rest)
+    one = tl.full(rest.shape, 1, rest.dtype)
+    log_ratio = log_of_ratio(rest, teacher_rest)
     hard_rest = usable(stats[4], label) if FLAGS.hard_weight else tl.zeros_like(rest)
     return stats[0], quotient(one, 1 + rest), stats[2], quotient(one, 1 + teacher_rest), log_ratio, hard_rest
 

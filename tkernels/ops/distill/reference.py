@@ -64,7 +64,8 @@ def terms(
     losses = _divergences(z, t, options).sum(-1)
     if options.hard_weight is None or target is None:
         return losses, None
-    hard, share = -log_softmax(z).gather(-1, target[..., None])[..., 0], options.hard_weight
+    hard = -log_softmax(z).gather(-1, target[..., None])[..., 0]
+    share = options.hard_weight
     if isinstance(share, Tensor):
         return torch.where(share == 1, 0.0, (1 - share) * losses) + share * hard, None
     return hard if share == 1 else (1 - share) * losses + share * hard, None
@@ -73,7 +74,10 @@ def terms(
 def _divergences(z: Tensor, t: Tensor, options: DistillOptions) -> Tensor:
     maxima = z.detach().amax(-1, keepdim=True), t.amax(-1, keepdim=True)
     log_p, log_q = (log_softmax((x - top) * options.inverse_temperature) for x, top in zip((z, t), maxima, strict=True))
-    p, q, no_p, no_q = log_p.exp(), log_q.exp(), log_p == -math.inf, log_q == -math.inf
+    p = log_p.exp()
+    q = log_q.exp()
+    no_p = log_p == -math.inf
+    no_q = log_q == -math.inf
     # The value of d comes from the difference of the logits, and its gradient from the log-probabilities.
     log_ratio = log_p.detach().amax(-1, keepdim=True) - log_q.amax(-1, keepdim=True)
     exact = ((z.detach() - t) - (maxima[0] - maxima[1])) * options.inverse_temperature + log_ratio

@@ -29,7 +29,7 @@ def parse_head(
             f"teacher.input must have input's tokens, {list(input.shape[:-1])}, and then a hidden axis; "
             f"got {list(teacher.input.shape)}"
         )
-    layer = parse_layer(*teacher[:3], owner="teacher.")
+    layer = parse_layer(teacher.input, teacher.linear_weight, teacher.linear_bias, owner="teacher.")
     if layer.weight.shape[0] != classes:
         raise ValueError(
             f"teacher.linear_weight must have the student's {classes} classes; got shape {list(layer.weight.shape)}"
@@ -38,9 +38,9 @@ def parse_head(
     cap = None if teacher.softcap is None else arguments.finite_number("teacher.softcap", teacher.softcap)
     if cap is not None and not arguments.holds(cap > 0):
         raise ValueError(f"teacher.softcap must be positive, or None; got {cap}")
-    weights = [None if tensor is None else _savable(tensor, copy=False) for tensor in layer[1:3]]
-    other = Teacher(_savable(layer.input), weights[0], weights[1], layer.dtype)
-    return other, options._replace(teacher_scale=scale, teacher_cap=0.0 if cap is None else cap)
+    bias = None if layer.bias is None else _savable(layer.bias, copy=False)
+    head = Teacher(_savable(layer.input), _savable(layer.weight, copy=False), bias, layer.dtype)
+    return head, options._replace(teacher_scale=scale, teacher_cap=0.0 if cap is None else cap)
 
 
 def _savable(tensor: Tensor, copy: bool = True) -> Tensor:

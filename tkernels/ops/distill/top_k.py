@@ -43,13 +43,16 @@ def loss(
     divisor, common = parsed
     _require_shapes(teacher, input)
     indices = arguments.signed(teacher.indices).long()
-    known, label, wanted = indices >= 0, None if target is None else target.long()[..., None], None
+    known = indices >= 0
+    label = None if target is None else target.long()[..., None]
+    wanted = None
     if label is not None:
         wanted = (
             torch.ones_like(label, dtype=torch.bool) if common.ignore_index is None else label != common.ignore_index
         )
         # A label that is negative, and so bad, must not pass for padding.
-        known, label = known & wanted, torch.where(wanted, torch.where(label < 0, classes, label), PADDING)
+        known = known & wanted
+        label = torch.where(wanted, torch.where(label < 0, classes, label), PADDING)
     indices = torch.where(known, indices, PADDING)
     log_q = torch.where(known, teacher.log_probs.detach().to(arguments.acc_dtype(input.dtype)), -math.inf)
     indices, mass = _checked(indices, log_q.exp().sum(-1), classes)
@@ -95,7 +98,8 @@ def _divergence(z: Tensor, log_q: Tensor, common: ParsedRowOptions, options: Dis
 
 def _joined_with_last(z: Tensor, joins: Tensor) -> Tensor:
     """The outcomes with one of each row moved into the last."""
-    joins, lowest = F.pad(joins, (0, 1), value=True), torch.finfo(z.dtype).min
+    joins = F.pad(joins, (0, 1), value=True)
+    lowest = torch.finfo(z.dtype).min
     # A logsumexp of only -inf has gradients of NaN.
     last = torch.where(joins, z, lowest).clamp(min=lowest).logsumexp(-1, keepdim=True)
     return torch.cat([torch.where(joins, -math.inf, z)[..., :-1], torch.where(last == lowest, -math.inf, last)], -1)

@@ -221,7 +221,8 @@ def _parse_loss(
             if weight is not None:
                 bad = (bad & (operands.tensors[-1] != 0)).sum_to_size(tensor.shape) != 0
             operands.tensors[index] = reject(tensor, bad, "ValueError", name, rule)
-    numbers, dtype = operands.numbers, arguments.acc_dtype(operands.dtype)
+    numbers = operands.numbers
+    dtype = arguments.acc_dtype(operands.dtype)
     return operands, divisor, LossOptions(numbers[0], numbers[1], numbers[2], dtype, reduction)
 
 

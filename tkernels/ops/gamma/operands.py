@@ -78,7 +78,8 @@ def parse_operands(
     for name in list(numbers):
         changing = arguments.as_number(numbers[name], primary)
         if isinstance(changing, Tensor):
-            tensors[name], numbers[name] = changing, 0.0
+            tensors[name] = changing
+            numbers[name] = 0.0
     names = [*given, *[name for name in ("event", "weight") if name in tensors]]
     return Operands(
         [tensors.get(name) for name in names], [numbers.get(name, 0.0) for name in names], primary, shape, dtype

@@ -54,10 +54,8 @@ def gamma_nll_loss(
 ) -> Outputs:
     inputs = concentration, rate, time, event, weight
     layout = broadcast_layout(*inputs)
-    loss, local_grads = (
-        _empty_loss(layout, options),
-        empty_local_grads(layout, options.dtype, by_concentration, by_rate),
-    )
+    loss = _empty_loss(layout, options)
+    local_grads = empty_local_grads(layout, options.dtype, by_concentration, by_rate)
     yield present(loss, *local_grads)
     _loss_pass(inputs, layout, divisor, options, loss, local_grads)
 
@@ -76,7 +74,8 @@ def gamma_nll_loss_fused(
 ) -> Outputs:
     inputs = concentration, rate, time, event, weight
     layout = broadcast_layout(*inputs)
-    loss, grads = _empty_loss(layout, options), empty_gradients(layout, concentration, rate)
+    loss = _empty_loss(layout, options)
+    grads = empty_gradients(layout, concentration, rate)
     yield present(loss, *grads)
     with summing(grads, layout, options.dtype) as terms:
         _loss_pass(inputs, layout, divisor, options, loss, terms, grad_output, scale)

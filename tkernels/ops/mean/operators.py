@@ -43,7 +43,8 @@ def mean_backward(grad_output: Tensor, shape: Ints, strides: Ints, options: Mean
 
 @Operator
 def mean_fused(input: Tensor, grad_output: Tensor | None, scale: float, options: MeanOptions) -> Outputs:
-    result, grad = input.new_empty(options.result_shape(input.shape)), torch.empty_like(input)
+    result = input.new_empty(options.result_shape(input.shape))
+    grad = torch.empty_like(input)
     yield [result, grad]
     grad_output = None if grad_output is None else grad_output.expand_as(result)
     if grad.stride() == input.stride():

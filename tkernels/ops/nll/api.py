@@ -109,7 +109,8 @@ def _parse(
 
 def _reference(batch: Batch) -> Tensor:
     input, target, weight, divisor, options = batch
-    dtype, dim = acc_dtype(input.dtype), options.dim
+    dtype = acc_dtype(input.dtype)
+    dim = options.dim
     counts, _ = classify(target, input.shape[dim], options.ignore_index)
     label = torch.where(counts, target.long(), 0)
     likelihood = torch.where(counts, input.gather(dim, label.unsqueeze(dim)).squeeze(dim).to(dtype), 1.0)

@@ -177,7 +177,8 @@ def fused_sigmoid_focal_loss(
 
 
 def parse_focus(alpha: float | None, gamma: float) -> tuple[float | None, float]:
-    alpha, gamma = None if alpha is None else arguments.number("alpha", alpha), arguments.finite_number("gamma", gamma)
+    alpha = None if alpha is None else arguments.number("alpha", alpha)
+    gamma = arguments.finite_number("gamma", gamma)
     if alpha is not None and not arguments.holds(alpha >= 0, alpha <= 1):
         raise ValueError(f"alpha must be from 0 to 1, or None to weigh both answers alike; got {alpha}")
     if not arguments.holds(gamma >= 0):

@@ -22,7 +22,8 @@ def loss_and_grad(logit, target, positive, negative, gamma, FLAGS: tl.constexpr,
     if FLAGS.gamma and FLAGS.hard:
         return focal_terms(logit, target == 1, positive, negative, gamma, FLAGS.square)
     else:
-        yes, no = target.to(logit.dtype), (1 - target).to(logit.dtype)
+        yes = target.to(logit.dtype)
+        no = (1 - target).to(logit.dtype)
         if pos_weight is not None:
             yes *= pos_weight.to(logit.dtype)
         # The target's shares of the answer that the logit favours, and of the other.

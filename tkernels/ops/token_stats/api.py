@@ -105,10 +105,12 @@ def linear_token_stats(
     require_classes(layer)
     require_target(target, input, ignore_index)
     common = parse_common(RowOptions(ignore_index, "none", None, logit_scale, softcap), temperature, input, target, 1)
-    classes, fp32_logits = linear_weight.shape[0], parse_logits_dtype(logits_dtype, layer.dtype)
+    classes = linear_weight.shape[0]
+    fp32_logits = parse_logits_dtype(logits_dtype, layer.dtype)
     names = wanted_names(stats, target, classes)
     target = None if target is None else labels.checked_labels(target, classes, common.ignore_index)
-    limits, expected = Limits(memory_budget, skip_ignored), parse_used_in_loss(used_in_loss, names)
+    limits = Limits(memory_budget, skip_ignored)
+    expected = parse_used_in_loss(used_in_loss, names)
     return named(names, operators.of_head(layer, target, common, options_for(names), fp32_logits, limits, expected))
 
 

@@ -98,7 +98,8 @@ def sums_by_class(labels, grad_output, row, place, label, DTYPE: tl.constexpr, B
     A difference from the token's total would lose the second beside a large first.
     """
     own = tl.zeros((row.shape[0], BLOCK, BLOCK), DTYPE)
-    rest, earlier = tl.zeros_like(own), tl.zeros(own.shape, tl.int32)
+    rest = tl.zeros_like(own)
+    earlier = tl.zeros(own.shape, tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
         other_place, _, _, other, counts, _ = read_block(labels, row, step, BLOCK)
         g = tl.load(at(grad_output, row, labels.sizes, other_place), counts, other=0.0).to(DTYPE)[:, None, :]

@@ -57,7 +57,8 @@ def merge(stats, others, numbers, FLAGS: tl.constexpr):
         square_rest = with_powers(square_rest, shrink * shrink, squares, square_rests)
     if FLAGS.argmax:
         # A tile's columns are integers until its lowest is known, as converting each would cost an exponential's time.
-        old_best, best = best, tl.maximum(best, tl.max(bests, 1))
+        old_best = best
+        best = tl.maximum(best, tl.max(bests, 1))
         lowest = tl.min(tl.where(bests == best[:, None], columns, NO_CLASS), 1).to(argmax.dtype)
         lowest += 0.0 if len(rests.shape) else numbers[0]
         argmax = tl.minimum(tl.where(old_best == best, argmax, NO_CLASS), lowest)
@@ -71,7 +72,8 @@ def finish(stats, label, numbers, FLAGS: tl.constexpr):
     row_max, rest, gap_sum, square_rest, argmax, _, logit_sum, count = stats
     is_empty = rest < -0.5
     rest = tl.where(is_empty, 0.0 if FLAGS.row_max else float("nan"), rest)
-    log_sum, mean_gap = log1p(rest), quotient(gap_sum, 1 + rest)
+    log_sum = log1p(rest)
+    mean_gap = quotient(gap_sum, 1 + rest)
     values = (
         -neg_log_prob(label.logit, row_max, rest),
         tl.zeros_like(rest),

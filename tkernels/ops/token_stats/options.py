@@ -60,7 +60,8 @@ def wanted_names(stats: str | Sequence[str], target: Tensor | None, classes: int
 def parse_used_in_loss(used_in_loss: str | Sequence[str] | None, names: Sequence[str]) -> tuple[str, ...] | None:
     if used_in_loss is None:
         return None
-    given, allowed = (used_in_loss,) if isinstance(used_in_loss, str) else used_in_loss, TokenStats._fields[:3]
+    given = (used_in_loss,) if isinstance(used_in_loss, str) else used_in_loss
+    allowed = TokenStats._fields[:3]
     choices = [name for name in names if name in allowed]
     if not isinstance(given, (tuple, list, set, frozenset)) or any(name not in choices for name in given):
         raise ValueError(
@@ -148,7 +149,8 @@ class StatsOutputs(NamedTuple):
 
 def empty_outputs(batch: Batch, saves: bool) -> StatsOutputs:
     logits, rows, options = batch.logits, batch.rows, batch.options
-    dtype, several = acc_dtype(logits.dtype), has_several_labels(batch) and batch.common.kernels
+    dtype = acc_dtype(logits.dtype)
+    several = has_several_labels(batch) and batch.common.kernels
     labels = rows if batch.target is None else batch.target.shape
 
     def empty(is_wanted: bool, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:

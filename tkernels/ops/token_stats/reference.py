@@ -25,7 +25,9 @@ def values(batch: Batch) -> list[Tensor | None]:
 
 
 def _values(batch: Batch) -> list[Tensor | None]:
-    logits, target, options = batch.logits.to(acc_dtype(batch.logits.dtype)), batch.target, batch.options
+    logits = batch.logits.to(acc_dtype(batch.logits.dtype))
+    target = batch.target
+    options = batch.options
     if target is None:
         return _of_rows(adjusted(logits, batch.common), None, options)
     labels = target if has_several_labels(batch) else target[..., None]
@@ -41,7 +43,8 @@ def _values(batch: Batch) -> list[Tensor | None]:
 
 
 def _with_remainder(z: Tensor, labels: Tensor, counts: Tensor, wanted: Tensor) -> Tensor:
-    gaps, classes = z - z.detach().amax(-1, keepdim=True), z.shape[-1]
+    gaps = z - z.detach().amax(-1, keepdim=True)
+    classes = z.shape[-1]
     listed = torch.where(counts, gaps.gather(-1, torch.where(counts, labels, 0)), -math.inf)
     is_listed = counts.new_zeros((*z.shape[:-1], classes + 1)).scatter(-1, torch.where(counts, labels, classes), True)
     others = torch.where(is_listed[..., :-1], -math.inf, gaps)

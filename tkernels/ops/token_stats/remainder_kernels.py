@@ -44,10 +44,13 @@ def remainder_pass(
     """
     DTYPE: tl.constexpr = saved.dtype.element_ty
     BLOCK: tl.constexpr = 128
-    numbers, token = read_numbers((scalar0, scalar1), on_device, DTYPE), tl.program_id(0)
-    row, lowest = positions(token, labels.tokens, 1), no_logits(1, DTYPE)[0]
+    numbers = read_numbers((scalar0, scalar1), on_device, DTYPE)
+    token = tl.program_id(0)
+    row = positions(token, labels.tokens, 1)
+    lowest = no_logits(1, DTYPE)[0]
     start, goes_on = saved + 3 * row.to(tl.int64), (row >= 0) & (first_class > 0)
-    row_max, rest = tl.where(goes_on, tl.load(start, goes_on), lowest), tl.load(start + 1, goes_on, other=0.0)
+    row_max = tl.where(goes_on, tl.load(start, goes_on), lowest)
+    rest = tl.load(start + 1, goes_on, other=0.0)
     passed = tl.zeros((1, BLOCK), tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
         place, _, _, label, _, _ = read_block(labels, row, step, BLOCK)
@@ -55,17 +58,21 @@ def remainder_pass(
     cursor = tl.sum(passed)
     listed = column_at(labels, token, cursor, first_class, width)
 
-    maxima, rests = tl.broadcast_to(lowest[:, None], (1, COLUMNS)), tl.zeros((1, COLUMNS), DTYPE)
+    maxima = tl.broadcast_to(lowest[:, None], (1, COLUMNS))
+    rests = tl.zeros((1, COLUMNS), DTYPE)
     lane = tl.arange(0, COLUMNS)[None, :]
     for step in range(tl.where(tl.load(row_labels + token) == IGNORED, 0, count_tiles(width, COLUMNS))):
-        column, first = positions(step, width, COLUMNS)[None, :], (step + 0 * listed) * COLUMNS
+        column = positions(step, width, COLUMNS)[None, :]
+        first = (step + 0 * listed) * COLUMNS
         z = read_logits(at(logits, row, labels.sizes, column), column < width, numbers, LAYOUT, "")[0]
         while listed < tl.minimum(first + COLUMNS, width):
             z = tl.where(lane == (listed - first).to(tl.int32), float("-inf"), z)
             cursor += 1
             listed = column_at(labels, token, cursor, first_class, width)
-        power, is_higher = flushed_exp(-tl.abs(z - maxima)), z > maxima
-        maxima, rests = tl.where(is_higher, z, maxima), power + tl.where(is_higher, power * rests, rests)
+        power = flushed_exp(-tl.abs(z - maxima))
+        is_higher = z > maxima
+        maxima = tl.where(is_higher, z, maxima)
+        rests = power + tl.where(is_higher, power * rests, rests)
     row_max, rest = absorb(row_max, rest, maxima, rests)
     tl.store(start, row_max)
     tl.store(start + 1, rest)
@@ -78,7 +85,8 @@ def remainder_gaps(
     LAYOUT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = saved.dtype.element_ty
-    numbers, row = read_numbers((scalar0, scalar1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
+    numbers = read_numbers((scalar0, scalar1), on_device, DTYPE)
+    row = positions(tl.program_id(0), labels.tokens, ROWS)
     live = row < labels.tokens
     others_max, rest = read_saved(saved, row, live)[:2]
     maxima = tl.broadcast_to(others_max[:, None], (ROWS, BLOCK))
@@ -105,7 +113,8 @@ def gap_grads(
 ):  # fmt: skip
     """The gradient at each label, whose column is -1 if it does not count."""
     DTYPE: tl.constexpr = grads_at_labels.dtype.element_ty
-    numbers, row = read_numbers((scalar0, scalar1), on_device, DTYPE), positions(tl.program_id(0), labels.tokens, ROWS)
+    numbers = read_numbers((scalar0, scalar1), on_device, DTYPE)
+    row = positions(tl.program_id(0), labels.tokens, ROWS)
     for step in range(count_tiles(labels.each, BLOCK)):
         place, slot, exists, label, counts = read_listed(labels, row, step, BLOCK)
         grad_output = tl.load(at(of_gaps, row, labels.sizes, place), counts, other=0.0).to(DTYPE)

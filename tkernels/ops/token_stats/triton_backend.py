@@ -66,7 +66,8 @@ def backward(batch: Batch, outputs: StatsOutputs, grad_outputs: GradOutputs, til
     g, h, s = grad_outputs
     at_labels: Sequence[Tensor] | None = None
     if g is not None and batch.options.remainder:
-        at_labels, s = _gap_grads(batch, outputs, g), g[..., -1]
+        at_labels = _gap_grads(batch, outputs, g)
+        s = g[..., -1]
         g = h = None
     elif g is not None and has_several_labels(batch):
         *at_labels, s = _label_grads(batch, outputs, g, h, s)
@@ -152,7 +153,9 @@ def _pick(batch: Batch, outputs: StatsOutputs, logits: Tensor, first_class: int)
 
 
 def _remainder_pass(batch: Batch, outputs: StatsOutputs, logits: Tensor, first_class: int) -> None:
-    kernel, (labels, (first,)), width = remainder_kernels.REMAINDER_PASS, _iterate(batch, logits), logits.shape[-1]
+    kernel = remainder_kernels.REMAINDER_PASS
+    labels, (first,) = _iterate(batch, logits)
+    width = logits.shape[-1]
     given = {"logits": Strided(first, logits.stride(-1)), "first_class": first_class, "width": width}
     given |= {"row_labels": outputs.row_labels, "saved": outputs.saved, **_adjustments(batch)}
     plan = plan_on(kernel, Problem((labels.tokens, width), logits.dtype), logits.device)

@@ -97,7 +97,8 @@ def elementwise(
     SKIPS: tl.constexpr = LAYOUT.has_labels or reads.weight is not None
     COMPLAINT: tl.constexpr = LAYOUT.complaint
     count, sizes, element_sizes = iteration_space
-    total, counted = acc_scalar(0, reads.input[0]), tl.zeros((), tl.int32)
+    total = acc_scalar(0, reads.input[0])
+    counted = tl.zeros((), tl.int32)
     numbers = read_numbers((scalar0, scalar1, scalar2, scalar3, scalar4), reads.numbers, total.dtype)
     if LAYOUT.has_labels:
         if labels.counts is not None:
@@ -106,7 +107,8 @@ def elementwise(
         if has_part(count, BLOCK, EDGE):
             position, mask = part_lanes(count, BLOCK, EDGE)
             element, live = part_lanes(count, BLOCK, EDGE, WIDTH)
-            input, wanted = read_elements(reads.input, position, sizes, mask, WIDTH), live
+            input = read_elements(reads.input, position, sizes, mask, WIDTH)
+            wanted = live
             if not LAYOUT.has_labels:
                 target = read_elements(reads.target, position, sizes, mask, WIDTH)
             else:
@@ -136,7 +138,8 @@ def elementwise(
             local_grads = (local_grad,) if WIDTH == 1 else local_grad
             if reads.weight is not None:
                 weight = load(reads.weight, element, element_sizes, live).to(loss.dtype)
-                loss, local_grads = weight * loss, [weight * x for x in local_grads]
+                loss = weight * loss
+                local_grads = [weight * x for x in local_grads]
                 wanted &= weight != 0
             if COMPLAINT != "":
                 stop_if(wanted & (bad if LAYOUT.has_labels else IS_BAD(target)), COMPLAINT)

@@ -38,7 +38,8 @@ def lane_of_label(label, labels, lane_of_class_0, LANES: tl.constexpr):
 def lanes_by_row(operand, labels, start, iteration_space, LANES: tl.constexpr, MIN_CLASSES: tl.constexpr):
     """Where a row's classes are neighbours, each label is read and decoded once, and then shared among its lanes."""
     ROWS: tl.constexpr = 2 * LANES // MIN_CLASSES if MIN_CLASSES < LANES else 2
-    column, row = start % labels.classes, tl.arange(0, ROWS)
+    column = start % labels.classes
+    row = tl.arange(0, ROWS)
     # With rows cut to LANES, each lane is in the same row, and the numbers stay small.
     length = tl.minimum(labels.classes, LANES).to(tl.int32)
     passed = length - tl.minimum(labels.classes - column, LANES).to(tl.int32)

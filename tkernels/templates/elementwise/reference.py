@@ -15,23 +15,27 @@ from tkernels.templates.elementwise.batch import Batch, ElementSpec
 
 def reference_loss(loss: ElementSpec, batch: Batch) -> Tensor:
     input, target, weight, other, divisor, reduction, ignore_index, options = batch
-    shape, wanted, classes = loss.elements(input), None, None
+    shape = loss.elements(input)
+    wanted = None
+    classes = None
     counted: Any = math.prod(shape)
     if batch.has_labels:
-        target, classes = target.long()[..., None], torch.arange(input.shape[-1], device=input.device)
+        target = target.long()[..., None]
+        classes = torch.arange(input.shape[-1], device=input.device)
         if ignore_index is not None:
             wanted = target != ignore_index
             counted = wanted.sum() * input.shape[-1]
-    is_wide = loss.width > 1
-    if weight is not None and is_wide:
+    is_box = loss.width > 1
+    if weight is not None and is_box:
         weight = weight[..., None]
     if weight is not None:
         wanted = weight != 0 if wanted is None else wanted & (weight != 0)
 
-    result = blockwise.Result((*shape, *[1] * is_wide) if reduction == "none" else (), acc_dtype(input.dtype))
+    each = (*shape, 1) if is_box else shape
+    result = blockwise.Result(each if reduction == "none" else (), acc_dtype(input.dtype))
     terms = functools.partial(_terms, loss, options, result.dtype)
-    total = blockwise.differentiable(terms, [input, target, weight, other, wanted, classes], result, by_rows=is_wide)
-    return reduce(total.squeeze(-1) if is_wide and reduction == "none" else total, reduction, divisor, counted)
+    total = blockwise.differentiable(terms, [input, target, weight, other, wanted, classes], result, by_rows=is_box)
+    return reduce(total.squeeze(-1) if is_box and reduction == "none" else total, reduction, divisor, counted)
 
 
 def _terms(

@@ -80,7 +80,8 @@ class Elementwise(ElementSpec):
         # The kernels give the target no gradient, so the reference must not.
         target = target.detach() if target.requires_grad else target
         target = arguments.signed(self._checked_target(target, input, weight, ignore_index))
-        divisor, options = parse_normalizer(normalizer, reduction, input), self.fields.traceable(options, input)
+        divisor = parse_normalizer(normalizer, reduction, input)
+        options = self.fields.traceable(options, input)
         return Batch(input, target, weight, other, divisor, reduction, ignore_index, options)
 
     def _checked_target(self, target: Tensor, input: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
@@ -153,7 +154,8 @@ class Elementwise(ElementSpec):
 
 
 def _checked_labels(target: Tensor, input: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
-    label, classes = arguments.signed(target).long(), input.shape[-1]
+    label = arguments.signed(target).long()
+    classes = input.shape[-1]
     bad = (label < BACKGROUND) | (label >= classes)
     rule = f"a label is from 0 to below the class count, {{}}, or is -1 for background, or {ignore_index=}"
     bad = bad if ignore_index is None else bad & (label != ignore_index)

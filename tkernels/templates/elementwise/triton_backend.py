@@ -52,7 +52,8 @@ class TritonBackend:
             target, column = (target[..., None], contiguous(input.shape[-1:])) if batch.has_labels else (target, None)
             iteration_space, operands = flatten(primary, input, target, other, weight, grad_output, column)
             inputs, targets, others, weights, factors, columns = operands
-            elements, grads = iteration_space, None if grad is None else (grad, 1)
+            elements = iteration_space
+            grads = None if grad is None else (grad, 1)
             if columns is not None:
                 counts = None if counted is None or grad is None else self._count_rows(batch, counted)
                 labels = one_hot.Labels(columns[1:] or (0,), input.shape[-1], batch.ignore_index, counts)
@@ -66,11 +67,10 @@ class TritonBackend:
         )
         plan = plan_on(self.kernel, Problem((iteration_space.total,), input.dtype, variant), input.device)
         divisor = float(elements.total) if divisor is None else divisor
-        partials, partial_counts = (
-            partials_for(total, plan),
-            counted if counted is None else partials_for(counted, plan),
-        )
-        (number, pointer), (slots, on_device) = scalar(divisor), number_arguments(self._loss.fields.numbers(options))
+        partials = partials_for(total, plan)
+        partial_counts = counted if counted is None else partials_for(counted, plan)
+        number, pointer = scalar(divisor)
+        slots, on_device = number_arguments(self._loss.fields.numbers(options))
         is_custom = self._loss.is_custom
         flags = [tl.constexpr(option) for option in options if is_custom and isinstance(option, bool)]
         # A pass without a loss is a backward, whose forward has looked.

@@ -67,11 +67,13 @@ def make_way(weight: Tensor) -> None:
     """Free the gradient that an earlier call holds of this head, before another is made."""
     entry = _holders.pop(id(weight.untyped_storage()), None)
     if entry is not None and entry.held is not None:
-        entry.held, entry.gave_way = entry.held.without_head(), True
+        entry.held = entry.held.without_head()
+        entry.gave_way = True
 
 
 def take(ticket: Tensor) -> tuple[Held | None, bool]:
     """Also whether the call gave way. A second backward must then do so too, to give the first one's bits."""
     entry = _entries.get(ticket.untyped_storage(), _Entry(None))
-    held, entry.held = entry.held, None
+    held = entry.held
+    entry.held = None
     return held, entry.gave_way

@@ -47,9 +47,11 @@ def row_starts(side, row, live):
 @triton.jit
 def copy_rows(source, out, factors, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """It gathers, casts and scales. A value or a factor of 0 gives 0, whatever the other is. `out` may be `source`."""
-    row, column = positions(tl.program_id(0), count, ROWS), positions(tl.program_id(1), width, COLUMNS)[None, :]
+    row = positions(tl.program_id(0), count, ROWS)
+    column = positions(tl.program_id(1), width, COLUMNS)[None, :]
     live = row < count
-    mask, column = live[:, None] & (column < width), column.to(tl.int64)
+    mask = live[:, None] & (column < width)
+    column = column.to(tl.int64)
     values = upcast(tl.load(row_starts(source, row, live) + column * source.column_stride, mask))
     if factors is not None:
         factor = tl.load(factors[0] + row.to(tl.int64) * factors[1], live).to(values.dtype)[:, None]
@@ -60,7 +62,8 @@ def copy_rows(source, out, factors, count, width, ROWS: tl.constexpr, COLUMNS: t
 @triton.jit
 def adjusted(logit, numbers, CAPPED: tl.constexpr):
     """z, and the cap's gradient at it."""
-    z, cap_grad = scaled(logit, numbers[0]), tl.full((), 1, logit.dtype)
+    z = scaled(logit, numbers[0])
+    cap_grad = tl.full((), 1, logit.dtype)
     if CAPPED:
         z, cap_grad = soft_capped(z, numbers[1])
     return z, cap_grad
@@ -78,15 +81,14 @@ def label_logits(
     live = row < tokens
     label, _, counts, bad = read_labels(labels, None, row, (tokens,), live, good_labels, ignore_index)
     stop_if(bad, BAD_LABEL)
-    mine, of_input, of_head = (
-        counts & (label < classes),
-        row_starts(input, row, live),
-        head + label[:, None] * head_stride,
-    )
+    mine = counts & (label < classes)
+    of_input = row_starts(input, row, live)
+    of_head = head + label[:, None] * head_stride
     dots, sums = tl.zeros((ROWS, COLUMNS), DTYPE), tl.zeros((ROWS, COLUMNS), DTYPE)
     for step in range(count_tiles(hidden, COLUMNS)):
         column = positions(step, hidden, COLUMNS)[None, :]
-        inside, column = column < hidden, column.to(tl.int64)
+        inside = column < hidden
+        column = column.to(tl.int64)
         x = (
             tl.load(of_input + column * input.column_stride, counts[:, None] & inside, other=0.0)
             .to(MATMUL_DTYPE)
@@ -166,8 +168,11 @@ def tile_powers(
     DTYPE: tl.constexpr = state.shift.dtype.element_ty
     row, counts, label = own_row(state, first_class, body + tail)
     numbers = read_numbers((scalar0, scalar1), on_device, DTYPE, row)
-    source, target, earlier = logits + row * logits_stride, tile + row * stride, tl.load(state.shift + row)
-    shift, lanes = earlier, tl.zeros((COLUMNS,), DTYPE)
+    source = logits + row * logits_stride
+    target = tile + row * stride
+    earlier = tl.load(state.shift + row)
+    shift = earlier
+    lanes = tl.zeros((COLUMNS,), DTYPE)
     for step in range(count_tiles(body, COLUMNS)):
         place = positions(step, body, COLUMNS)
         shift, lanes, powers = store_powers(
@@ -206,24 +211,27 @@ def finish_tokens(
     z_loss, on_target, spread = numbers[2:]
     column, shift, others = tl.load(state.column + row), tl.load(state.shift + row), tl.load(state.others + row)
     z, cap_grad = adjusted(tl.load(state.logit + row), numbers, CAPPED)
-    own, counts = exp_below(z, shift), column != IGNORED
+    own = exp_below(z, shift)
+    counts = column != IGNORED
     total, target = own + others, tl.load(state.weight + row) * on_target
     log_total = tl.log(total)
     neg_log_prob = tl.where(others < own, log1p(quotient(others, own)), (shift - z) + log_total)
-    loss, lse, pull = tl.where(target == 0, 0.0 * log_total, target * neg_log_prob), z + neg_log_prob, 0.0 * total
+    loss = tl.where(target == 0, 0.0 * log_total, target * neg_log_prob)
+    lse = z + neg_log_prob
+    pull = 0.0 * total
     lse = tl.where(others < own, lse, shift + log_total)
     if head_sum is not None:
-        loss, pull = (
-            loss + ((1 - on_target) * lse - spread * numbers[0] * tl.load(state.logit_sum + row)),
-            1 - on_target,
-        )
+        loss = loss + ((1 - on_target) * lse - spread * numbers[0] * tl.load(state.logit_sum + row))
+        pull = 1 - on_target
     if Z_LOSS:
         loss, pull = loss + z_loss * lse * lse, pull + 2 * z_loss * lse
 
     factor = tl.load(scale[0] + row * scale[1]) * numbers[0]
     of_powers = tl.where(counts, factor * quotient(target + pull, total), 0.0)
     at_label = tl.where(counts, factor * cap_grad * quotient(pull * own - target * others, total), 0.0)
-    of_all, label_power, of_states = tl.where(counts, factor * spread, 0.0), -others * cap_grad, counts.to(DTYPE)
+    of_all = tl.where(counts, factor * spread, 0.0)
+    label_power = -others * cap_grad
+    of_states = counts.to(DTYPE)
     if DEFERS:
         # The states' factor also undoes the rounding of the label's term, which is a token's largest.
         rounded = label_power.to(MATMUL_DTYPE).to(DTYPE)
@@ -239,7 +247,8 @@ def finish_tokens(
         of_sums = of_powers * exp_below(tl.load(sums_shifts + row), shift)
         for step in range(count_tiles(hidden, COLUMNS)):
             place = positions(step, hidden, COLUMNS)
-            inside, at = place < hidden, sums + row * hidden + place
+            inside = place < hidden
+            at = sums + row * hidden + place
             w = tl.load(
                 head + column * head_stride + place.to(tl.int64) * head_column_stride, inside & (column >= 0), 0.0
             )
@@ -284,7 +293,8 @@ def tile_grads(
     STORED: tl.constexpr = shifts is not None
     row, counts, label = own_row(state, first_class, body + tail)
     numbers = read_numbers((scalar0, scalar1), on_device, DTYPE, row)
-    shift, factor = tl.load(state.shift + row), tl.full((), 1, DTYPE)
+    shift = tl.load(state.shift + row)
+    factor = tl.full((), 1, DTYPE)
     if grad_output is not None:
         factor = tl.load(grad_output[0] + row * grad_output[1]).to(DTYPE)
     of_powers, of_all = chained(tl.load(state.of_powers + row), factor), chained(tl.load(state.of_all + row), factor)

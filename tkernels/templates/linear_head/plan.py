@@ -26,6 +26,10 @@ class Wanted(NamedTuple):
     def head(self) -> bool:
         return self.weight or self.bias
 
+    @property
+    def matmuls(self) -> int:
+        return self.input + self.weight
+
 
 class Work(NamedTuple):
     """
@@ -204,7 +208,8 @@ def rounds(work: Work, tiling: Tiling, first: int = 0) -> list[tuple[slice, int]
 
 
 def describe(work: Work, plan: Plan) -> str:
-    rows, width = min(plan.forward.rows, work.tokens), plan.forward.width
+    rows = min(plan.forward.rows, work.tokens)
+    width = plan.forward.width
     lines = [
         f"Schedule: {plan.schedule}, with the FLOPs of {plan.matmuls:.2f} matmuls.",
         f"It takes the logits in tiles of up to [{rows}, {width}].",

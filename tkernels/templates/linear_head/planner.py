@@ -92,7 +92,8 @@ class _Candidates(NamedTuple):
         work = self.work
         if not (work.is_summed and work.wanted.head):
             return None
-        widest, of_row = self.cast or max(work.classes, 1), work.row_bytes(True, True)
+        widest = self.cast or max(work.classes, 1)
+        of_row = work.row_bytes(True, True)
         if work.fp32_logits:
             # These pass through a room of their own, which a quarter of the budget pays for.
             widest = min(widest, max(round_down(self.budget // (16 * ADDED_ROWS), work.step), _min_width(work)))
@@ -116,7 +117,8 @@ class _Candidates(NamedTuple):
             lambda n: round_up((beside + n) * sum_bytes, ALIGNMENT) + room(n) <= work.lent_bytes,
         )
         paid = _largest(work.classes - half, work.step, lambda n: room(half) + room(n) + n * sum_bytes <= spare)
-        own, at = beside + inside, round_up((beside + inside) * sum_bytes, ALIGNMENT)
+        own = beside + inside
+        at = round_up((beside + inside) * sum_bytes, ALIGNMENT)
         stores = [Store(classes, None) for classes in parts(beside, widest)]
         for classes in parts(own, widest, beside):
             stores.append(Store(classes, at))
@@ -134,13 +136,16 @@ class _Candidates(NamedTuple):
             return None
         own = work.max_own(work.classes)
         tiling = self._whole_rows(work.classes - own)
-        return tiling and Plan(WHOLE_ROWS, 1 + work.teacher_matmuls + sum(work.wanted[:2]), tiling, tiling, own=own)
+        if tiling is None:
+            return None
+        return Plan(WHOLE_ROWS, 1 + work.teacher_matmuls + work.wanted.matmuls, tiling, tiling, own=own)
 
     def kept(self) -> Plan | None:
-        work, tiling = self.work, self._whole_rows(0)
+        work = self.work
+        tiling = self._whole_rows(0)
         if tiling is None or tiling.rows < work.tokens:
             return None
-        return Plan(RECOMPUTE, 1 + work.teacher_matmuls + sum(work.wanted[:2]), tiling, tiling, keeps=True)
+        return Plan(RECOMPUTE, 1 + work.teacher_matmuls + work.wanted.matmuls, tiling, tiling, keeps=True)
 
     def recompute_in_tiles(self) -> Plan | None:
         """The backward has the forward's tiles. A matmul of another shape may round a logit otherwise."""
@@ -152,7 +157,8 @@ class _Candidates(NamedTuple):
 
     def recompute_in_rows(self) -> list[Plan]:
         """Each round builds all the logits. With room for half of the sums, there is only one."""
-        work, counts = self.work, [0]
+        work = self.work
+        counts = [0]
         if work.class_sum_bytes:
             quarter = max(self.budget // 4 // work.class_sum_bytes, _min_width(work))
             counts = [max(work.classes - work.max_own(work.classes), 16), quarter]
@@ -163,21 +169,23 @@ class _Candidates(NamedTuple):
         work = self.work
         again = self._tiling_for_backward(work.row_bytes(False, True), work.itemsize + 4 * work.fp32_logits)
         rebuilt = 1 - (stores[-1].classes.stop if stores else 0) / max(work.classes, 1)
-        return Plan(GRAD_IN_FORWARD, 1 + sum(work.wanted[:2]) + rebuilt, tiling, again, stores=tuple(stores))
+        return Plan(GRAD_IN_FORWARD, 1 + work.wanted.matmuls + rebuilt, tiling, again, stores=tuple(stores))
 
     def _recompute(self, tiling: Tiling, forward: int, backward: int) -> Plan:
         work = self.work
         builds = forward + backward * any(work.wanted)
-        return Plan(RECOMPUTE, builds * (1 + work.teacher_matmuls) + sum(work.wanted[:2]), tiling, tiling)
+        return Plan(RECOMPUTE, builds * (1 + work.teacher_matmuls) + work.wanted.matmuls, tiling, tiling)
 
     def _tiling_for_backward(self, of_row: int, of_logit: int) -> Tiling:
         """A quarter of the budget is left over beside a trained head, towards the sums of all the input's gradient."""
-        work, budget = self.work, min(self.budget, MAX_TILE_BYTES)
+        work = self.work
+        budget = min(self.budget, MAX_TILE_BYTES)
         tiling = self._tiling(budget * 3 // 4 if work.wanted.weight else budget, of_row, of_logit, work.class_sum_bytes)
         return tiling._replace(summed=tiling.width)
 
     def _tiling(self, budget: int, of_row: int, of_logit: int, of_class: int = 0) -> Tiling:
-        work, classes = self.work, max(self.work.classes, 1)
+        work = self.work
+        classes = max(self.work.classes, 1)
         # Beside wide states, a tile of fewer rows is larger, unless the cast head bounds its width.
         max_rows = MAX_ROWS // 2 if work.hidden >= 4096 and not self.cast else MAX_ROWS
         rows = self.fixed_rows or _chunk_rows(work, budget, of_row, max_rows)
@@ -201,7 +209,9 @@ class _Candidates(NamedTuple):
 
 def _kept_stores(work: Work, width: int, end: int, spare: int) -> list[Store]:
     """As many as fit in the gradient up to `end`, and in `spare` bytes beside it. The last ones may be narrower."""
-    stores, first, free = list[Store](), 0, 0
+    stores = list[Store]()
+    first = 0
+    free = 0
 
     def offset(count: int) -> int:
         return max(free, round_up(work.grad_size * (first + count) * work.hidden, ALIGNMENT))

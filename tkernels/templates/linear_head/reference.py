@@ -36,7 +36,9 @@ def copy_rows(source: Span, out: Span, factors: Tensor | None = None) -> None:
 def start(layer: Layer, used: Tensor | None, batch: Batch, state: State, head_sum: Tensor | None) -> None:
     """Find each label's logit and, if the state has more fields, begin them."""
     assert batch.target is not None
-    tokens, dtype, (classes, hidden) = len(state.logit), state.logit.dtype, layer.weight.shape
+    tokens = len(state.logit)
+    dtype = state.logit.dtype
+    classes, hidden = layer.weight.shape
     counts, _ = classify(batch.target, batch.good_labels, batch.common.ignore_index)
     mine = counts & (batch.target.long() < classes)
     column = torch.where(mine, batch.target.long(), ELSEWHERE)
@@ -68,13 +70,15 @@ def powers(
     """Turn `logits` into a `tile` of powers with these `shifts`. Earlier tiles' `sums` follow a shift that rises."""
     start, limit = range_of(tile.dtype)
     for block in _blocks(tile, *tile.shape) if tile.shape[1] else ():
-        mine, raw = state.part(block), logits[block].to(state.shift.dtype)
+        mine = state.part(block)
+        raw = logits[block].to(state.shift.dtype)
         z = adjusted(raw, common.part(block)).masked_fill(
             _is_label(mine, first_class, raw) | _is_ignored(mine), -math.inf
         )
         top = z.amax(1)
         shift = torch.where(top - mine.shift > limit, top - start, mine.shift)
-        shrink, found = (mine.shift - shift).exp(), z.sub_(shift[:, None]).exp_()
+        shrink = (mine.shift - shift).exp()
+        found = z.sub_(shift[:, None]).exp_()
         mine.others.mul_(shrink).add_(found.sum(1))
         mine.shift.copy_(shift)
         tile[block] = found if common.softcap is None else chained(found, _cap_grad(raw, common.part(block)))
@@ -95,12 +99,17 @@ def finish(
     head_sum: Tensor | None,
 ) -> None:
     """Find each token's loss and its factors times `scale`, and turn its `sums` into the input's gradient."""
-    z, cap_grad, counts = adjusted(state.logit, common), _cap_grad(state.logit, common), state.column != IGNORED
-    own, others, target = (z - state.shift).exp(), state.others, state.weight * terms.on_target
+    z = adjusted(state.logit, common)
+    cap_grad = _cap_grad(state.logit, common)
+    counts = state.column != IGNORED
+    own = (z - state.shift).exp()
+    others = state.others
+    target = state.weight * terms.on_target
     total, factor = own + others, scale * common.logit_scale
     neg_log_prob = torch.where(others < own, (others / own).log1p(), (state.shift - z) + total.log())
     lse = torch.where(others < own, z + neg_log_prob, state.shift + total.log())
-    loss, pull = torch.where(target == 0, 0 * total.log(), target * neg_log_prob), torch.zeros_like(total)
+    loss = torch.where(target == 0, 0 * total.log(), target * neg_log_prob)
+    pull = torch.zeros_like(total)
     if terms.spread is not None:
         pull += 1 - terms.on_target
         loss += pull * lse - terms.spread * common.logit_scale * state.logit_sum
@@ -142,7 +151,8 @@ def tile_grads(
 ) -> None:
     """Write the gradient into `tile`, from `logits` or, if they come with `shifts`, from stored powers."""
     for block in _blocks(tile, *tile.shape):
-        mine, raw = state.part(block), logits[block].to(state.shift.dtype)
+        mine = state.part(block)
+        raw = logits[block].to(state.shift.dtype)
         factors = [x[:, None] for x in (mine.of_powers, mine.at_label, mine.of_all)]
         if grad_output is not None:
             factors = [chained(x, grad_output.expand(len(tile))[block, None]) for x in factors]

@@ -42,7 +42,8 @@ class Schedule(NamedTuple):
 
 def _recompute_forward(call: Call, work: Work, plan: Plan, grads: LayerGrads) -> Held:
     """For any loss. It only adds up each row."""
-    state, tiling = _label_state(call), plan.forward
+    state = _label_state(call)
+    tiling = plan.forward
     tiles = Tiles(call, tiling, plan.cast, state.logit)
     slices = cover(call.classes, tiling.width)
     for pass_index in range(work.passes if len(slices) > 1 else 1):
@@ -131,7 +132,10 @@ def _cross_entropy_forward(call: Call, work: Work, plan: Plan, grads: LayerGrads
     The division comes last, so the input's gradient needs no whole row. The head's needs those totals, so the tiles
     that fit are stored until they are known, and the backward builds the others again.
     """
-    layer, steps, terms, tiling = call.layer, call.steps, _terms(call), plan.forward
+    layer = call.layer
+    steps = call.steps
+    terms = _terms(call)
+    tiling = plan.forward
     state = empty_state(layer.input, call.tokens, layer.dtype)
     scale = call.forward_scale()
     head_sum = None if terms.spread is None else _column_sums(layer.weight, acc_dtype(layer.dtype))
@@ -152,7 +156,8 @@ def _cross_entropy_forward(call: Call, work: Work, plan: Plan, grads: LayerGrads
     head_sums = HeadSums(grads, slice(0, plan.stored), plan.own) if plan.adds else None
 
     for rows in cover(call.tokens, tiling.rows):
-        mine, common = state.part(rows), call.common.part(rows)
+        mine = state.part(rows)
+        common = call.common.part(rows)
         place = rows if keeps else slice(0, length(rows))
         sums = input_sums.of(rows) if input_sums else None
         stored = [room.part(place) for room in stores]
@@ -249,10 +254,12 @@ def _ready(call: Call, state: State, room: Room, scale: Tensor | None, common: P
 
 
 def _room(call: Call, work: Work, rows: int, store: Store, grad: Tensor | None) -> Room:
-    width, dtype = length(store.classes), call.layer.dtype
+    width = length(store.classes)
+    dtype = call.layer.dtype
     owner, offset = grad, store.offset
     if owner is None or offset is None:
-        owner, offset = call.layer.input.new_empty(store_bytes(work, rows, width), dtype=torch.uint8), 0
+        owner = call.layer.input.new_empty(store_bytes(work, rows, width), dtype=torch.uint8)
+        offset = 0
     powers = borrow(owner, offset, rows * padded(width), dtype).view(rows, padded(width))
     return Room(store.classes, powers[:, :width], borrow(owner, offset + powers.nbytes, rows, acc_dtype(dtype)))
 

@@ -32,8 +32,10 @@ class Sums:
     """For the first `count` rows of `grad`. The first `own` lie in its bytes, twice as far in as their results."""
 
     def __init__(self, grad: Tensor, count: int, own: int, is_direct: bool) -> None:
-        dtype, width = acc_dtype(grad.dtype), grad.shape[1]
-        self._grad, self._is_direct = grad, is_direct or grad.dtype == dtype
+        dtype = acc_dtype(grad.dtype)
+        width = grad.shape[1]
+        self._grad = grad
+        self._is_direct = is_direct or grad.dtype == dtype
         if self._is_direct:
             self._pieces = [grad[:count]]
         else:
@@ -43,7 +45,8 @@ class Sums:
     def add(self, start: int, left: Tensor, right: Tensor, first: bool) -> None:
         """Row i of left @ right belongs to row `start` + i. Any that lie outside the sums are left out."""
         for piece in self._pieces:
-            low, high = max(start, 0), min(start + len(left), len(piece))
+            low = max(start, 0)
+            high = min(start + len(left), len(piece))
             if low < high:
                 add_matmul(piece[low:high], left[low - start : high - start], right, first)
             start -= len(piece)
@@ -52,7 +55,8 @@ class Sums:
         def write(sums: Tensor, start: int) -> None:
             call.steps.copy_rows(whole(sums), Span(self._grad, slice(start, start + len(sums))), factor)
 
-        (own, *beside), self._pieces = self._pieces, []
+        own, *beside = self._pieces
+        self._pieces = []
         if self._is_direct:
             return None if factor is None else write(own, 0)
         # Each launch doubles what is done, and so writes only bytes that earlier ones have read.
@@ -68,7 +72,8 @@ class HeadSums:
     """For some classes of the weight and the bias. If `is_direct`, each gets one matmul, which writes its gradient."""
 
     def __init__(self, grads: LayerGrads, classes: slice, own: int, is_direct: bool = False) -> None:
-        self._start, count = classes.start, length(classes)
+        self._start = classes.start
+        count = length(classes)
         self._weight = None if grads.weight is None else Sums(grads.weight[self._start :], count, own, is_direct)
         self._bias = None if grads.bias is None else Sums(grads.bias[self._start :, None], count, 0, is_direct)
 
@@ -94,11 +99,11 @@ class InputSums:
     """
 
     def __init__(self, call: Call, grad: Tensor, tiling: Tiling, holds_all: bool = False, waits: bool = False) -> None:
-        self._call, self._grad, self._holds_all = call, grad, holds_all
-        shape, dtype = (
-            (call.tokens if holds_all else min(tiling.rows, call.tokens), grad.shape[-1]),
-            acc_dtype(grad.dtype),
-        )
+        self._call = call
+        self._grad = grad
+        self._holds_all = holds_all
+        shape = (call.tokens if holds_all else min(tiling.rows, call.tokens), grad.shape[-1])
+        dtype = acc_dtype(grad.dtype)
         self._sums = None if tiling.writes_input else grad.new_empty(shape, dtype=dtype)
         is_scaled = waits and grad.dtype == torch.float16 and grad.shape[-1] > 0
         self.factors = grad.new_empty(call.tokens, dtype=dtype) if is_scaled else None
@@ -109,7 +114,9 @@ class InputSums:
         return self._sums[rows] if self._holds_all else self._sums[: length(rows)]
 
     def store(self, rows: slice) -> None:
-        call, sums, scale = self._call, self.of(rows), None
+        call = self._call
+        sums = self.of(rows)
+        scale = None
         if call.common.group is not None:
             sharding.added_up(sums, call.common.group)
         if self.factors is not None:
@@ -147,7 +154,8 @@ def backward_in_tiles(
         slices = [slice(0, call.classes)] if tiling.is_whole else parts(summed.stop, tiling.width, summed.start)
         for rows in chunks:
             for classes in slices or [summed]:
-                tile, tile_grads = tiles.build(rows, classes), tiles.room("grads", rows, classes)
+                tile = tiles.build(rows, classes)
+                tile_grads = tiles.room("grads", rows, classes)
                 write_grads(tile, tile_grads)
                 if to_input is not None:
                     tiles.head.add_input_grad(tile_grads, classes, to_input.of(rows), first=classes.start == 0)

@@ -127,7 +127,9 @@ class HeadOperators:
         return [tokens.restored(first) if batch.common.reduction == "none" else first, *map(tokens.restored, rest)]
 
     def _forward(self, operands: Operands) -> Outputs:
-        call, setup, reduction = Call(self._scorers, operands), operands.setup, operands.common.reduction
+        call = Call(self._scorers, operands)
+        setup = operands.setup
+        reduction = operands.common.reduction
         first, *rest = [value for scorer in call.scorers for value in scorer.values]
         total = first if reduction == "none" else first.new_empty(())
         ticket = first.new_empty(1 if any(setup.wanted) else 0)
@@ -150,7 +152,8 @@ class HeadOperators:
             held.leave(ticket.zero_(), left, call.layer.weight if is_large else None)
 
     def _backward(self, ticket: Tensor, operands: Operands, grad_outputs: GradOutputs) -> Outputs:
-        call, setup = Call(self._scorers, operands), operands.setup
+        call = Call(self._scorers, operands)
+        setup = operands.setup
         left, gave_way = held.take(ticket)
         if setup.wanted.weight:
             held.make_way(call.layer.weight)
@@ -186,10 +189,12 @@ class HeadOperators:
         call = Call(self._scorers, saved.operands)
         if call.common.kernels or call.common.group is not None:
             return None
-        grad_outputs, wanted = GradOutputs.of(grad_output, call.setup.differentiable), call.setup.wanted
+        grad_outputs = GradOutputs.of(grad_output, call.setup.differentiable)
+        wanted = call.setup.wanted
         if not grad_outputs.given or not any(wanted):
             return LayerGrads()
-        tokens, teacher = Tokens(tuple(call.layer.input.shape[:-1]), call.used), call.teacher
+        tokens = Tokens(tuple(call.layer.input.shape[:-1]), call.used)
+        teacher = call.teacher
         # Aliases keep the roles apart if one tensor has two of them.
         aliases = [x.view_as(x) if isinstance(x, Tensor) else x for x in call.layer]
         teacher_logits = None if teacher.input is None else tokens.flat(teacher.input)
@@ -226,7 +231,8 @@ class LinearHead:
         self._terms = terms
         self._beside = beside
         self._in_tiles = in_tiles
-        name, options = f"linear_{row_loss.spec.name}", row_loss.spec.options
+        name = f"linear_{row_loss.spec.name}"
+        options = row_loss.spec.options
         self.operators = HeadOperators(name, options, self._scorers, grad_bound)
         self._divisors = Operator(self._count, f"{name}_divisors", options=options)
 

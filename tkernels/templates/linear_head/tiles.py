@@ -22,7 +22,10 @@ class Head:
     """
 
     def __init__(self, call: Call, layer: Layer, rows: int, cast: int, cleared: bool = False) -> None:
-        self._call, self._layer, self._rows, self._cast = call, layer, min(rows, call.tokens), cast
+        self._call = call
+        self._layer = layer
+        self._rows = min(rows, call.tokens)
+        self._cast = cast
         self._counts = call.counts if cleared else None
         self._is_staged = self._counts is not None or call.must_stage(layer.input, layer.dtype)
         self._states: Tensor | None = None
@@ -45,12 +48,14 @@ class Head:
         input = self._layer.input
         if self._states is None:
             self._states = input.new_empty((self._rows, input.shape[-1]), dtype=self._layer.dtype)
-        states, self._staged_rows = self._states[: length(rows)], None
+        states = self._states[: length(rows)]
+        self._staged_rows = None
         self._call.steps.copy_rows(Span(input, rows, self._call.used), whole(states), factors)
         return states
 
     def logits(self, rows: slice, classes: slice, out: Tensor) -> Tensor:
-        states, bias = self.states(rows), self._layer.bias
+        states = self.states(rows)
+        bias = self._layer.bias
         for columns, weights in self._slices(classes):
             part = out[:, columns]
             if bias is None:
@@ -78,7 +83,8 @@ class Head:
             # If the whole head fits, it is cast once.
             held = slice(0, len(weight)) if self._cast == len(weight) else part
             if held != self._cast_classes:
-                self._weights[: length(held)], self._cast_classes = weight[held], held
+                self._weights[: length(held)] = weight[held]
+                self._cast_classes = held
             columns = slice(part.start - classes.start, part.stop - classes.start)
             yield columns, self._weights[part.start - held.start : part.stop - held.start]
 
@@ -95,15 +101,19 @@ class Tiles:
         cleared: bool = False,
         rooms: dict[str, Tensor] | None = None,
     ) -> None:
-        self._call, self._tiling, self._is_kept = call, tiling, rooms is not None
+        self._call = call
+        self._tiling = tiling
+        self._is_kept = rooms is not None
         self._label_logits = label_logits if call.replaces_labels else None
-        self.head, self.rooms = Head(call, call.layer, tiling.rows, cast, cleared), rooms or {}
+        self.head = Head(call, call.layer, tiling.rows, cast, cleared)
+        self.rooms = rooms or {}
         self._teacher_head = None if call.teacher.layer is None else Head(call, call.teacher.layer, tiling.rows, cast)
 
     def room(self, name: str, rows: slice, classes: slice, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self.rooms:
             shape = min(self._tiling.rows, self._call.tokens), self._tiling.width
-            strides, dtype = (padded(shape[1]), 1), dtype or self._call.layer.dtype
+            strides = (padded(shape[1]), 1)
+            dtype = dtype or self._call.layer.dtype
             self.rooms[name] = self._call.layer.input.new_empty_strided(shape, strides, dtype=dtype)
         return self.rooms[name][: length(rows), : length(classes)]
 
@@ -179,7 +189,8 @@ def _has_float32_matmul(factor: Tensor) -> bool:
 
 
 def _add_upcast(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    side, dtype = CPU_BLOCK if total.is_cpu else DEVICE_BLOCK, acc_dtype(left.dtype)
+    side = CPU_BLOCK if total.is_cpu else DEVICE_BLOCK
+    dtype = acc_dtype(left.dtype)
     for rows, columns in itertools.product(*[parts(size, side) for size in total.shape]):
         block = total[rows, columns]
         sums = (block.zero_() if first else block).to(dtype)

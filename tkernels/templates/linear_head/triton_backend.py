@@ -22,13 +22,15 @@ from tkernels.templates.rows.triton_backend import form_of
 
 
 def copy_rows(source: Span, out: Span, factors: Tensor | None = None) -> None:
-    count, width = length(source.rows), source.tensor.shape[-1]
+    count = length(source.rows)
+    width = source.tensor.shape[-1]
     given = {"source": _side(source), "out": _side(out), "factors": _for_each(factors, count)}
     _launch(kernels.COPY_ROWS, (count, width), out.tensor, **given, count=count, width=width)
 
 
 def start(layer: Layer, used: Tensor | None, batch: Batch, state: State, head_sum: Tensor | None) -> None:
-    tokens, (classes, hidden) = len(state.logit), layer.weight.shape
+    tokens = len(state.logit)
+    classes, hidden = layer.weight.shape
     _launch(
         kernels.LABEL_LOGITS,
         (tokens, hidden),
@@ -59,7 +61,8 @@ def powers(
     common: ParsedRowOptions,
 ) -> None:
     given = _tile_arguments(state, logits, tile, first_class, shifts, common)
-    summed, (start, limit) = 0 if sums is None else sums.shape[1], range_of(tile.dtype)
+    summed = 0 if sums is None else sums.shape[1]
+    start, limit = range_of(tile.dtype)
     _launch(kernels.TILE_POWERS, tile.shape, logits, **given, sums=sums, summed=summed, START=start, LIMIT=limit)
 
 

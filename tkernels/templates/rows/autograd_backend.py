@@ -30,7 +30,8 @@ class AutogradBackend(Backend):
     """A block of rows at a time, it also serves as the passes of a loss that has none of its own in torch."""
 
     def __init__(self, reference: Reference, mean_counts_rows: bool) -> None:
-        self._reference, self._mean_counts_rows = reference, mean_counts_rows
+        self._reference = reference
+        self._mean_counts_rows = mean_counts_rows
 
     def __call__(self, batch: Batch) -> Tensor:
         input, target, weight, _, common, options, teacher_logits, _ = batch
@@ -54,7 +55,8 @@ class AutogradBackend(Backend):
     @staticmethod
     def _total(terms: Sequence[Tensor | None], batch: Batch, counted: Sequence[Any]) -> Tensor:
         # Two divisors are those that were counted, and so are counted again.
-        divisor, dtype = None if batch.has_two_divisors else batch.divisor, acc_dtype(batch.logits.dtype)
+        divisor = None if batch.has_two_divisors else batch.divisor
+        dtype = acc_dtype(batch.logits.dtype)
         weighted, *unweighted = [
             reduce(term.to(dtype), batch.common.reduction, divisor, count)
             for term, count in zip(terms, counted, strict=True)
@@ -82,7 +84,8 @@ class AutogradBackend(Backend):
             loss.copy_(reduce(losses, batch.common.reduction, divisor))
 
     def backward(self, batch: Batch, saved: Tensor, grad_output: Tensor | None, scale: float, grad: Tensor) -> None:
-        (each, divisor), grad = _row_by_row(batch), grad.movedim(batch.common.dim, -1)
+        each, divisor = _row_by_row(batch)
+        grad = grad.movedim(batch.common.dim, -1)
         factors = grad_scale(saved.new_full((), scale), divisor, grad_output).expand(batch.rows)
         for place in places(each.logits):
             grad[place] = self.with_gradient(each.part(place), factors[place], 1.0)[1]
@@ -95,9 +98,7 @@ def _row_by_row(batch: Batch) -> tuple[Batch, Number | None]:
         weight, divisor = balanced(weight, divisor)
     if batch.probabilities is not None:
         target = batch.probabilities.movedim(common.dim, -1)
-    logits, teacher_logits = (
-        logits.movedim(common.dim, -1),
-        None if teacher_logits is None else teacher_logits.movedim(common.dim, -1),
-    )
+    logits = logits.movedim(common.dim, -1)
+    teacher_logits = None if teacher_logits is None else teacher_logits.movedim(common.dim, -1)
     common = common._replace(dim=logits.ndim - 1, reduction="none")
     return Batch(logits, target, weight, 1.0, common, options, teacher_logits), divisor

@@ -133,10 +133,8 @@ def parse_row_options(row_options: RowOptions, input: Tensor, dim: int) -> tuple
     softcap = None if row_options.softcap is None else arguments.finite_number("softcap", row_options.softcap)
     if softcap is not None and not arguments.holds(softcap > 0):
         raise ValueError(f"softcap must be positive, or None; got {softcap}")
-    ignore_index, reduction = (
-        labels.parse_ignore_index(row_options.ignore_index),
-        parse_reduction(row_options.reduction),
-    )
+    ignore_index = labels.parse_ignore_index(row_options.ignore_index)
+    reduction = parse_reduction(row_options.reduction)
     numbers = arguments.as_number(logit_scale, input), arguments.as_number(softcap, input)
     common = ParsedRowOptions(dim, ignore_index, reduction, *numbers, uses_kernels(input))
     return parse_normalizer(row_options.normalizer, reduction, input), common

@@ -138,7 +138,8 @@ class TritonBackend(Backend):
         counted: Tensor | None,
         extra_outputs: ExtraOutputs = (),
     ) -> None:
-        args, group = self.describe(batch), batch.common.group
+        args = self.describe(batch)
+        group = batch.common.group
         if not self._is_split(batch, args.matrix):
             return self._whole_rows(batch, args, 1.0, loss, saved, counted, extra_outputs)
         stats = self._partial_stats(batch)
@@ -217,7 +218,8 @@ class TritonBackend(Backend):
         counted: Tensor | None,
         extra_outputs: ExtraOutputs = (),
     ) -> None:
-        stats, earlier = all_stats[-1], all_stats[0] if len(all_stats) > 1 else None
+        stats = all_stats[-1]
+        earlier = all_stats[0] if len(all_stats) > 1 else None
         iteration_space, (labels,) = flatten(contiguous(batch.rows), batch.labels)
         plan = plan_on(self.merges, Problem((iteration_space.total, len(stats)), stats.dtype), stats.device)
         writes = Writes(*_loss_outputs(batch, plan, loss, counted), saved, None, _pointers(extra_outputs))
@@ -314,7 +316,8 @@ class TritonBackend(Backend):
             is_alike = tensor.stride() == logits.stride()
             return (tensor,) if is_alike else (tensor, tensor.stride(common.dim), *(strides or [0]))
 
-        fields, form = self._loss.fields, self._form(batch)
+        fields = self._loss.fields
+        form = self._form(batch)
         divisor, divisor_pointer = scalar(batch.divisor)
         numbers, on_device = number_arguments([common.logit_scale, common.softcap, *fields.numbers(batch.options)])
         weights = None if batch.weight is None else (batch.weight, batch.weight.stride(0), batch.classes)

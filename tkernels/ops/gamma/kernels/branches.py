@@ -27,7 +27,8 @@ def small_branch(a, x, factors, GRAD: tl.constexpr):
     J = tl.zeros_like(a)
     J_a = J
     for n in tl.static_range(DEPTH, 0, -1):
-        r, step = reciprocal(a + n), x * (-1 / n)
+        r = reciprocal(a + n)
+        step = x * (-1 / n)
         if GRAD:
             J_a = step * (J_a - r * r)
         J = step * (J + r)
@@ -84,8 +85,10 @@ def series_branch(a, x, factors, GRAD: tl.constexpr):
     _L, y, _y_density, h, k = factors
     DEPTH: tl.constexpr = SERIES_DEPTH[a.dtype == tl.float64]
     # For so large an a, S depends on x / a alone, and S_a is lost beside k.
-    capped_a, capped_x = tl.minimum(a, 2.0**60), tl.where(a > 2.0**60, x / a * 2.0**60, x)
-    S, S_a = tl.full(a.shape, 1, a.dtype), tl.zeros_like(a)
+    capped_a = tl.minimum(a, 2.0**60)
+    capped_x = tl.where(a > 2.0**60, x / a * 2.0**60, x)
+    S = tl.full(a.shape, 1, a.dtype)
+    S_a = tl.zeros_like(a)
     n = tl.full((), DEPTH, a.dtype)
     for _ in tl.range(DEPTH, loop_unroll_factor=1 if a.dtype == tl.float64 else DEPTH):
         r = reciprocal(capped_a + n)

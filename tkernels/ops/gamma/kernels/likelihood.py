@@ -53,7 +53,8 @@ def check_sample(a, rate, time, event, counts):
 @triton.jit
 def loss_terms(a, rate, time, event, CENSORING: tl.constexpr, GRAD: tl.constexpr):
     """The loss and both gradients, all NaN outside the ranges."""
-    x, log_rate = rate * time, log_any(rate)
+    x = rate * time
+    log_rate = log_any(rate)
     censored = event == 0
     valid = (a > 0) & (rate > 0) & (time >= 0) & (censored | (event == 1))
     interior = valid & (a < INF) & (time > 0) & (x < INF)

@@ -49,7 +49,9 @@ def tail_limits(a, x, side, LOG: tl.constexpr):
         value, by_a = tl.where(empty, -INF, 0.0), tl.where(empty, side * INF, 0.0)
         by_x = tl.where(empty, tl.where(side > 0, -1.0, INF), -side * f)
     else:
-        value, by_a, by_x = tl.where(empty, 0.0, 1.0), tl.zeros_like(a), -side * f
+        value = tl.where(empty, 0.0, 1.0)
+        by_a = tl.zeros_like(a)
+        by_x = -side * f
     return value, by_a, by_x
 
 
@@ -68,7 +70,9 @@ def tail_terms(a, x, side, LOG: tl.constexpr, GRAD: tl.constexpr):
         value, by_a = log_tail(a, tail, own)
         by_x = -side * (tl.where(own, elasticity, f) / tl.where(own, x, 1 - T))
     else:
-        value, by_a, by_x = tl.where(own, T, 1 - T), tl.where(own, T_a, -T_a), -side * f
+        value = tl.where(own, T, 1 - T)
+        by_a = tl.where(own, T_a, -T_a)
+        by_x = -side * f
     # (0, 0) and (inf, inf) have no limit, and stay NaN.
     edge = ~interior & (a >= 0) & (x >= 0) & (a != x)
     if any_lane(edge):

@@ -93,10 +93,13 @@ def prefactor(a: Tensor, x: Tensor, gap: Tensor, log_x: Tensor) -> Prefactor:
 def small_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
     J = J_a = torch.zeros_like(a)
     for n in range(for_type(borders.SMALL_DEPTH, a), 0, -1):
-        r, step = (a + n).reciprocal(), x / -n
-        J, J_a = step * (J + r), step * J_a.addcmul(r, r, value=-1) if grad else J_a
+        r = (a + n).reciprocal()
+        step = x / -n
+        J = step * (J + r)
+        J_a = step * J_a.addcmul(r, r, value=-1) if grad else J_a
     log_power, bracket = a * factors.L, 1 + a * J
-    power, G = log_power.exp(), factors.h * bracket
+    power = log_power.exp()
+    G = factors.h * bracket
     Q = -log_power.expm1() - power * (reciprocal_gamma_excess(a) + factors.h * a * J)
     upper = Q < 0.5
     odds = torch.where(upper, power * G / Q, 1.0)
@@ -107,14 +110,17 @@ def small_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bo
 
 def temme_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
     s = relative_gap(a, x, gap)
-    excess, inverse_a, stretch = atanh_excess(s), 1 / a, 1 / (1 - s)
+    excess = atanh_excess(s)
+    inverse_a = 1 / a
+    stretch = 1 / (1 - s)
     g = (stretch - excess).sqrt()
     eta = 2 * s * g
     B = B_inverse = B_eta = b_next = b_after = c_next = c_after = torch.zeros_like(a)
     for n in reversed(range(for_type(borders.TEMME_DEPTH, a))):
         if grad:
             c_next, c_after = (n + 2) * b_after.addcmul(inverse_a, c_after), c_next
-            B_inverse, B_eta = c_next.addcmul(B_inverse, eta), B.addcmul(B_eta, eta)
+            B_inverse = c_next.addcmul(B_inverse, eta)
+            B_eta = B.addcmul(B_eta, eta)
         b_next, b_after = (n + 2) * inverse_a * b_after + coefficients.TEMME[n + 1], b_next
         B = b_next.addcmul(B, eta)
     upper = gap >= 0

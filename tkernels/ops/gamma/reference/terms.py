@@ -38,12 +38,16 @@ def _tail_terms(a: Tensor, x: Tensor, upper: bool, log: bool, grad: bool) -> lis
         value, by_a = _log_tail(a, tail, own)
         by_x = torch.where(own, tail.elasticity, density) / torch.where(own, x, 1 - T)
     else:
-        value, by_a, by_x = torch.where(own, T, 1 - T), torch.where(own, T_a, -T_a), density
+        value = torch.where(own, T, 1 - T)
+        by_a = torch.where(own, T_a, -T_a)
+        by_x = density
     return choose(interior, (value, by_a, -by_x if upper else by_x), outside)
 
 
 def _tail_limits(a: Tensor, x: Tensor, upper: bool, log: bool) -> list[Tensor]:
-    empty, side, zero = (x == INF) == upper, 1 if upper else -1, torch.zeros_like(a)
+    empty = (x == INF) == upper
+    side = 1 if upper else -1
+    zero = torch.zeros_like(a)
     by_x = zero.masked_fill((x == 0) & (a < 1), -side * INF).masked_fill((x == 0) & (a == 1), -side)
     if not log:
         return [zero.masked_fill(~empty, 1), zero, by_x]
@@ -64,12 +68,16 @@ def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, gra
     outside = _or_nan(edge, _loss_limits(*only_where(edge, a, rate, time), censored=censored))
 
     a, rate, time = only_where(interior, a, rate, time)
-    shape, x, gap, log_rate = a.clamp(min=borders.MIN_SHAPE), rate * time, _product_minus(rate, time, a), rate.log()
+    shape = a.clamp(min=borders.MIN_SHAPE)
+    x = rate * time
+    gap = _product_minus(rate, time, a)
+    log_rate = rate.log()
     factors = prefactor(shape, x, gap, log_rate + time.log())
     inside = [-(log_rate + _density_factor(a, factors).log() + factors.y_density), -(factors.k + 1 / a), gap / rate]
     if event is not None:
         tail = smaller_tail(shape, x, gap, factors, grad)
-        (log_Q, by_a), (T, _) = _log_tail(a, tail, tail.upper), _tail_value(a, tail)
+        log_Q, by_a = _log_tail(a, tail, tail.upper)
+        T, _ = _tail_value(a, tail)
         by_rate = torch.where(tail.upper, 1.0, T / (1 - T)) * tail.elasticity / rate
         inside = choose(censored, (-log_Q, -by_a, by_rate), inside)
     return choose(interior, inside, outside)
@@ -77,7 +85,8 @@ def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, gra
 
 def _loss_limits(*inputs: Tensor, censored: Tensor) -> list[Tensor]:
     a, rate, time = inputs
-    late, infinite = rate * time == INF, torch.full_like(a, INF)
+    late = rate * time == INF
+    infinite = torch.full_like(a, INF)
     loss = torch.where((time == 0) & (a <= 1), torch.where(a == 1, -rate.log(), -INF), INF)
     limits = loss, torch.where(late, -infinite, infinite), time - a / rate
     return [limit.masked_fill(censored & ~late, 0) for limit in limits]
@@ -105,7 +114,8 @@ def _tail_value(a: Tensor, tail: Tail) -> tuple[Tensor, Tensor]:
 
 
 def _log_tail(a: Tensor, tail: Tail, own: Tensor) -> list[Tensor]:
-    (T, T_a), ratio = _tail_value(a, tail), _shape_ratio(a)
+    T, T_a = _tail_value(a, tail)
+    ratio = _shape_ratio(a)
     log_T = tail.y + tail.G.clamp(min=for_type(borders.SMALLEST_NORMAL, a)).log() + ratio.log()
     return choose(own, (log_T, tail.grad / ratio), ((-T).log1p(), -T_a / (1 - T)))
 

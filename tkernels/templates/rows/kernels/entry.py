@@ -38,7 +38,8 @@ def whole_rows(
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LAG: tl.constexpr,
 ):  # fmt: skip
     """The loss of whole rows and, with `writes.grads`, their gradient, which may overwrite the logits."""
-    matrix, slots = with_few_classes(matrix, LAYOUT), (scalar0, scalar1, scalar2, scalar3, scalar4)
+    matrix = with_few_classes(matrix, LAYOUT)
+    slots = (scalar0, scalar1, scalar2, scalar3, scalar4)
     if LAG:
         trail(loss_fn, reads, writes, matrix, slots, scale, divisor, FLAGS, LAYOUT, COLUMNS, LAG)
     else:
@@ -58,7 +59,8 @@ def two_passes(
     HOLDS: tl.constexpr = LAYOUT.one_tile or writes.grads is not None
     PEELED: tl.constexpr = LAYOUT.access == "peeled"
     MEAN: tl.constexpr = LAYOUT.mean
-    rows, columns = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS), matrix[1]
+    rows = read_rows(reads, matrix, slots, tl.program_id(0), True, LAYOUT, ROWS)
+    columns = matrix[1]
     label = rows.label
     if LAYOUT.checks:
         stop_if(label.bad, BAD_LABEL)
@@ -91,7 +93,8 @@ def two_passes(
         place = place_to_write(matrix, rows, 0, LAYOUT, COLUMNS)
         store_gradient(loss_fn, writes.grads, matrix, rows, held, on_label, place, saved, factors, FLAGS)
         if PEELED:
-            on_end, end = locate(at_ends[1], label.column, 1), ends_tile(rows.first, rows.live, columns, LAYOUT.vector)
+            on_end = locate(at_ends[1], label.column, 1)
+            end = ends_tile(rows.first, rows.live, columns, LAYOUT.vector)
             store_gradient(loss_fn, writes.grads, matrix, rows, ends, on_end, end, saved, factors, FLAGS)
         if not LAYOUT.one_tile:
             for step in range(1, count_tiles(columns[0], COLUMNS)):
@@ -109,12 +112,13 @@ def gradients(
 ):  # fmt: skip
     """From what the forward saved of each row. The columns may be one rank's slice of the classes."""
     matrix = with_few_classes(matrix, LAYOUT)
-    rows, columns = (
-        read_rows(reads, matrix, (scalar0, scalar1, scalar2, scalar3, scalar4), tl.program_id(0), False, LAYOUT, ROWS),
-        matrix[1],
+    rows = read_rows(
+        reads, matrix, (scalar0, scalar1, scalar2, scalar3, scalar4), tl.program_id(0), False, LAYOUT, ROWS
     )
+    columns = matrix[1]
     SAVED: tl.constexpr = LAYOUT.saved_count
-    start, numbers = saved + SAVED * offsets(rows.row, matrix[0][1], matrix[2]), ()
+    start = saved + SAVED * offsets(rows.row, matrix[0][1], matrix[2])
+    numbers = ()
     for field in tl.static_range(SAVED):
         numbers += (tl.load(start + field, rows.live),)
     factors = read_factors(reads, matrix, rows, scale, divisor, LAYOUT)
@@ -146,7 +150,8 @@ def parts_of_rows(
     """
     matrix = with_few_classes(matrix, LAYOUT)
     rows = read_rows(reads, matrix, (scalar0, scalar1, scalar2, scalar3, scalar4), tl.program_id(0), True, LAYOUT, ROWS)
-    slot, label = offsets(rows.row, matrix[0][1], matrix[2]), rows.label
+    slot = offsets(rows.row, matrix[0][1], matrix[2])
+    label = rows.label
     if earlier is not None:
         numbers = with_earlier(loss_fn, earlier, label, slot, rows.live, stride, rows.numbers, FLAGS)
         rows = Rows(rows.row, rows.live, rows.first, label, numbers)
@@ -154,7 +159,8 @@ def parts_of_rows(
     if ADDS:
         old, logit, weight = merged_parts(loss_fn, partial_stats, slot, rows.live, 1, stride, rows.numbers, FLAGS, 1)
         stats = loss_fn.merge(old, [x[:, None] for x in stats], rows.numbers[2:], FLAGS)
-        logit, weight = tl.where(label.column >= 0, label.logit, logit), label.weight + weight
+        logit = tl.where(label.column >= 0, label.logit, logit)
+        weight = label.weight + weight
         label = Label(tl.zeros_like(label.column), logit, weight, label.wanted, label.bad)
         # Every warp must have read them.
         tl.debug_barrier()
@@ -172,7 +178,8 @@ def merge_parts(
     DTYPE: tl.constexpr = reads.logits.dtype.element_ty
     count, sizes, parts, classes = matrix
     row = positions(tl.program_id(0), count, (BLOCK + PARTS - 1) // PARTS)
-    live, slot = row < count, row.to(tl.int64)
+    live = row < count
+    slot = row.to(tl.int64)
     numbers = read_numbers((scalar0, scalar1, scalar2, scalar3, scalar4), reads.numbers, DTYPE, slot, live)
     known = read_label(reads, row, sizes, live, classes, DTYPE)
     stop_if(known.bad, BAD_LABEL)

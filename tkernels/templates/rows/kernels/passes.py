@@ -46,7 +46,8 @@ def stats_of_tiles(
     DTYPE: tl.constexpr = rows.numbers[0].dtype
     EACH: tl.constexpr = PER_THREAD // 2 if LAYOUT.high_pressure else PER_THREAD
     THREADS: tl.constexpr = COLUMNS // EACH if ROWS == 1 else 1
-    thread_stats, tiles = loss_fn.empty(ROWS * THREADS, DTYPE), count_tiles(matrix[1][0], COLUMNS)
+    thread_stats = loss_fn.empty(ROWS * THREADS, DTYPE)
+    tiles = count_tiles(matrix[1][0], COLUMNS)
     numbers = rows.numbers[2:]
     for step in range(tl.program_id(1), tiles - (1 if HOLDS else 0), tl.num_programs(1)):
         place = place_to_read(matrix, rows, tiles - 1 - step, LAYOUT, COLUMNS)
@@ -92,8 +93,6 @@ def ends_gradient(loss_fn, reads, grads, matrix, rows, saved, factors, FLAGS: tl
     """For the ragged ends of peeled rows."""
     source = ends_tile(rows.first, rows.label.wanted, matrix[1], LAYOUT.vector)
     tile = read_again(reads, matrix, rows, source, LAYOUT)
-    on_label, place = (
-        locate(source[1], rows.label.column, 1),
-        ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector),
-    )
+    on_label = locate(source[1], rows.label.column, 1)
+    place = ends_tile(rows.first, rows.live, matrix[1], LAYOUT.vector)
     store_gradient(loss_fn, grads, matrix, rows, tile, on_label, place, saved, factors, FLAGS)

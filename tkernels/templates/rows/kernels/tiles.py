@@ -99,7 +99,8 @@ def read_tile(reads, matrix, rows, place, LAYOUT: tl.constexpr, EVICT: tl.conste
     rounded = z
     if reads.label_logits is not None:
         z = tl.where(mask & (column == rows.label.column.to(column.dtype)[:, None]), rows.label.logit[:, None], z)
-    other, weights = tl.zeros((), z.dtype), tl.full((), 1, z.dtype)
+    other = tl.zeros((), z.dtype)
+    weights = tl.full((), 1, z.dtype)
     if reads.other is not None:
         other = tl.load(addresses_in(reads.other, matrix, rows, place), mask).to(z.dtype)
     if reads.class_weights is not None:

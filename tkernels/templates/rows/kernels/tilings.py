@@ -59,7 +59,8 @@ def _has_high_pressure(problem: Problem) -> bool:
 
 def _small_tile(problem: Problem) -> triton.Config:
     """Eight logits to a thread, four where it holds the state of several rows, and two in float64."""
-    width, is_double = clamp(problem.bucket[1], 4, 2048), problem.dtype == torch.float64
+    width = clamp(problem.bucket[1], 4, 2048)
+    is_double = problem.dtype == torch.float64
     if problem.variant.direction != "row_major":
         return config(
             8 if is_double else 4,
@@ -151,7 +152,8 @@ def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 
 def _row_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
-    (rows, columns), tile = problem.shape, config.kwargs
+    rows, columns = problem.shape
+    tile = config.kwargs
     if "LAG" in tile:
         return ((rows + 1) * ceil_div(columns, tile["COLUMNS"]) + tile["LAG"],)
     return (ceil_div(rows, tile["ROWS"]),)

@@ -20,10 +20,12 @@ def store_part(partial_stats, stats, label, slot, live, part, count):
 @triton.jit
 def merged_parts(loss_fn, partial_stats, slot, live, parts, count, numbers, FLAGS: tl.constexpr, PARTS: tl.constexpr):
     """The stats of whole rows, and their labels' logits and weights. PARTS is at least `parts`."""
-    empty, part = loss_fn.empty(slot.shape[0], partial_stats.dtype.element_ty), tl.arange(0, PARTS).to(tl.int64)
+    empty = loss_fn.empty(slot.shape[0], partial_stats.dtype.element_ty)
+    part = tl.arange(0, PARTS).to(tl.int64)
     STATS: tl.constexpr = len(empty)
     start = partial_stats + slot[:, None] + (STATS + 2) * part[None, :] * count
-    mask, others = live[:, None] & (part < parts)[None, :], ()
+    mask = live[:, None] & (part < parts)[None, :]
+    others = ()
     for field in tl.static_range(STATS):
         others += (tl.load(start + field * count, mask, other=empty[field][:, None]),)
     logit = tl.sum(tl.load(start + STATS * count, mask, other=0.0), 1)

@@ -23,7 +23,8 @@ def trail(
     FLAGS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, LAG: tl.constexpr,
 ):  # fmt: skip
     """`writes.arrived` starts as zeros: a count for each row, and then the next ticket."""
-    count, parts = matrix[0][0], count_tiles(matrix[1][0], COLUMNS)
+    count = matrix[0][0]
+    parts = count_tiles(matrix[1][0], COLUMNS)
     ticket = tl.atomic_add(writes.arrived + count, 1, sem="relaxed")
     if ticket < count * parts:
         arrive(loss_fn, reads, writes, matrix, slots, ticket // parts, ticket % parts, FLAGS, LAYOUT, COLUMNS)
@@ -33,7 +34,8 @@ def trail(
         rows = read_rows(reads, matrix, slots, row, False, LAYOUT, 1)
         while tl.atomic_add(writes.arrived + row, 0, sem="acquire") < parts:
             pass
-        slot, first = offsets(rows.row, matrix[0][1], matrix[2]), rows.live & (part == 0)
+        slot = offsets(rows.row, matrix[0][1], matrix[2])
+        first = rows.live & (part == 0)
         PARTS: tl.constexpr = LAYOUT.max_classes // COLUMNS
         stats, logit, weight = merged_parts(
             loss_fn, writes.partial_stats, slot, rows.live, parts, count, rows.numbers, FLAGS, PARTS
