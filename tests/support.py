@@ -253,7 +253,20 @@ def typical_16_bit_error(op, arguments):
         nearby = on_cpu | {"input": on_cpu["input"] * (1 + step / 64)}
         wanted = oracle(op)(**map_tensors(lambda x: x.double() if x.is_floating_point() else x, nearby))
         errors.append(float((op.eager(**nearby).double() - wanted).norm().nan_to_num(0, 0)))
-    return math.hypot(*errors) / len(errors) ** 0.5
+    return max(math.hypot(*errors) / len(errors) ** 0.5, error_of_torchs_matmul(op, on_cpu))
+
+
+def error_of_torchs_matmul(op, arguments):
+    """What its rounding costs these very arguments, with each label's logit exact and all else in float64."""
+    if op.name != "linear_cross_entropy":
+        return 0.0
+    exact = map_tensors(lambda x: x.double() if x.is_floating_point() else x, arguments)
+    layer = ("input", "linear_weight", "linear_bias")
+    logits, rounded = (torch.nn.functional.linear(*map(given.get, layer)) for given in (exact, arguments))
+    is_label = arguments["target"][..., None] == torch.arange(logits.shape[-1])
+    # A bias for each token and class puts the rounding into the float64 logits.
+    bias = torch.where(is_label, 0, rounded.double() - logits) + exact.get("linear_bias", 0)
+    return float((op.eager(**exact | {"linear_bias": bias}) - op.eager(**exact)).abs().nan_to_num(0, 0))
 
 
 def float64_error(op, arguments, grad_output, index):

@@ -14,7 +14,7 @@ from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.ops.cross_entropy.oracle import assert_close, normal, step
 from tests.ops.tokens.test_top_k import exactly
-from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, name_of, oracle, tier, turn_of
+from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, has_matmul, name_of, oracle, tier, turn_of
 from tkernels.catalog import OPS
 from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.kernel import Kernel
@@ -59,14 +59,19 @@ CALLS = [
 
 
 def assert_no_element_is_far(op, arguments, grad_output, actual):
-    """A norm can hide a few wrong elements. Where terms cancel, the reference in the wide type shows by how much."""
+    """A norm can hide a few wrong elements. Where terms cancel, the reference backend shows by how much.
+
+    A head rounds its logits' gradient before it sums, with luck of its own in each schedule, so there torch does too.
+    """
     exact = cpu_step(op, oracle(op), arguments, grad_output, torch.float64)
     with tk.configure(backend="reference", check=False):
-        yardsticks = op.step(op.function, arguments, grad_output)
-    for got, wanted, yardstick in zip(actual, exact, yardsticks, strict=True):
+        yardsticks = [op.step(op.function, arguments, grad_output)]
+    if has_matmul(op):
+        yardsticks.append(op.step(op.eager, arguments, grad_output))
+    for got, wanted, *others in zip(actual, exact, *yardsticks, strict=True):
         info, wide_eps = torch.finfo(got.dtype), torch.finfo(acc_dtype(got.dtype)).eps
         rounding = (info.eps + 64 * wide_eps) * wanted.abs() + info.smallest_normal * info.eps
-        seen = ((yardstick.double() - wanted).abs() - rounding).max()
+        seen = max(((other.double() - wanted).abs() - rounding).max() for other in others)
         assert ((got.double() - wanted).abs() <= rounding + max(4 * seen, 8 * wide_eps * wanted.abs().max())).all()
 
 

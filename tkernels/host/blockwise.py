@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,22 +30,12 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
-def row_blocks(rows: Tensor) -> list[slice]:
-    """Slices that cover the first axis, each with about a block of elements, and with at least one row."""
-    row_size = max(rows.numel() // max(len(rows), 1), 1)
-    step = max((CPU_BLOCK if rows.is_cpu else DEVICE_BLOCK) // row_size, 1)
-    return [slice(start, start + step) for start in range(0, len(rows), step)]
-
-
-def places(rows: Tensor) -> Iterator[Block]:
-    """Blocks that cover every axis but the last. An image that fills a block by itself is split in its turn."""
+def places(rows: Tensor) -> list[Block]:
+    """Blocks of whole rows, each as an index into every axis but the last."""
+    size = CPU_BLOCK if rows.is_cpu else DEVICE_BLOCK
     if 0 in rows.shape[:-1]:
-        return
-    blocks = row_blocks(rows) if rows.ndim > 1 else []
-    if rows.ndim > 2 and blocks and blocks[0].stop == 1:
-        yield from ((block, *inner) for block in blocks for inner in places(rows[block.start]))
-    else:
-        yield from [(block,) for block in blocks] if len(blocks) > 1 else [()]
+        return []
+    return [()] if rows.numel() <= size else [block[:-1] for block in _cut(rows.shape, size, by_rows=True)]
 
 
 def evaluate(
@@ -141,6 +131,11 @@ def _blocks(tensors: Tensors, by_rows: bool) -> list[Block]:
         return []
     if on_cpu:
         size = min(max(count // CPU_BLOCK_COUNT, MIN_CPU_BLOCK), size)
+    return _cut(shape, size, by_rows)
+
+
+def _cut(shape: Sequence[int], size: int, by_rows: bool) -> list[Block]:
+    """Into blocks of about `size` elements. An image that fills one by itself is cut in its turn."""
     cuts = []
     for axis, length in enumerate(shape):
         step = length if by_rows and axis == len(shape) - 1 else max(size // math.prod(shape[axis + 1 :]), 1)

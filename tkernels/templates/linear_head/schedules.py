@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels.host.arguments import acc_dtype
-from tkernels.host.blockwise import row_blocks
+from tkernels.host.blockwise import places
 from tkernels.host.reduction import chained
 from tkernels.templates.linear_head.call import Call
 from tkernels.templates.linear_head.held import Held
@@ -278,7 +278,7 @@ def _merge_ranks(state: State, group: str) -> None:
 def _column_sums(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """A CPU would first upcast the whole matrix."""
     total = matrix.new_zeros(matrix.shape[1], dtype=dtype)
-    for block in row_blocks(matrix) if matrix.is_cpu else [slice(None)]:
+    for block in places(matrix) if matrix.is_cpu else [()]:
         total += matrix[block].sum(0, dtype=dtype)
     return total
 
