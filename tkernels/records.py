@@ -66,11 +66,17 @@ class DetectionLoss(NamedTuple):
     regression: Tensor
 
 
+class DETRTerms(NamedTuple):
+    classification: Tensor
+    l1: Tensor
+    giou: Tensor
+
+
 class GroundTruth(NamedTuple):
     """The boxes of a batch of N images, stacked.
 
     Attributes:
-        boxes: [R, 4] floats as (x1, y1, x2, y2). A box without area is allowed, and matches nothing.
+        boxes: [R, 4] floats as (x1, y1, x2, y2). A box without area is allowed, and matches no anchor.
         labels: [R] integers.
         offsets: [N + 1] integers. Image n owns rows offsets[n] up to offsets[n + 1], which may be none. Rows
             before the first offset and from the last are padding, so the tensors can keep one size for a CUDA graph.
@@ -81,24 +87,41 @@ class GroundTruth(NamedTuple):
     offsets: Tensor
 
     @classmethod
-    def from_lists(cls, boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> "GroundTruth":
+    def from_lists(
+        cls, boxes: Sequence[Tensor], labels: Sequence[Tensor], *, box_format: str = "xyxy"
+    ) -> "GroundTruth":
         """Stack one [K, 4] tensor of boxes and one [K] tensor of labels for each image, without a host sync.
+
+        `box_format` says what the given boxes are: "xyxy", DETR's "cxcywh", or COCO's "xywh". The last two are
+        converted to corners, in float32 or wider.
 
         Example:
             >>> boxes = [torch.tensor([[0.0, 0.0, 4.0, 4.0]]), torch.empty(0, 4)]
             >>> tk.GroundTruth.from_lists(boxes, [torch.tensor([7]), torch.empty(0, dtype=torch.long)]).offsets
             tensor([0, 1, 1])
         """
+        if box_format not in ("xyxy", "cxcywh", "xywh"):
+            raise ValueError(f"box_format must be one of 'xyxy', 'cxcywh', 'xywh'; got {box_format!r}")
         if len(boxes) != len(labels):
             raise ValueError(f"boxes and labels must list the same images; got {len(boxes)} and {len(labels)}")
         if len(boxes) == 0:
             raise ValueError("boxes and labels must list at least one image; got none")
         offsets = [0]
         for image, (own_boxes, own_labels) in enumerate(zip(boxes, labels, strict=True)):
+            arguments.require_box_format(f"boxes[{image}]", own_boxes, box_format)
             require_boxes_and_labels(f"boxes[{image}]", own_boxes, f"labels[{image}]", own_labels, boxes[0], "boxes[0]")
             offsets.append(offsets[-1] + own_boxes.shape[0])
         starts = torch.tensor(offsets, device="cpu").to(boxes[0].device, non_blocking=True)
-        return GroundTruth(torch.cat(list(boxes)), torch.cat(list(labels)), starts)
+        return GroundTruth(_corners(torch.cat(list(boxes)), box_format), torch.cat(list(labels)), starts)
+
+
+def _corners(boxes: Tensor, box_format: str) -> Tensor:
+    if box_format == "xyxy":
+        return boxes
+    point, size = boxes.to(arguments.acc_dtype(boxes.dtype)).chunk(2, -1)
+    if box_format == "xywh":
+        return torch.cat([point, point + size], -1)
+    return torch.cat([point.sub(size, alpha=0.5), point.add(size, alpha=0.5)], -1)
 
 
 def require_boxes_and_labels(
@@ -106,7 +129,6 @@ def require_boxes_and_labels(
 ) -> None:
     arguments.require_tensor(boxes_name, boxes, arguments.FLOATS, same_device_as, whose)
     arguments.require_tensor(labels_name, labels, arguments.INTEGERS, same_device_as, whose)
-    arguments.require_corners(boxes_name, boxes)
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         raise ValueError(f"{boxes_name} must have shape [boxes, 4]; got {list(boxes.shape)}")
     if not arguments.same_shape(labels.shape, boxes.shape[:1]):

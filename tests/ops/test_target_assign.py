@@ -138,3 +138,14 @@ def test_there_is_no_gradient(backend, boxes):
 def test_bad_options(dtype, options, message):
     with pytest.raises(ValueError, match=message):
         tk.target_assign(torch.zeros(1, 1, 1, dtype=dtype), torch.tensor([[0]]), [0, 1], **options)
+
+
+def test_the_truths_boxes_and_labels_are_taken_as_they_are(backend):
+    boxes = backend.tensor(torch.arange(12.0).view(3, 4))
+    truth = tk.GroundTruth.from_lists([boxes[:2], boxes[2:]], [backend.tensor([7, 8]), backend.tensor([9])])
+    matches = backend.tensor([[1, -1], [-2, 0]])
+    labels, weight = backend.run(tk.target_assign, truth.labels, matches, truth.offsets, mismatch_value=80)
+    assert (labels.tolist(), weight.tolist()) == ([[8, 80], [80, 9]], [[1, 0], [0, 1]])
+    targets, weight = backend.run(tk.target_assign, truth.boxes, matches, truth.offsets)
+    assert targets.tolist() == [[[4, 5, 6, 7], [0] * 4], [[0] * 4, [8, 9, 10, 11]]]
+    assert weight.shape == (2, 2, 1)

@@ -69,13 +69,14 @@ def require_constant(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} gets no gradient, but it requires one; pass {name}.detach()")
 
 
-def require_corners(name: str, boxes: Tensor) -> None:
+def require_box_format(name: str, boxes: Tensor, box_format: str = "xyxy") -> None:
     """torchvision's BoundingBoxes declare their format, and any operation on them drops it."""
     declared = None if type(boxes) is Tensor or not isinstance(boxes, Tensor) else getattr(boxes, "format", None)
-    if declared is not None and (given := getattr(declared, "name", declared)) != "XYXY":
+    wanted = box_format.upper()
+    if declared is not None and (given := getattr(declared, "name", declared)) != wanted:
         raise ValueError(
-            f"{name} must have the format XYXY; got {given}."
-            " Convert them with torchvision.transforms.v2.ConvertBoundingBoxFormat('XYXY')"
+            f"{name} must have the format {wanted}; got {given}."
+            f" Convert them with torchvision.transforms.v2.ConvertBoundingBoxFormat('{wanted}')"
         )
 
 

@@ -7,7 +7,7 @@ stride 1, for which Triton compiles the index arithmetic away.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -77,6 +77,10 @@ def contiguous(shape: Ints) -> Tensor:
     return torch.empty(shape, device="meta")
 
 
+@overload
+def operand(tensor: Tensor) -> Operand: ...
+@overload
+def operand(tensor: Tensor | None) -> Operand | None: ...
 def operand(tensor: Tensor | None) -> Operand | None:
     """A tensor with its own strides, for a kernel that indexes it by axis."""
     return None if tensor is None else (tensor, *tensor.stride())

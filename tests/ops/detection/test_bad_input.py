@@ -1,5 +1,4 @@
 import math
-import pickle
 import re
 
 import pytest
@@ -99,8 +98,10 @@ def test_bad_options_are_refused_when_a_module_is_made(module, options, message)
 
 def test_a_stored_module_with_an_idle_threshold_keeps_its_loss():
     scene, module = generate([1], cells=2), tk.nn.SSDLoss(rule="bipartite")
-    expected, module.threshold = module(*scene[:2], *scene[3:]), 0.3
-    assert pickle.loads(pickle.dumps(module))(*scene[:2], *scene[3:]) == expected
+    stored = tk.nn.SSDLoss()
+    # The last release's state is the module's attributes, without a version.
+    stored.__setstate__(vars(module) | {"threshold": 0.3})
+    assert stored(*scene[:2], *scene[3:]) == module(*scene[:2], *scene[3:])
 
 
 def test_arguments_that_do_not_fit_each_other():

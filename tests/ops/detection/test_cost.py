@@ -14,7 +14,7 @@ from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import executing_with
 from tkernels.offline.compiler import compile_launch
 from tkernels.offline.meter import Meter
-from tkernels.ops.detection.reference import matching as reference
+from tkernels.ops.detection import reference
 from tkernels.perf.steps import launches_of
 
 

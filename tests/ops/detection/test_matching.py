@@ -19,7 +19,7 @@ from tests.ops.detection.scenes import (
 )
 from tkernels.launcher.execute import recording
 from tkernels.offline.compiler import compile_launch
-from tkernels.ops.detection.reference import matching as reference
+from tkernels.ops.detection import reference
 
 each_rule = pytest.mark.parametrize("rule", RULES)
 

@@ -27,7 +27,7 @@ def is_bad_target(target: Tensor) -> Tensor:
 def losses(box: Tensor, target: Tensor, options: BoxIoUOptions) -> Tensor:
     """torch's minimum and maximum split a tie's gradient evenly. Areas are taken as what they add to the overlap."""
     kind, eps = options
-    box = box * torch.where((box + target.to(box.dtype)).isfinite().all(-1, keepdim=True), 1.0, math.nan)
+    box = box * torch.where((box + target.to(box.dtype)).isfinite().all(-1, keepdim=True), 1.0, math.nan).to(box.dtype)
     low, high = box.chunk(2, -1)
     target_low, target_high = target.to(box.dtype, copy=True).chunk(2, -1)
     size, target_size = high - low, target_high - target_low
@@ -153,8 +153,8 @@ def _batch(
     reduction: str,
     normalizer: float | Tensor | None,
 ) -> Batch:
-    arguments.require_corners("input", input)
-    arguments.require_corners("target", target)
+    arguments.require_box_format("input", input)
+    arguments.require_box_format("target", target)
     batch = BOX_IOU.batch(input, target, options, weight, reduction, normalizer)
     arguments.require_constant("target", target)
     return batch

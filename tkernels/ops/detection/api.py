@@ -3,10 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tkernels._settings import uses_kernels
-from tkernels.ops.detection import parsing
-from tkernels.ops.detection.operators import matching, retinanet, ssd
-from tkernels.ops.detection.reference import losses as reference_losses
-from tkernels.ops.detection.reference import matching as reference_matching
+from tkernels.ops.detection import operators, parsing, reference
 from tkernels.records import DetectionLoss, GroundTruth
 
 
@@ -54,8 +51,8 @@ def match_boxes(
     options = parsing.match_options(rule, threshold, background_threshold)
     inputs = parsing.match_inputs(truth, anchors)
     if uses_kernels(anchors):
-        return matching.match_boxes(*inputs, options)[0]
-    return reference_matching.match_boxes(*inputs, options)
+        return operators.match_boxes(*inputs, options)[0]
+    return reference.match_boxes(*inputs, options)
 
 
 def ssd_loss(
@@ -110,8 +107,8 @@ def ssd_loss(
     if options.background >= class_logits.shape[2]:
         raise ValueError(f"background must be below the class count, {class_logits.shape[2]}; got {background}")
     if uses_kernels(class_logits):
-        return DetectionLoss(*ssd.LOSS.outputs(*batch, options)[:2])
-    return DetectionLoss(*reference_losses.ssd_loss(batch, options))
+        return DetectionLoss(*operators.SSD_LOSS.outputs(batch, options)[:2])
+    return DetectionLoss(*reference.ssd_loss(batch, options))
 
 
 def retinanet_loss(
@@ -158,5 +155,5 @@ def retinanet_loss(
     options = parsing.retinanet_options(alpha, gamma, box_loss, box_weights, reduction)
     batch = parsing.loss_inputs(class_logits, box_deltas, matches, truth, anchors)
     if uses_kernels(class_logits):
-        return DetectionLoss(*retinanet.LOSS.outputs(*batch, options)[:2])
-    return DetectionLoss(*reference_losses.retinanet_loss(batch, options))
+        return DetectionLoss(*operators.RETINANET_LOSS.outputs(batch, options)[:2])
+    return DetectionLoss(*reference.retinanet_loss(batch, options))

@@ -1,9 +1,11 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tkernels.ops.box_iou.api import KINDS
+from tkernels.records import GroundTruth
 
 BACKGROUND = -1
 IGNORED = -2
@@ -27,15 +29,13 @@ OVERLAP_EPSILON = 1e-7
 
 
 class Batch(NamedTuple):
-    """The tensors that a loss takes, in its order."""
+    """The tensors of a loss."""
 
-    logits: Tensor
-    deltas: Tensor
-    matches: Tensor
-    boxes: Tensor
-    labels: Tensor
-    offsets: Tensor
-    anchors: Tensor
+    logits: Tensor  # [N, M, C]
+    deltas: Tensor  # [N, M, 4]
+    matches: Tensor  # [N, M]
+    truth: GroundTruth
+    anchors: Tensor  # [N, M, 4]
 
 
 class MatchOptions(NamedTuple):
@@ -44,32 +44,33 @@ class MatchOptions(NamedTuple):
     background_threshold: float
 
 
+class BoxWeights(NamedTuple):
+    x_weight: float
+    y_weight: float
+    width_weight: float
+    height_weight: float
+
+
+class BoxOptions(NamedTuple):
+    loss: str
+    weights: BoxWeights
+
+
 class SSDOptions(NamedTuple):
     negative_ratio: float
     ceil_mode: bool
     min_negatives: int
     background: int
-    box_loss: str
-    x_weight: float
-    y_weight: float
-    width_weight: float
-    height_weight: float
+    box: BoxOptions
     reduction: str
 
 
 class RetinaNetOptions(NamedTuple):
     alpha: float
     gamma: float
-    box_loss: str
-    x_weight: float
-    y_weight: float
-    width_weight: float
-    height_weight: float
+    box: BoxOptions
     reduction: str
 
 
-LossOptions = SSDOptions | RetinaNetOptions
-
-
-def box_weights(options: LossOptions) -> dict[str, float]:
-    return {name: getattr(options, name) for name in ("x_weight", "y_weight", "width_weight", "height_weight")}
+def loss_dtype(logits: Tensor, box_predictions: Tensor) -> torch.dtype:
+    return torch.float64 if torch.float64 in (logits.dtype, box_predictions.dtype) else torch.float32

@@ -21,11 +21,11 @@ def fill_value(out, integer_fill, float_fill):
 
 @triton.jit
 def assign_matches(
-    table,
-    matches,
-    offsets,
-    out,
-    weights,
+    table,  # [R, P, K]
+    matches,  # [N, M], without strides if contiguous
+    offsets,  # [N + 1]
+    out,  # [N, M, K], contiguous
+    weights,  # [N, M], contiguous
     rows,
     period,
     priors,
@@ -50,11 +50,13 @@ def assign_matches(
         for tile in range(tl.program_id(1), 1 if ENDS else count_tiles(body, PRIORS), tl.num_programs(1)):
             if ENDS:
                 prior = ends(head, body, tl.arange(0, 32))
-                at, mask = image * priors + prior, prior < priors
+                at = image * priors + prior
+                mask = prior < priors
             else:
                 lane = positions(tile, priors, PRIORS)
                 prior = head + lane
-                at, mask = (image * priors + 15) // 16 * 16 + lane, lane < body
+                at = (image * priors + 15) // 16 * 16 + lane
+                mask = lane < body
             if len(matches) == 1:
                 match = tl.load(matches[0] + at, mask).to(tl.int64)
             else:
@@ -74,10 +76,10 @@ def assign_matches(
 
 @triton.jit
 def assign_negatives(
-    negatives,
-    offsets,
-    out,
-    weights,
+    negatives,  # [entries]
+    offsets,  # [N + 1]
+    out,  # [N, M, K], contiguous
+    weights,  # [N, M], contiguous
     entries,
     priors,
     integer_fill: tl.int64,
@@ -98,7 +100,8 @@ def assign_negatives(
         entry = positions(tile, listed, ENTRIES)
         mask = entry < listed
         index = tl.load(negatives[0] + (first + entry) * negatives[1], mask).to(tl.int64)
-        at, exists = image * priors + index, mask & (index >= 0) & (index < priors)
+        at = image * priors + index
+        exists = mask & (index >= 0) & (index < priors)
         stop_if(mask & ~exists, "tkernels: a negative index is outside the priors")
         tl.store(weights + at, 1.0, exists)
         for start in range(0, WIDTH, SLICE):

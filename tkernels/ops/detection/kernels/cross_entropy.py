@@ -1,29 +1,26 @@
-"""SSD's class term: every anchor's cross entropy, for mining to choose from, and the gradients of the chosen."""
+"""SSD's class term: every anchor's cross entropy, the hardest negatives among them, and the gradients of the chosen."""
 
 from tkernels._triton import tl, triton
 from tkernels.blocks.numerics import quotient
+from tkernels.blocks.reduction import sum_all
 from tkernels.blocks.softmax import absorb, excess, exp_below, neg_log_prob, no_logits
-from tkernels.blocks.strided import count_tiles
+from tkernels.blocks.strided import count_tiles, positions
 from tkernels.launcher.kernel import Kernel
-from tkernels.ops.detection.kernels.classes import addresses_in, class_tile
-from tkernels.ops.detection.kernels.mining import NOT_A_NEGATIVE
-from tkernels.ops.detection.kernels.targets import gradient_factor, own_anchors, read_classes
-from tkernels.ops.detection.kernels.tilings import CLASSIFICATION
+from tkernels.ops.detection.kernels.targets import addresses_in, class_tile, gradient_factor, own_anchors, read_classes
+from tkernels.ops.detection.kernels.tilings import CLASSIFICATION, MINING
+
+# The hardness of an anchor that is no negative. Its bits are below every cut.
+NOT_A_NEGATIVE = tl.constexpr(-1.0)
 
 
 @triton.jit
 def anchor_entropies(
-    logits,
-    matches,
-    labels,
-    offsets,
-    maxima,
-    rests,
-    hardness,
-    partials,
-    rows,
-    count,
-    classes,
+    logits,  # [N, M, C]
+    maxima,  # [N, M]
+    rests,  # [N, M]
+    hardness,  # [N, M]
+    partials,  # [N, tiles]
+    targets,
     background,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -32,8 +29,9 @@ def anchor_entropies(
 ):
     """Sum the positives' losses, and leave each negative's as its hardness. `rests` takes the softmax's rests."""
     DTYPE: tl.constexpr = partials.dtype.element_ty
+    count, classes = targets.count, targets.classes
     image, anchor, live = own_anchors(count, ANCHORS)
-    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
+    label, positive, negative = read_classes(targets, image, anchor, live, background)
     row_max, rest = no_logits(ANCHORS, DTYPE)
     for ENDS in tl.static_range(2 if ACCESS == "peeled" else 1):
         for tile in range(1 if ENDS else count_tiles(classes, CLASSES)):
@@ -53,20 +51,81 @@ def anchor_entropies(
 
 
 @triton.jit
-def entropy_gradients(
-    logits,
-    matches,
-    labels,
-    offsets,
-    maxima,
-    rests,
-    mined,
-    divisors,
-    grad_output,
-    grads,
-    rows,
+def negative_quota(positives, ratio, min_negatives, count, CEIL: tl.constexpr):
+    """In float32, as in torchvision and Paddle: there 7/3 times 3 is 7, whichever way it is then rounded."""
+    share = tl.where(positives > 0, positives, 0.0).to(tl.float32) * ratio.to(tl.float32)
+    share = tl.minimum(tl.ceil(share) if CEIL else tl.floor(share), 2.0**62)
+    return tl.minimum(tl.maximum(share.to(tl.int64), min_negatives), count).to((tl.program_id(0) + count).dtype)
+
+
+@triton.jit
+def find_cut(hardness, count, quota, KEY: tl.constexpr, ANCHORS: tl.constexpr):
+    """The highest key that `quota` negatives reach, or 0 if they are fewer, and how many are above it.
+
+    A cross entropy is never negative, so its bits order as integers. The cut is found without a sort, four bits at a
+    time from the top: each pass counts the losses that reach each of 16 candidates.
+    """
+    BITS: tl.constexpr = KEY.primitive_bitwidth
+    cut = tl.zeros((), KEY)
+    above = 0 * quota
+    for done in range(4, BITS + 1, 4):
+        candidate = cut | (tl.arange(0, 16).to(KEY) << (BITS - done))
+        reach = tl.zeros((16, ANCHORS), quota.dtype)
+        for tile in range(count_tiles(count, ANCHORS)):
+            anchor = positions(tile, count, ANCHORS)
+            key = tl.load(hardness + anchor, anchor < count, other=NOT_A_NEGATIVE).to(KEY, bitcast=True)
+            reach += (key[None, :] >= candidate[:, None]).to(quota.dtype)
+        # Half of the first pass's candidates have the sign bit. As negative numbers, they lose both maxima.
+        reached = tl.where(candidate >= 0, tl.sum(reach, 1), 0)
+        cut = tl.maximum(cut, tl.max(tl.where(reached >= quota, candidate, 0)))
+        above = tl.maximum(above, tl.max(tl.where((reached < quota) & (candidate > 0), reached, 0)))
+    return cut, above
+
+
+@triton.jit
+def mine_negatives(
+    hardness,  # [N, count]
+    positives,  # [N, parts]
+    mined,  # [N, count]
+    totals,  # [N]
     count,
-    classes,
+    parts,
+    ratio: tl.float64,
+    min_negatives: tl.int64,
+    CEIL: tl.constexpr,
+    ANCHORS: tl.constexpr,
+):
+    """Mark an image's hardest negatives, the lowest anchors first among equals, and sum their losses."""
+    DTYPE: tl.constexpr = hardness.dtype.element_ty
+    KEY: tl.constexpr = tl.int64 if DTYPE == tl.float64 else tl.int32
+    image = tl.program_id(0).to(tl.int64)
+    quota = negative_quota(sum_all(positives + image * parts, parts, ANCHORS), ratio, min_negatives, count, CEIL)
+    cut, above = find_cut(hardness + image * count, count, quota, KEY, ANCHORS)
+
+    places = quota - above
+    total = tl.zeros((ANCHORS,), DTYPE)
+    for tile in range(count_tiles(count, ANCHORS)):
+        anchor = positions(tile, count, ANCHORS)
+        loss = tl.load(hardness + image * count + anchor, anchor < count, other=NOT_A_NEGATIVE)
+        key = loss.to(KEY, bitcast=True)
+        tied = (key == cut).to(tl.int32)
+        chosen = (key > cut) | ((key == cut) & (tl.cumsum(tied) <= places))
+        places -= tl.sum(tied)
+        total += tl.where(chosen, loss, 0.0)
+        tl.store(mined + image * count + anchor, chosen, anchor < count)
+    tl.store(totals + image, tl.sum(total))
+
+
+@triton.jit
+def entropy_gradients(
+    logits,  # [N, M, C], without strides if it has those of `grads`
+    targets,
+    maxima,  # [N, M]
+    rests,  # [N, M]
+    mined,  # [N, M]
+    divisors,  # [N]
+    grad_output,  # [N]
+    grads,  # [N, M, C]
     background,
     VECTOR: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -74,8 +133,9 @@ def entropy_gradients(
     CLASSES: tl.constexpr,
 ):
     """softmax - one-hot for the positives and the mined negatives. No other anchor's logits are read."""
+    count, classes = targets.count, targets.classes
     image, anchor, live = own_anchors(count, ANCHORS)
-    label, positive, negative = read_classes(matches, labels, offsets, rows, image, anchor, live, classes, background)
+    label, positive, negative = read_classes(targets, image, anchor, live, background)
     factor = gradient_factor(grad_output, divisors, image)
     at = image * count + anchor
     chosen = positive | (tl.load(mined + at, live, other=0) != 0)
@@ -97,8 +157,9 @@ def entropy_gradients(
 
 def _only_chosen(launch):
     """How many there are depends on the data. Each box has about one at the least."""
-    return {"logits": launch["rows"] * launch["classes"]}
+    return {"logits": launch["targets"].rows * launch["targets"].classes}
 
 
 ANCHOR_ENTROPIES = Kernel(anchor_entropies, CLASSIFICATION)
+MINE_NEGATIVES = Kernel(mine_negatives, MINING)
 ENTROPY_GRADIENTS = Kernel(entropy_gradients, CLASSIFICATION, sparse=_only_chosen)

@@ -8,12 +8,11 @@ from tkernels._triton import tl, triton
 from tkernels.blocks.boxes import load_boxes
 from tkernels.blocks.checks import stop_if
 from tkernels.blocks.numerics import divide, precise_exp, quotient
-from tkernels.blocks.ragged import checked_span
-from tkernels.blocks.strided import count_tiles, positions
+from tkernels.blocks.strided import count_tiles
 from tkernels.launcher.kernel import Kernel
 from tkernels.ops.box_iou.loss_fn import overlap_terms
 from tkernels.ops.detection import options
-from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, BAD_BOX, gradient_factor, own_anchors, read_matches
+from tkernels.ops.detection.kernels.targets import BAD_ANCHOR, check_truth, gradient_factor, own_anchors, read_matches
 from tkernels.ops.detection.kernels.tilings import REGRESSION
 
 MAX_GROWTH = tl.constexpr(options.MAX_GROWTH)
@@ -41,12 +40,14 @@ def centre_and_size(pointers, step, mask, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr):
+def delta_errors(deltas, targets, image, anchor, row, positive, weights, DTYPE: tl.constexpr):
     """deltas - weights * (shift of the centre / anchor size, log(size / anchor size)), or 0 off the positives."""
     errors = tl.zeros((anchor.shape[0], 4), DTYPE)
     # Most tiles have no positive, and the encoding is most of the kernel's instructions.
     if tl.max(positive.to(tl.int32)) > 0:
-        k, mask = coordinates(), positive[:, None]
+        boxes, anchors = targets.boxes, targets.anchors
+        k = coordinates()
+        mask = positive[:, None]
         weight = tl.where(k < 2, tl.where(k == 0, weights[0], weights[1]), tl.where(k == 2, weights[2], weights[3]))
         weight = weight.to(DTYPE)
         centre, size = centre_and_size(boxes[0] + row * boxes[1], boxes[2], mask, DTYPE)
@@ -69,11 +70,9 @@ def distance_terms(error, SMOOTH: tl.constexpr):
 
 
 @triton.jit
-def encoded_terms(
-    deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
-):
+def encoded_terms(deltas, targets, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr):
     """[anchors, 4] tiles of distances, which are 0 off the positives, and of their gradients."""
-    error = delta_errors(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE)
+    error = delta_errors(deltas, targets, image, anchor, row, positive, weights, DTYPE)
     return distance_terms(error, KIND == "smooth_l1")
 
 
@@ -85,20 +84,21 @@ def decode(own_deltas, step, positive, anchor_box, weights, AXIS: tl.constexpr):
     growth = divide(tl.load(own_deltas + step + step, positive, other=0.0).to(size.dtype), weights[AXIS + 2])
     cap = tl.full((), MAX_GROWTH, size.dtype)
     # tl.minimum would drop a NaN.
-    centre, half = 0.5 + move, 0.5 * precise_exp(tl.where(growth > cap, cap, growth))
+    centre = 0.5 + move
+    half = 0.5 * precise_exp(tl.where(growth > cap, cap, growth))
     per_growth = tl.where(growth > cap, 0.0, divide(half * size, weights[AXIS + 2]))
     return (centre - half) * size, (centre + half) * size, divide(size, weights[AXIS]), per_growth
 
 
 @triton.jit
-def decoded_terms(
-    deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr
-):
+def decoded_terms(deltas, targets, image, anchor, row, positive, weights, DTYPE: tl.constexpr, KIND: tl.constexpr):
     """Each anchor's overlap loss, which is 0 off the positives, and an [anchors, 4] tile of gradients.
 
     Measured from the anchor's corner, a small box far from the origin keeps its digits.
     """
-    loss, grad = tl.zeros(anchor.shape, DTYPE), tl.zeros((anchor.shape[0], 4), DTYPE)
+    boxes, anchors = targets.boxes, targets.anchors
+    loss = tl.zeros(anchor.shape, DTYPE)
+    grad = tl.zeros((anchor.shape[0], 4), DTYPE)
     if tl.max(positive.to(tl.int32)) > 0:
         own, _bad = load_boxes(anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE)
         box, _bad = load_boxes(boxes[0] + row * boxes[1], boxes[2], positive, DTYPE)
@@ -116,28 +116,12 @@ def decoded_terms(
 
 
 @triton.jit
-def check_truth(boxes, labels, offsets, rows, image, classes, DTYPE: tl.constexpr, BOXES: tl.constexpr):
-    first, owned = checked_span(offsets, image, rows)
-    for tile in range(count_tiles(owned, BOXES)):
-        box = positions(tile, owned, BOXES)
-        _corners, bad = load_boxes(boxes[0] + (first + box) * boxes[1], boxes[2], box < owned, DTYPE)
-        label = tl.load(labels[0] + (first + box) * labels[1], box < owned, other=0).to(tl.int64)
-        stop_if(bad, BAD_BOX)
-        stop_if((label < 0) | (label >= classes), "tkernels: a label of the truth is outside the classes")
-
-
-@triton.jit
 def box_losses(
-    deltas,
-    matches,
-    boxes,
-    labels,
-    offsets,
-    anchors,
-    partials,
-    positives,
-    rows,
-    count,
+    deltas,  # [N, M, 4]
+    targets,
+    labels,  # [rows]
+    partials,  # [N, tiles]
+    positives,  # [N, tiles]
     classes,
     x_weight: tl.float64,
     y_weight: tl.float64,
@@ -152,34 +136,29 @@ def box_losses(
     An image's first tile also vets all its boxes and labels, since one that no anchor matches would pass unseen.
     """
     DTYPE: tl.constexpr = partials.dtype.element_ty
-    image, anchor, live = own_anchors(count, ANCHORS)
-    row, positive, _, bad = read_matches(matches, offsets, rows, image, anchor, live)
+    image, anchor, live = own_anchors(targets.count, ANCHORS)
+    row, positive, _, bad = read_matches(targets, image, anchor, live)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    loss, _grad = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, DTYPE, KIND)
+    loss, _grad = TERMS(deltas, targets, image, anchor, row, positive, weights, DTYPE, KIND)
     tl.store(partials + tl.program_id(0), tl.sum(loss))
 
-    _corners, bad_anchor = load_boxes(
-        anchors[0] + image * anchors[1] + anchor * anchors[2], anchors[3], positive, DTYPE
-    )
+    anchors = targets.anchors
+    own = anchors[0] + image * anchors[1] + anchor * anchors[2]
+    _corners, bad_anchor = load_boxes(own, anchors[3], positive, DTYPE)
     tl.store(positives + tl.program_id(0), tl.sum(positive.to(DTYPE)))
-    if tl.program_id(0) % count_tiles(count, ANCHORS) == 0:
-        check_truth(boxes, labels, offsets, rows, image, classes, DTYPE, ANCHORS)
+    if tl.program_id(0) % count_tiles(targets.count, ANCHORS) == 0:
+        check_truth(targets.boxes, labels, targets.offsets, targets.rows, image, classes, DTYPE, ANCHORS)
     stop_if(bad, "tkernels: a match is not from -2 to below its image's box count")
     stop_if(bad_anchor, BAD_ANCHOR)
 
 
 @triton.jit
 def box_gradients(
-    deltas,
-    matches,
-    boxes,
-    offsets,
-    anchors,
-    divisors,
-    grad_output,
-    grads,
-    rows,
-    count,
+    deltas,  # [N, M, 4]
+    targets,
+    divisors,  # [N]
+    grad_output,  # [N]
+    grads,  # [N, M, 4]
     x_weight: tl.float64,
     y_weight: tl.float64,
     width_weight: tl.float64,
@@ -190,13 +169,13 @@ def box_gradients(
     ANCHORS: tl.constexpr,
 ):
     """PACKED says that `grads` is contiguous. Its strides would not tell Triton that an anchor's four are aligned."""
-    image, anchor, live = own_anchors(count, ANCHORS)
-    row, positive, _, _bad = read_matches(matches, offsets, rows, image, anchor, live)
+    image, anchor, live = own_anchors(targets.count, ANCHORS)
+    row, positive, _, _bad = read_matches(targets, image, anchor, live)
     factor = gradient_factor(grad_output, divisors, image)
     weights = (x_weight, y_weight, width_weight, height_weight)
-    _loss, grad = TERMS(deltas, boxes, anchors, image, anchor, row, positive, weights, factor.dtype, KIND)
+    _loss, grad = TERMS(deltas, targets, image, anchor, row, positive, weights, factor.dtype, KIND)
     if PACKED:
-        pointers = grads[0] + 4 * (image * count + anchor)[:, None] + coordinates()
+        pointers = grads[0] + 4 * (image * targets.count + anchor)[:, None] + coordinates()
     else:
         pointers = anchor_values(grads, image, anchor)
     tl.store(pointers, tl.where(positive[:, None], factor * grad, 0.0), live[:, None])
@@ -204,7 +183,7 @@ def box_gradients(
 
 def _only_positives(launch):
     """How many there are depends on the data. Each box has about one at the least."""
-    return {"deltas": 4 * launch["rows"], "anchors": 4 * launch["rows"]}
+    return dict.fromkeys(("deltas", "targets.anchors"), 4 * launch["targets"].rows)
 
 
 BOX_LOSSES = Kernel(box_losses, REGRESSION, sparse=_only_positives)

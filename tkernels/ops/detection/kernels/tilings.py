@@ -15,7 +15,7 @@ from tkernels.launcher.tilings import PROGRAMS_PER_MULTIPROCESSOR, config
 MAX_PARTS = 32
 
 
-def _is_hungry(problem: Problem) -> bool:
+def _needs_wide_registers(problem: Problem) -> bool:
     """Whether values or positions take two registers each."""
     return problem.dtype == torch.float64 or problem.shape[1] >= 2**31
 
@@ -36,7 +36,7 @@ def _iou_tile(anchors: int, problem: Problem, gpu: Gpu) -> triton.Config:
     ptxas spills a few registers if that fits one more block on a multiprocessor. Each kernel's count of `anchors`
     keeps it clear of such a threshold.
     """
-    return config(8, BOXES=4, ANCHORS=256 if _is_hungry(problem) else anchors)
+    return config(8, BOXES=4, ANCHORS=256 if _needs_wide_registers(problem) else anchors)
 
 
 def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
@@ -50,7 +50,7 @@ def _box_search_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Narrow tiles, several to a row, so that 80, 81 or 91 classes leave few lanes idle."""
     classes = problem.shape[2]
-    if _is_hungry(problem):
+    if _needs_wide_registers(problem):
         return config(8, ANCHORS=64, CLASSES=16)
     if classes <= 8:
         return config(8, ANCHORS=256, CLASSES=4)
@@ -62,7 +62,11 @@ def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
 
 def _mining_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """A lone program waits on each load, so it takes large tiles. With 16 warps, 1024 anchors spill on Triton 3.9."""
-    return config(16, ANCHORS=512) if _is_hungry(problem) or problem.shape[1] <= 512 else config(8, ANCHORS=1024)
+    return (
+        config(16, ANCHORS=512)
+        if _needs_wide_registers(problem) or problem.shape[1] <= 512
+        else config(8, ANCHORS=1024)
+    )
 
 
 _IOU_TILES = [
@@ -101,8 +105,6 @@ MINING = Tiling(
     _each_image,
 )
 
-# The second size is the partial sums of an image.
-
 
 def _totals_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Eight kilobytes, as more would spill."""
@@ -110,6 +112,7 @@ def _totals_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     return config(8, IMAGES=8192 // problem.dtype.itemsize // parts, PARTS=parts)
 
 
+# The second size is the partial sums of an image.
 TOTALS = Tiling(
     [config(8, IMAGES=lanes // parts, PARTS=parts) for lanes in (1024, 2048) for parts in (64, 256)],
     _totals_tile,

@@ -8,13 +8,12 @@ from tkernels.ops.detection.kernels.tilings import TOTALS
 
 
 @triton.jit
-def image_sums(partials, parts, image, live, PARTS: tl.constexpr):
-    total = tl.zeros((image.shape[0], PARTS), partials.dtype.element_ty)
+def row_sums(partials, parts, row, live, PARTS: tl.constexpr):
+    """Of some rows of a contiguous [rows, parts]."""
+    total = tl.zeros((row.shape[0], PARTS), partials.dtype.element_ty)
     for tile in range(count_tiles(parts, PARTS)):
         part = positions(tile, parts, PARTS)[None, :]
-        total += tl.load(
-            partials + image.to(tl.int64)[:, None] * parts + part, live[:, None] & (part < parts), other=0.0
-        )
+        total += tl.load(partials + row.to(tl.int64)[:, None] * parts + part, live[:, None] & (part < parts), other=0.0)
     return tl.sum(total, 1)
 
 
@@ -23,19 +22,19 @@ def batch_positives(positives, parts, images, IMAGES: tl.constexpr, PARTS: tl.co
     total = tl.zeros((IMAGES,), positives.dtype.element_ty)
     for tile in range(count_tiles(images, IMAGES)):
         image = positions(tile, images, IMAGES)
-        total += image_sums(positives, parts, image, image < images, PARTS)
+        total += row_sums(positives, parts, image, image < images, PARTS)
     return tl.sum(total)
 
 
 @triton.jit
 def total_losses(
-    class_partials,
-    mined_totals,
-    box_partials,
-    positives,
-    classification,
-    regression,
-    divisors,
+    class_partials,  # [images, class_parts]
+    mined_totals,  # [images], or None
+    box_partials,  # [images, box_parts]
+    positives,  # [images, box_parts]
+    classification,  # [images] or []
+    regression,  # [images] or []
+    divisors,  # [images]
     images,
     class_parts,
     box_parts,
@@ -55,14 +54,14 @@ def total_losses(
         live = image < images
         divisor = tl.broadcast_to(common, (IMAGES,))
         if REDUCTION == "image":
-            divisor = tl.maximum(image_sums(positives, box_parts, image, live, PARTS), 1.0) * images
+            divisor = tl.maximum(row_sums(positives, box_parts, image, live, PARTS), 1.0) * images
         tl.store(divisors + image, divisor, live)
 
-        class_loss = image_sums(class_partials, class_parts, image, live, PARTS)
+        class_loss = row_sums(class_partials, class_parts, image, live, PARTS)
         if mined_totals is not None:
             class_loss += tl.load(mined_totals + image, live, other=0.0)
         class_loss = quotient(class_loss, divisor)
-        box_loss = quotient(image_sums(box_partials, box_parts, image, live, PARTS), divisor)
+        box_loss = quotient(row_sums(box_partials, box_parts, image, live, PARTS), divisor)
         if REDUCTION == "none":
             tl.store(classification + image, class_loss, live)
             tl.store(regression + image, box_loss, live)

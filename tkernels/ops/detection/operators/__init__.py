@@ -1,1 +1,0 @@
-"""Allocation, launches, and the wiring of the gradients."""

@@ -1,1 +1,0 @@
-"""The same matching and losses in plain torch."""
