@@ -21,6 +21,7 @@ demo: $(READY)
 
 real-batch: $(READY)
 	$(BIN)/python -m scripts.check_real_batch
+	$(BIN)/python -m scripts.check_real_detr
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -195,7 +195,7 @@ def compare(model: nn.Module, expected: Step) -> Outcome:
         actual = training_step(model)
     except Exception as error:
         return Outcome("differs", f"the patched step raises {type(error).__name__}: {error}")
-    if actual.has_logits or actual.gradients.keys() != expected.gradients.keys():
+    if fusion is None or actual.has_logits or actual.gradients.keys() != expected.gradients.keys():
         return Outcome("differs", "it has logits, or gradients for other parameters")
     loss_error = relative_error([actual.loss], [expected.loss])
     gradient_error = relative_error(list(actual.gradients.values()), list(expected.gradients.values()))

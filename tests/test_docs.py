@@ -54,7 +54,7 @@ def test_every_public_op_is_in_the_catalog():
     }
     assert {op.name for op in OPS.values() if op.fused} == set(tk.fused.__all__)
     # These take records that the catalog's flat arguments lack, and are tested with their families.
-    others = {"LMHead", "LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}
+    others = {"DETRLoss", "LMHead", "LinearDistillLoss", "RetinaNetLoss", "SSDLoss"}
     assert {op.module.__name__ for op in OPS.values() if op.module} == set(tk.nn.__all__) - others
 
 

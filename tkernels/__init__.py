@@ -12,6 +12,7 @@ from tkernels.ops.box_iou.api import box_iou_loss
 from tkernels.ops.cross_entropy.api import cross_entropy
 from tkernels.ops.cross_entropy.linear import linear_cross_entropy
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
+from tkernels.ops.detr.api import detr_loss, linear_assignment, match_queries
 from tkernels.ops.distill.api import distill_loss, linear_distill_loss
 from tkernels.ops.gamma.api import gamma_nll_loss, gammainc, gammaincc, log_gammainc, log_gammaincc
 from tkernels.ops.hinge.api import hinge_loss
@@ -33,6 +34,7 @@ __all__ = [
     "configure",
     "cross_entropy",
     "custom",
+    "detr_loss",
     "distill_loss",
     "distributed",
     "fused",
@@ -40,12 +42,14 @@ __all__ = [
     "gammainc",
     "gammaincc",
     "hinge_loss",
+    "linear_assignment",
     "linear_cross_entropy",
     "linear_distill_loss",
     "linear_token_stats",
     "log_gammainc",
     "log_gammaincc",
     "match_boxes",
+    "match_queries",
     "mean",
     "multi_margin_loss",
     "nll_loss",

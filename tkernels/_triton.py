@@ -13,7 +13,7 @@ except ImportError:
     HAS_TRITON = False
     triton = SimpleNamespace(
         __version__="0.0",
-        jit=lambda function: function,
+        jit=lambda function=None, **options: function or (lambda decorated: decorated),
         Config=lambda kwargs, **options: SimpleNamespace(kwargs=kwargs, **options),
     )
     tl = ModuleType("triton.language")

@@ -18,6 +18,8 @@ from tkernels.ops.cross_entropy.linear import linear_cross_entropy
 from tkernels.ops.cross_entropy.reference import options_for
 from tkernels.ops.detection import parsing
 from tkernels.ops.detection.api import match_boxes, retinanet_loss, ssd_loss
+from tkernels.ops.detr.api import detr_loss, match_queries
+from tkernels.ops.detr.parsing import cost_options, loss_options
 from tkernels.ops.distill.api import distill_loss, linear_distill_loss
 from tkernels.ops.distill.reference import parse_distill_options
 from tkernels.ops.gamma.api import gamma_nll_loss
@@ -26,7 +28,7 @@ from tkernels.ops.multi_margin.api import multi_margin_loss, parse_multi_margin_
 from tkernels.ops.nll.api import nll_loss
 from tkernels.ops.sigmoid.api import binary_cross_entropy_with_logits, parse_focus, sigmoid_focal_loss
 from tkernels.ops.token_stats.options import parse_stats
-from tkernels.records import DetectionLoss, GroundTruth, LinearTeacher, TopKTeacher
+from tkernels.records import DetectionLoss, DETRTerms, GroundTruth, LinearTeacher, TopKTeacher
 from tkernels.templates.linear_head.layer import parse_budget
 from tkernels.templates.rows.batch import RowOptions, parse_row_options
 
@@ -34,6 +36,7 @@ __all__ = [
     "BCEWithLogitsLoss",
     "BoxIoULoss",
     "CrossEntropyLoss",
+    "DETRLoss",
     "DistillLoss",
     "GammaNLLLoss",
     "HingeLoss",
@@ -487,4 +490,66 @@ class RetinaNetLoss(_MatchingLoss):
             box_loss=self.box_loss,
             box_weights=self.box_weights,
             reduction=self.reduction,
+        )
+
+
+class DETRLoss(_Loss):
+    """`tkernels.match_queries` and then `tkernels.detr_loss`, with the options of both.
+
+    The matcher's `weights`, `alpha` and `gamma` start with `cost_`. By default `class_cost` is "softmax" if
+    `class_loss` is, and else "focal".
+    """
+
+    def __init__(
+        self,
+        *,
+        box_format: str = "cxcywh",
+        class_loss: str = "focal",
+        alpha: float | None = None,
+        gamma: float | None = None,
+        background_weight: float | None = None,
+        class_cost: str | None = None,
+        cost_weights: Sequence[float] = (2.0, 5.0, 2.0),
+        cost_alpha: float | None = None,
+        cost_gamma: float | None = None,
+    ) -> None:
+        super().__init__()
+        loss_options(box_format, class_loss, alpha, gamma, background_weight)
+        if class_cost is None:
+            class_cost = "softmax" if class_loss == "softmax" else "focal"
+        cost_options(box_format, class_cost, cost_weights, cost_alpha, cost_gamma, prefix="cost_")
+        self.box_format = box_format
+        self.class_loss = class_loss
+        self.alpha = alpha
+        self.gamma = gamma
+        self.background_weight = background_weight
+        self.class_cost = class_cost
+        self.cost_weights = tuple(cost_weights)
+        self.cost_alpha = cost_alpha
+        self.cost_gamma = cost_gamma
+
+    def forward(
+        self, class_logits: Tensor, pred_boxes: Tensor, truth: GroundTruth, *, normalizer: float | Tensor | None = None
+    ) -> DETRTerms:
+        matches = match_queries(
+            class_logits,
+            pred_boxes,
+            truth,
+            box_format=self.box_format,
+            class_cost=self.class_cost,
+            weights=self.cost_weights,
+            alpha=self.cost_alpha,
+            gamma=self.cost_gamma,
+        )
+        return detr_loss(
+            class_logits,
+            pred_boxes,
+            matches,
+            truth,
+            box_format=self.box_format,
+            class_loss=self.class_loss,
+            alpha=self.alpha,
+            gamma=self.gamma,
+            background_weight=self.background_weight,
+            normalizer=normalizer,
         )

@@ -15,7 +15,6 @@ from tests.support import (
     filled_like_value,
     grad_output_for,
     has_normalizer,
-    is_detection,
     leads_frame,
     plainest,
     tier,
@@ -88,7 +87,7 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
     for name, value in arguments.items():
         if not torch.is_tensor(value):
             continue
-        shown = f"truth.{name}" if is_detection(op) and name in tk.GroundTruth._fields else name
+        shown = f"truth.{name}" if "boxes" in arguments and name in tk.GroundTruth._fields else name
         shown = shown.replace("teacher_", "teacher.")
         with pytest.raises(TypeError, match=f"^{shown} must be .*; got torch.complex64"):
             op.function(**{**arguments, name: value.to(torch.complex64)})
@@ -96,7 +95,8 @@ def test_each_tensor_argument_is_validated_by_name(backend, op, case):
             op.function(**{**arguments, name: "text"})
         if name != op.primary:
             # Matching comes first, and knows only the anchors.
-            whose = "anchors" if shown.startswith("truth.") and "matches" not in arguments else op.primary
+            is_matching = "anchors" in arguments and "matches" not in arguments
+            whose = "anchors" if shown.startswith("truth.") and is_matching else op.primary
             whose = "teacher.input" if shown == "teacher.linear_weight" else whose
             with pytest.raises(ValueError, match=f"^{shown} must be on {whose}'s device.*; got meta"):
                 op.function(**{**arguments, name: value.to("meta")})

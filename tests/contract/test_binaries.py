@@ -46,6 +46,10 @@ def has_own_kernels(op):
     return is_original(op) and not has_matmul(op)
 
 
+def takes_any_size(op):
+    return has_own_kernels(op) and "solver" not in op.traits
+
+
 def assert_compiles(launch, target):
     binary = compile_launch(launch, target)
     assert binary.registers > 0
@@ -120,7 +124,7 @@ def test_sizes_and_strides_of_one_compile(op, case, target):
         assert_compiles(launch, target)
 
 
-@each_op(has_own_kernels, quick=is_sample, ci=leads_family, versions=is_sample)
+@each_op(takes_any_size, quick=is_sample, ci=leads_family, versions=is_sample)
 def test_sizes_past_2_to_the_31_compile(op):
     case = plainest(op)
     for launch in launches(op, case, torch.bfloat16, (3, 2**31 + 1, *case.shape[2:])):

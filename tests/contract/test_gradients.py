@@ -73,10 +73,8 @@ def test_double_backward_raises_and_names_the_way_out(kernels, op):
 @each_case(differentiable)
 def test_double_backward_of_the_reference_is_right(interpreted, op, case):
     arguments = interpreted.arguments(case, torch.float64, tuple(min(size, 3) for size in case.shape))
-    if arguments.get("kind") == "ciou":
-        pytest.skip(
-            "finite differences would move the factor that CIoU holds constant; its own tests compare with torch"
-        )
+    if arguments.get("kind") == "ciou" or arguments.get("class_loss") == "varifocal":
+        pytest.skip("finite differences would move a factor that is held constant; its own tests compare with torch")
     leaves = with_leaves(op, arguments)
     with tk.configure(backend="reference"):
         assert torch.autograd.gradgradcheck(
@@ -131,7 +129,7 @@ def test_no_gradient_is_paid_for_unless_required(kernels, op):
     allowed = eager_value(op, arguments).nbytes + arguments[op.differentiable[0]].numel() / 10
     if is_detection(op):
         # Mining needs three floats and a flag for each anchor, which is less than the smaller gradient.
-        allowed = arguments["box_deltas"].nbytes
+        allowed = arguments[op.differentiable[1]].nbytes
     assert not kernels.run(op.function, **arguments).requires_grad
     assert kernels.meter.peak_bytes < allowed
     with_leaves(op, arguments)

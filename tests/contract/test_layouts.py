@@ -46,11 +46,11 @@ def combines_values(op, torch_ops):
 
 
 def assert_read_in_place(backend, op):
-    # The case of a detection loss adds its two terms.
-    allowed = ["add"] if is_detection(op) and op.differentiable else []
+    # The case of a detection loss adds its two or three terms.
+    allowed = (["add"], ["add", "add"]) if is_detection(op) and op.differentiable else ([],)
     torch_ops = [event.name for event in backend.meter.events if not event.is_kernel]
     # cuBLAS has its own rules for the operands of a product.
-    assert backend.name == "reference" or has_matmul(op) or torch_ops == allowed or combines_values(op, torch_ops)
+    assert backend.name == "reference" or has_matmul(op) or torch_ops in allowed or combines_values(op, torch_ops)
 
 
 @rotation("layout", LAYOUTS, first_meets_all=True)

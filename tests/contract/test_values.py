@@ -49,7 +49,7 @@ def test_value_and_gradient_are_accurate_and_inputs_untouched(backend, op, case,
 
     wide = torch.promote_types(dtype, torch.float32)
     own = torch.int32 if is_detection(op) and not op.differentiable else arguments[op.primary].dtype
-    assert value.dtype == (wide if is_loss(op) or is_per_token(op) else own)
+    assert value.dtype == (wide if is_loss(op) or is_per_token(op) or op.name == "detr_loss" else own)
     assert all(grad.dtype == dtype for grad in rest[: len(op.differentiable)])
     assert all(torch.equal(x, before[name]) for name, x in arguments.items() if torch.is_tensor(x))
 

@@ -160,6 +160,7 @@ class Op:
             "per image": its element is an image of a ragged batch. "per token": it has no reduction, and its
             function here combines its values. "softmax": it has long sums of exponentials. "cancels": a gradient is a
             difference, such as p - t. "variant": it runs another op's kernels with one constant changed.
+            "solver": it runs the assignment solver, which limits its queries.
         baselines: Other implementations to time, each as a function that imports and returns it.
         budgets: Values of `memory_budget` to run beside the default, by their titles.
         unchecked: The baselines that do only part of the work, and so are a ceiling rather than an answer.
@@ -186,7 +187,7 @@ class Op:
     baselines: Mapping[str, Callable[[], Callable[..., Any]]] = field(default_factory=dict)
     budgets: Mapping[str, int] = field(default_factory=dict)
     goals: Sequence[Goal] = ()
-    traits: tuple[Literal["matmul", "per image", "per token", "softmax", "cancels", "variant"], ...] = ()
+    traits: tuple[Literal["matmul", "per image", "per token", "softmax", "cancels", "variant", "solver"], ...] = ()
     unchecked: tuple[str, ...] = ()
     elements: Callable[[Sequence[int]], int] = math.prod
     shape_of: Callable[[Arguments], Sequence[int]] | None = None

@@ -15,8 +15,9 @@ def patch(thing: _Thing, **options: Any) -> _Thing:
     Only the library that `thing` comes from is imported. Patching again replaces the options.
 
     Args:
-        thing: A trainer of transformers or TRL; a language model of transformers, or a wrapper of one; or a detector
-            of torchvision. Prefer the trainer to its model: its label smoothing and evaluation are then fused too.
+        thing: A trainer of transformers or TRL; a language model or a DETR of transformers, or a wrapper of one; or a
+            detector of torchvision. Prefer the trainer to its model: its label smoothing and evaluation are then fused
+            too.
         options: Those of `tkernels.integrations.transformers.patch` for a language model or its `Trainer`, and
             `memory_budget` for a trainer of TRL.
 

@@ -1,13 +1,14 @@
 """Put the patch on a model, and take it off."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
 from transformers import PreTrainedModel
 
 import tkernels as tk
+from tkernels.integrations import detr
 from tkernels.integrations.transformers.forwards import HeadForward, ModelForward, stop_watching, watch_backbone
 from tkernels.integrations.transformers.head import check_forward, check_weight, linear_of, plain_head
 from tkernels.integrations.transformers.override import override_of
@@ -44,13 +45,15 @@ def patch(
     z_loss: float = 0.0,
     fused_eval: bool = False,
     stats: Sequence[str] = (),
-) -> Fusion:
+) -> Fusion | None:
     """Make this instance of a language model train through `tk.linear_cross_entropy`. It is changed in place.
 
     In training mode with labels, the logits are never built and `output.logits` is None. Every other call gets real
     logits, unless `fused_eval` is set. A call with labels may decide for itself, with `skip_logits=True` or `False`.
     Patching again replaces the options, and takes up a changed scale or softcap. `tk.patch` calls this for a model.
     TRL's trainers go around this patch: give `tk.patch` the trainer.
+
+    A detector with the loss of DETR, Deformable DETR or RT-DETR trains through `tk.detr_loss`, and takes no options.
 
     Args:
         model: A causal, seq2seq, masked or image-text `PreTrainedModel`, or a wrapper of one, such as a `PeftModel`.
@@ -65,7 +68,7 @@ def patch(
             shape, with place i about `labels[..., i]`. `log_prob`, `entropy` and `logsumexp` have gradients.
 
     Returns:
-        The scale, the softcap and whether the logits have a bias.
+        The scale, the softcap and whether the logits have a bias. None for a detector.
 
     Raises:
         ValueError: The model cannot be fused. The message says why, and the model is unchanged. A training step
@@ -93,6 +96,11 @@ def patch(
     )
     options = Options(memory_budget, checked.skip_ignored, label_smoothing, z_loss, fused_eval, tuple(checked.stats))
     inner = unwrap(model)
+    if detr.is_detector(inner):
+        if given := [name for name, default in asdict(Options()).items() if getattr(options, name) != default]:
+            raise TypeError(f"the patch of {type(inner).__name__} takes no options; got {', '.join(given)}")
+        detr.patch(inner)
+        return None
     spec = spec_of(inner)
     head = plain_head(inner)
     unpatch(inner)
@@ -111,6 +119,8 @@ def unpatch(model: nn.Module) -> None:
         stop_watching(module)
         if override := override_of(module):
             override.remove()
+        if detr.is_detector(module):
+            detr.unpatch(module)
 
 
 def spec_of(model: PreTrainedModel) -> HeadSpec:

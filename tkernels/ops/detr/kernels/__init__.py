@@ -1,0 +1,1 @@
+"""Device code. A *problem* is one image in one layer."""
