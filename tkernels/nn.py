@@ -157,6 +157,8 @@ class LinearCrossEntropyLoss(_SoftmaxLoss):
             weight, RowOptions(ignore_index, reduction, None, logit_scale, softcap), label_smoothing, z_loss
         )
         parse_budget(memory_budget)
+        if logits_dtype not in (None, *arguments.FLOATS.members):
+            raise ValueError(f"logits_dtype must be None or a float type, such as torch.float32; got {logits_dtype!r}")
         self.logits_dtype = logits_dtype
         self.memory_budget = memory_budget
         self.skip_ignored = arguments.flag("skip_ignored", skip_ignored)

@@ -61,18 +61,17 @@ CALLS = [
 def assert_no_element_is_far(op, arguments, grad_output, actual):
     """A norm can hide a few wrong elements. Where terms cancel, the reference backend shows by how much.
 
-    A head rounds its logits' gradient before it sums, with luck of its own in each schedule, so there torch does too.
+    A matmul adds up terms that were rounded, so there a small element may be as far off as the reference's worst.
     """
     exact = cpu_step(op, oracle(op), arguments, grad_output, torch.float64)
     with tk.configure(backend="reference", check=False):
-        yardsticks = [op.step(op.function, arguments, grad_output)]
-    if has_matmul(op):
-        yardsticks.append(op.step(op.eager, arguments, grad_output))
-    for got, wanted, *others in zip(actual, exact, *yardsticks, strict=True):
+        yardsticks = op.step(op.function, arguments, grad_output)
+    for got, wanted, yardstick in zip(actual, exact, yardsticks, strict=True):
         info, wide_eps = torch.finfo(got.dtype), torch.finfo(acc_dtype(got.dtype)).eps
         rounding = (info.eps + 64 * wide_eps) * wanted.abs() + info.smallest_normal * info.eps
-        seen = max(((other.double() - wanted).abs() - rounding).max() for other in others)
-        assert ((got.double() - wanted).abs() <= rounding + max(4 * seen, 8 * wide_eps * wanted.abs().max())).all()
+        errors = (yardstick.double() - wanted).abs()
+        seen = max(4 * (errors - rounding).max(), errors.max() if has_matmul(op) else 0)
+        assert ((got.double() - wanted).abs() <= rounding + max(seen, 8 * wide_eps * wanted.abs().max())).all()
 
 
 def assert_right_when_compiled(call, dtype, mode, change=lambda arguments: arguments):
