@@ -9,7 +9,7 @@ import triton
 
 from tests.cli.support import tkernels
 from tests.support import each_op, grad_output_for, has_matmul, is_detection, plainest
-from tkernels._version import __version__
+from tkernels import __version__
 from tkernels.catalog import OPS
 from tkernels.catalog.spec import Sampler
 from tkernels.launcher.execute import executing_with, run_on_device

@@ -3,7 +3,7 @@ import torch
 
 from tkernels.catalog import OPS
 from tkernels.catalog.spec import Sampler
-from tkernels.offline.foreign import adopting_kernels
+from tkernels.offline.meter import adopting_kernels
 from tkernels.perf import sketch
 
 

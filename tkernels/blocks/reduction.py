@@ -32,13 +32,13 @@ def grad_scale(scale, divisor, divisor_pointer):
 
 @triton.jit
 def chained(grad, grad_output):
-    """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
+    """grad * grad_output, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
     return tl.where(grad == 0, 0.0, grad * grad_output)
 
 
 @triton.jit
 def times_grad_output(scale, grad_output, position, sizes, mask):
-    """A `grad_scale` at each position, `chained` with an upstream gradient that may be absent."""
+    """A `grad_scale` at each position, `chained` with a `grad_output` that may be absent."""
     if grad_output is not None:
         return chained(scale, load(grad_output, position, sizes, mask).to(scale.dtype))
     else:

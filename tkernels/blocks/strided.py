@@ -49,7 +49,7 @@ def load(operand, position, sizes, mask):
 
 @triton.jit
 def times(value, factors, position, sizes, mask):
-    """`value` times an operand that may be absent, such as weights or an upstream gradient."""
+    """`value` times an operand that may be absent, such as weights or a `grad_output`."""
     if factors is not None:
         value *= load(factors, position, sizes, mask).to(value.dtype)
     return value

@@ -4,11 +4,10 @@ from typing import Annotated
 
 import typer
 
-from tkernels._version import __version__
-from tkernels.cli.bench import bench
+from tkernels import __version__
+from tkernels.cli.bench import bench, plot
 from tkernels.cli.doctor import doctor
 from tkernels.cli.explain import explain
-from tkernels.cli.plot import plot
 from tkernels.cli.tune import tune
 
 app = typer.Typer(

@@ -1,3 +1,5 @@
+"""The commands that write a benchmark's report."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -73,3 +75,18 @@ def bench(
         problems += worse
     if problems:
         refuse("\n  ".join(["these need attention:", *problems]), status=1)
+
+
+def plot(
+    results: Annotated[Path, typer.Argument(metavar="RESULTS", help="A benchmark's results.json, or its folder.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: beside the results.")] = None,
+) -> None:
+    """Draw a benchmark's plots and summary again from its JSON. This needs neither a GPU nor Triton."""
+    from tkernels.perf import summary
+    from tkernels.perf.results import Report
+
+    with refusing():
+        report = Report.load(results)
+        folder = out or (results if results.is_dir() else results.parent)
+        summary.claim(folder, with_results=False)
+    typer.echo("Wrote " + ", ".join(map(str, summary.write_page(report, folder))))

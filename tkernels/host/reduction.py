@@ -68,17 +68,17 @@ def reduce(losses: Tensor, reduction: str, divisor: Number | None, counted: Numb
         # A count of elements may depend on the data, and a trace cannot branch on that.
         return total / (max(count, 1) if divisor is None else count)
     count = count.to(total.dtype) if isinstance(count, Tensor) else total.new_zeros(())
-    # A mean over nothing lets a NaN in the losses through, and no upstream gradient back.
+    # A mean over nothing lets a NaN in the losses through, and no `grad_output` back.
     return torch.where(count == 0, total.detach() / math.inf, total / torch.where(count == 0, 1, count))
 
 
 def chained(grad: Tensor, grad_output: Tensor) -> Tensor:
-    """grad * upstream, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
+    """grad * grad_output, where 0 stays 0: a caller that divides by no tokens sends infinity or NaN."""
     return torch.where(grad == 0, 0.0, grad * grad_output)
 
 
 def grad_scale(scale: Tensor, divisor: Number | None, grad_output: Tensor | None) -> Tensor:
-    """scale * upstream / divisor, which is 0 where nothing is counted, whatever the other two are."""
+    """scale * grad_output / divisor, which is 0 where nothing is counted, whatever the other two are."""
     count = divisor.to(scale.dtype) if isinstance(divisor, Tensor) else torch.full_like(scale, divisor or 0)
     factor = scale / count if grad_output is None else scale / count * grad_output.to(scale.dtype)
     return torch.where(count == 0, 0.0, factor)

@@ -84,7 +84,7 @@ class _Watcher(TorchDispatchMode):
             # torch hands out an alias of a new tensor that something else holds.
             self.allocations[-1] = result
         elif name not in ALLOCATIONS and name != "promote_types":
-            # Holding on to a matrix product's workspaces would raise the peak.
+            # Holding on to a matmul's workspaces would raise the peak.
             self.only_allocates = False
             self.allocations = []
         elif self.only_allocates and name in ALLOCATIONS and not result.is_meta:

@@ -1,15 +1,19 @@
 """Count what a call would do on a GPU, and catch wild accesses and races on the way."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Self
+from unittest import mock
 
 import torch
+import triton
 from torch import Tensor
 
 from tkernels._torch import TorchDispatchMode, tree_leaves
-from tkernels.launcher.execute import executing_with
-from tkernels.launcher.kernel import Launch
+from tkernels.launcher.execute import execute, executing_with
+from tkernels.launcher.kernel import Kernel, Launch
+from tkernels.launcher.plan import Plan, Problem
+from tkernels.launcher.tilings import STREAMING
 from tkernels.offline import torch_model
 from tkernels.offline.accesses import Trace
 from tkernels.offline.torch_model import PoisonedMemory
@@ -113,3 +117,20 @@ class _TorchOps(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def adopting_kernels() -> AbstractContextManager[Any]:
+    """Send another library's Triton launches through the launcher, so that they are interpreted and metered too.
+
+    For CPU and meta tensors only: on a GPU, the launcher itself would come back here.
+    """
+    return mock.patch.object(triton.JITFunction, "run", _adopt)
+
+
+def _adopt(function: Any, *positional: Any, grid: Any, warmup: bool, **named: Any) -> None:
+    arguments = {**dict(zip(function.arg_names, positional, strict=False)), **named}
+    sizes = tuple(grid(arguments) if callable(grid) else grid)
+    # The library has planned its own launch, so the tiling and the problem are never consulted.
+    plan = Plan(sizes, triton.Config({}), "override", Problem((), torch.float32))
+    device = next(value.device for value in arguments.values() if isinstance(value, torch.Tensor))
+    execute(Launch(Kernel(function, STREAMING), plan, device, arguments))

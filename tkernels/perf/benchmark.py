@@ -15,7 +15,7 @@ from tkernels._settings import configure
 from tkernels.catalog.spec import BUDGETED, Arguments, Goal, Op, Sampler, Workload
 from tkernels.launcher.layout import footprint
 from tkernels.launcher.plan import H100, Plan, planning_for
-from tkernels.offline.foreign import adopting_kernels
+from tkernels.offline.meter import adopting_kernels
 from tkernels.perf import agreement, grad_errors, provenance, sketch
 from tkernels.perf.agreement import bytes_to_check, disagreement
 from tkernels.perf.compare import judge
@@ -137,8 +137,8 @@ def _source(plan: Plan) -> str:
 
 
 def fits(job: Job, timer: GpuTimer) -> bool:
-    floor = min_traffic(job.op, job.arguments("meta"), job.workload.frozen)
-    return bytes_to_check(floor, job.workload.dtype) <= timer.free_bytes()
+    minimum = min_traffic(job.op, job.arguments("meta"), job.workload.frozen)
+    return bytes_to_check(minimum, job.workload.dtype) <= timer.free_bytes()
 
 
 def _measure(job: Job, blank: Result, timer: GpuTimer | None) -> Result:
@@ -179,7 +179,7 @@ def min_traffic(op: Op, arguments: Arguments, frozen: Sequence[str]) -> int:
 
 
 def _floors(op: Op, meta: Arguments, frozen: Sequence[str]) -> dict[str, int]:
-    """A fused call here gets a number for its upstream gradient, and a forward has no gradients at all."""
+    """A fused call here gets a number for its `grad_output`, and a forward has no gradients at all."""
     whole = min_traffic(op, meta, frozen)
     if not op.differentiable:
         return {FORWARD: whole}

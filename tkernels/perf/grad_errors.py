@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tkernels._settings import configure
 from tkernels.catalog.spec import Arguments, Op, Shape
-from tkernels.perf.as_on_cuda import as_on_cuda
+from tkernels.perf.sketch import as_on_cuda
 from tkernels.templates.linear_head.plan import DEFAULT_BUDGET
 
 SHRINK = 32

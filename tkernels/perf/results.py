@@ -121,11 +121,11 @@ class Result:
         return next((run for run in self.runs if (run.implementation, run.passes) == (implementation, passes)), None)
 
     def gigabytes_per_second(self, run: Run) -> float | None:
-        """Only the floor's bytes count, so that moving more than is needed never looks fast."""
+        """Only the minimum traffic's bytes count, so that moving more than is needed never looks fast."""
         return self.min_traffic[run.passes] / run.device_us.median / 1e3 if run.device_us else None
 
     def matmuls(self, run: Run) -> float | None:
-        """In units of one product of the hidden states with the head, whose three sizes are the shape."""
+        """In units of one matmul of the hidden states with the head, whose three sizes are the shape."""
         counted = run.counts.matmul_flops if run.counts else 0
         return counted / (2 * math.prod(self.shape)) if counted else None
 

@@ -28,7 +28,7 @@ def make_step(op: Op, function: Callable[..., Any], passes: str, arguments: Argu
         return functools.partial(op.fused, **arguments, grad_output=grad_output)
     if passes == FORWARD:
         return lambda: values if isinstance(values := function(**arguments), tuple) else (values,)
-    # The upstream gradient is made ahead, since in training it comes from the caller.
+    # `grad_output` is made ahead, since in training it comes from the caller.
     with recording():
         seed = torch.full_like(function(**arguments), grad_output)
     return functools.partial(op.step, function, arguments, seed)

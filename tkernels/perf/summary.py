@@ -81,7 +81,7 @@ def _method(report: Report) -> str:
         len(report.results) < report.planned
     )
     return (
-        "Each answer was checked first. Label checks are off, and the upstream gradient is a 1 that is made ahead. "
+        "Each answer was checked first. Checks are off, and the gradient that reaches the loss is a 1 that is made ahead. "
         f"{own} Configurations: {sources}.{cut}"
     )
 
@@ -131,9 +131,9 @@ def _runs(report: Report, groups: list[tuple[Result, list[Run]]], notes: bool) -
 
 def _figures(report: Report, result: Result, run: Run) -> list[str]:
     if run.counts:
-        moved, floor = run.counts.bytes / result.elements, result.min_traffic[run.passes] / result.elements
+        moved, minimum = run.counts.bytes / result.elements, result.min_traffic[run.passes] / result.elements
         matmuls = _figure(result.matmuls(run), "{:.3g}")
-        return [f"{moved:.2f}", f"{floor:.2f}", str(run.counts.launches), str(run.counts.syncs), matmuls]
+        return [f"{moved:.2f}", f"{minimum:.2f}", str(run.counts.launches), str(run.counts.syncs), matmuls]
     if not report.peaks:
         return [""] * 5
     speed = result.gigabytes_per_second(run)

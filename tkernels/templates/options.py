@@ -1,4 +1,4 @@
-"""How a loss's options reach its formula: its numbers at run time, and all the rest as constants."""
+"""How a loss's options reach its `loss_fn`: its numbers at run time, and all the rest as constants."""
 
 import typing
 from collections.abc import Sequence

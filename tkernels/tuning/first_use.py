@@ -71,7 +71,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _first_missing(call: Call, gpu: Gpu) -> tuple[tables.Key, Launch] | None:
-    # Recording skips only the kernels. With real tensors, the products between them would run.
+    # Recording skips only the kernels. With real tensors, the matmuls between them would run.
     sketch = functools.partial(call.func, *tree_map_only(torch.Tensor, _on_meta, call.args))
 
     def search() -> tuple[tables.Key, Launch] | None:

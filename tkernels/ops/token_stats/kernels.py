@@ -93,7 +93,7 @@ def label_log_probs(
 
 @triton.jit
 def sums_by_class(labels, grad_output, row, place, label, DTYPE: tl.constexpr, BLOCK: tl.constexpr):
-    """For each label, the upstream gradients of its class and of the token's other classes, and if it is the first.
+    """For each label, the `grad_outputs` of its class and of the token's other classes, and if it is the first.
 
     A difference from the token's total would lose the second beside a large first.
     """
@@ -117,7 +117,7 @@ def label_grads(
 ):  # fmt: skip
     """The whole gradient at each label, whose column is -1 if it is a repeat or does not count.
 
-    To every other class the labels are the same as an upstream gradient of the logsumexp, which goes to `net`.
+    To every other class the labels are the same as a `grad_output` of the logsumexp, which goes to `net`.
     """
     DTYPE: tl.constexpr = saved.dtype.element_ty
     row = positions(tl.program_id(0), labels.tokens, ROWS)

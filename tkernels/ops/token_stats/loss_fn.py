@@ -1,13 +1,13 @@
 """The statistics of p = softmax(z), each taken about the row's maximum so that a confident token keeps its digits.
 
-With gap = z - row_max and mean_gap = sum(p * gap), the entropy is log1p(rest) - mean_gap. For upstream gradients g, h
+With gap = z - row_max and mean_gap = sum(p * gap), the entropy is log1p(rest) - mean_gap. For `grad_outputs` g, h
 and s of the label's log-probability, the entropy and the logsumexp,
 
     dz = g * (one_hot - p) + p * (s - h * (gap - mean_gap))
 
 The stats are `row_max` and `rest`, as in `blocks.softmax`, the sum of exp(gap) * gap, the rest of the squares, the
 argmax with its logit, the sum of z and the class count. One that is not wanted stays as it starts. The argmax goes by
-the logits as a product rounded them, so that a token's label cannot break a tie.
+the logits as a matmul rounded them, so that a token's label cannot break a tie.
 """
 
 from tkernels._triton import tl, triton
@@ -89,7 +89,7 @@ def finish(stats, label, numbers, FLAGS: tl.constexpr):
 
 @triton.jit
 def logit_grads(z, one_hot, saved, g, h, s, FLAGS: tl.constexpr):
-    """The upstream gradients have the rank of z, and are already divided by 1 + rest."""
+    """The `grad_outputs` have the rank of z, and are already divided by 1 + rest."""
     row_max, rest, mean_gap = [number[:, None] for number in saved]
     powers = exp_below(z, row_max)
     grads = -excess(powers, rest, 1.0, one_hot) * g if FLAGS.log_prob else tl.zeros_like(z)

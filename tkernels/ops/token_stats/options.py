@@ -18,7 +18,7 @@ MAX_ARGMAX_CLASSES = 2**24
 
 
 class StatsOptions(NamedTuple):
-    """Which values are wanted, or in a backward which have an upstream gradient.
+    """Which values are wanted, or in a backward which have a `grad_output`.
 
     `row_max` is for one rank's share of the classes. `logsumexp` then leaves that out, so that ranks can be merged
     with all their digits, and a row of only -inf is no fault.

@@ -82,7 +82,7 @@ def _of_rows(z: Tensor, labels: Tensor | None, options: StatsOptions) -> list[Te
 
 
 def differentiable_values(batch: Batch, grad_outputs: GradOutputs) -> list[Tensor]:
-    """Those that have an upstream gradient."""
+    """Those that have a `grad_output`."""
     kept = {"row_max": batch.options.row_max, "remainder": batch.options.remainder}
     options = StatsOptions(*[grad_output is not None for grad_output in grad_outputs], **kept)
     return [value for value in values(batch._replace(options=options))[: len(grad_outputs)] if value is not None]

@@ -6,7 +6,7 @@ DEFAULT_BUDGET = 128 * 2**20
 
 # A cross entropy. Its forward also finds the input's gradient, and stores what fits for the head's.
 GRAD_IN_FORWARD = "grad_in_forward"
-# Any loss whose upstream gradient can come last. Its forward takes whole rows, and finds all the gradients.
+# Any loss whose `grad_output` can come last. Its forward takes whole rows, and finds all the gradients.
 WHOLE_ROWS = "whole_rows"
 # Any loss. Its forward only adds up each row, and its backward builds the logits again, unless all of them fit.
 RECOMPUTE = "recompute"
@@ -44,9 +44,9 @@ class Work(NamedTuple):
         teacher_matmuls: What a second head's logits cost, in matmuls.
         passes: How often the forward must go over a row in tiles, or 0 if it needs the row whole.
         is_cross_entropy, has_one_grad: Whether grad_in_forward can serve, and whether the forward's gradient would
-            lack only the upstream one.
+            lack only `grad_output`.
         is_sure: Whether no other value can get a gradient after all.
-        is_summed: Whether the upstream gradient is one number for all tokens.
+        is_summed: Whether `grad_output` is one number for all tokens.
         lends: Whether the head's gradient lies class by class, so that its bytes can be borrowed.
     """
 

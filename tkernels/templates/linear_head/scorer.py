@@ -72,7 +72,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def expression(self, batch: Batch, grad_outputs: GradOutputs) -> list[Tensor]:
-        """The values that have an upstream gradient, from all the logits, in differentiable torch."""
+        """The values that have a `grad_output`, from all the logits, in differentiable torch."""
 
 
 class LossScorer(Scorer):

@@ -94,8 +94,8 @@ class HeadSums:
 class InputSums:
     """For the input's gradient: one chunk's at a time, or every token's if the classes take several rounds.
 
-    If the gradient `waits` for its upstream one in float16, each row is stored as large as it can be, and `factors` say
-    what it then lacks.
+    If the gradient `waits` for its `grad_output` in float16, each row is stored as large as it can be, and `factors`
+    say what it then lacks.
     """
 
     def __init__(self, call: Call, grad: Tensor, tiling: Tiling, holds_all: bool = False, waits: bool = False) -> None:

@@ -93,6 +93,6 @@ class Replicated(torch.autograd.Function):
 
 
 def gather_with_gradient(mine: Tensor, group: str, rank: int) -> Tensor:
-    """[..., ranks]. Every rank goes on alike, so each has the whole upstream gradient of its own part."""
+    """[..., ranks]. Every rank goes on alike, so each has the whole `grad_output` of its own part."""
     gathered = _gather_in_graph(mine.detach().contiguous()[None], group).movedim(0, -1)
     return torch.where(torch.arange(gathered.shape[-1], device=mine.device) == rank, mine[..., None], gathered)

@@ -19,7 +19,7 @@ class LossFn(NamedTuple):
         finish: (stats, label, numbers, FLAGS) -> (weighted term, unweighted term, *extra outputs), saved. All stats
             but the first are 0 for an ignored row.
         gradient: (tile, on_label, label_weight, saved, factors, numbers, FLAGS) -> the gradients in z, with each term's
-            times its factor, and so for each extra output that has an upstream gradient. They must be 0 for an ignored
+            times its factor, and so for each extra output that has a `grad_output`. They must be 0 for an ignored
             row, whose factors are 0.
         stats: How many tensors the stats are.
         before: A loss that passes over the rows first, or (). Its `finish` gives only a tuple with some numbers for
