@@ -92,6 +92,26 @@ def test_a_captured_detection_step_follows_its_boxes_and_their_number(timer, mod
 
 
 @pytest.mark.gpu
+def test_a_captured_detr_step_follows_its_boxes_and_their_number(timer):
+    scene = OPS["detr_loss"].cases["decoder"].make(Sampler(torch.float32, timer.device), (2, 3, 5))
+    truth = tk.GroundTruth(*(scene[name] for name in tk.GroundTruth._fields))
+    seeds = [torch.ones(len(scene["class_logits"]), device=timer.device)] * 3
+
+    def step():
+        leaves = [scene[name].detach().requires_grad_() for name in ("class_logits", "pred_boxes")]
+        losses = tk.nn.DETRLoss(class_loss="varifocal")(*leaves, truth)
+        return *(loss.detach() for loss in losses), *torch.autograd.grad(losses, leaves, seeds)
+
+    replay, results = timer.capture(step)
+    truth.boxes.mul_(0.9)
+    # The second image now has more boxes than queries.
+    truth.offsets.copy_(torch.tensor([0, 0, 4]))
+    replay()
+    with tk.configure(backend="reference"):
+        assert disagreement(results, step()) == ""
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", OPS["linear_cross_entropy"].cases)
 def test_a_step_with_matrix_products_can_be_captured(timer, case):
     op = OPS["linear_cross_entropy"]
@@ -115,6 +135,9 @@ def test_real_tensors_past_2_to_the_31_elements(timer, op):
     shape = (elements // math.prod(case.shape[1:]) + 4, *case.shape[1:])
     small = case.make(Sampler(torch.bfloat16, timer.device), (4, *shape[1:]))
     small |= {"reduction": "none"} if is_loss(op) else {"dim": -1} if op.name == "mean" else {}
+    # Its value is always a sum over the images, so only its gradients are compared.
+    is_summed = op.name == "detr_loss"
+    small |= {"normalizer": 4.0} if is_summed else {}
     sketch = case.make(Sampler(torch.bfloat16, "meta"), shape)
 
     def grown(name, value):
@@ -129,8 +152,10 @@ def test_real_tensors_past_2_to_the_31_elements(timer, op):
     grad_output = grad_output_for(op, small)
     with tk.configure(backend="reference"):
         expected = op.step(op.function, small, grad_output)
-    if grad_output is not None:
+    if grad_output is not None and not is_summed:
         grad_output = torch.cat([grad_output.new_zeros(shape[0] - 4, *grad_output.shape[1:]), grad_output])
     actual = op.step(op.function, {name: grown(name, value) for name, value in small.items()}, grad_output)
-    assert max(result.numel() for result in actual) > elements
+    assert max(tensor.numel() for tensor in (*actual, sketch[op.primary])) > elements
+    if is_summed:
+        actual, expected = actual[1:], expected[1:]
     assert disagreement([result[-4:] for result in actual], expected) == ""

@@ -138,6 +138,30 @@ def test_an_image_without_boxes_may_have_them_in_the_shape_0(yolos):
     assert output.loss_dict["loss_bbox"] == 0
 
 
+@pytest.mark.slow
+def test_a_trainer_takes_the_stock_steps(yolos, tmp_path):
+    targets = generate([1, 3], classes=CLASSES + 1, dtype=torch.float32).targets
+    samples = [{"pixel_values": torch.rand(3, 64, 64), "labels": target} for target in targets]
+
+    def collate(batch):
+        return {"pixel_values": torch.stack([x["pixel_values"] for x in batch]), "labels": [x["labels"] for x in batch]}
+
+    arguments = tf.TrainingArguments(tmp_path, max_steps=2, save_strategy="no", use_cpu=True, disable_tqdm=True)
+    stock, patched = (tf.Trainer(copy.deepcopy(yolos), arguments, collate, samples, samples) for _ in range(2))
+    assert tk.patch(patched).model.loss_function is detr.detr_loss
+    assert patched.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+    assert patched.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_the_patched_loss_compiles_as_one_graph(backend):
+    stock = model_of("Detr").to(backend.device)
+    patched = tk.patch(copy.deepcopy(stock))
+    patched.loss_function = torch.compile(patched.loss_function, backend="aot_eager", fullgraph=True)
+    for counts in ((2, 3), (4, 2)):
+        assert_same_step(stock, patched, counts)
+
+
 def test_a_language_models_options_are_refused(yolos):
     with pytest.raises(TypeError, match="YolosForObjectDetection takes no options; got z_loss"):
         integration.patch(yolos, z_loss=0.1)

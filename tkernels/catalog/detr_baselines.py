@@ -52,7 +52,9 @@ def stacked_torch() -> Callable[..., Tensor]:
     def loss(
         class_logits: Tensor, pred_boxes: Tensor, boxes: Tensor, labels: Tensor, offsets: Tensor, class_loss: str
     ) -> Tensor:
-        matches = linear_assignment(detr_eager.costs(class_logits, pred_boxes, boxes, labels, offsets))
+        cost = detr_eager.costs(class_logits, pred_boxes, boxes, labels, offsets)
+        # The benchmark also calls this with its launches held back, and torch must not index with what is unwritten.
+        matches = linear_assignment(cost).clamp(-1, cost.shape[-2] - 1)
         return detr_eager.detr_loss(class_logits, pred_boxes, boxes, labels, offsets, matches, class_loss=class_loss)
 
     return loss
