@@ -175,7 +175,7 @@ def detr_totals(
     """One program adds the partial sums in a fixed order."""
     DTYPE: tl.constexpr = divisors.dtype.element_ty
     if COUNT_BOXES:
-        first, end = tl.load(offsets[0]), tl.load(offsets[0] + images.to(tl.int64) * offsets[1])
+        first, end = tl.load(offsets[0]), tl.load(offsets[0] + tl.full((), images, tl.int64) * offsets[1])
         count = tl.maximum(end.to(tl.int64) - first.to(tl.int64), 1).to(DTYPE)
     else:
         count = given(normalizer, normalizer_pointer, DTYPE)
