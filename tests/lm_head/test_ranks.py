@@ -24,7 +24,7 @@ from tests.ranks import on_ranks
 from tests.support import ROOT
 from tests.test_package import python
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.xdist_group("lm_head ranks")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.versions, pytest.mark.xdist_group("lm_head ranks")]
 
 RANKS, STEPS = 4, 2
 

@@ -9,7 +9,15 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import tkernels as tk
-from tests.integrations.transformers.support import assert_same_tensors, batch, gradients, own_loss, stock_stats, tiny
+from tests.integrations.transformers.support import (
+    VOCABULARY,
+    assert_same_tensors,
+    batch,
+    gradients,
+    own_loss,
+    stock_stats,
+    tiny,
+)
 from tests.ranks import WORLD_SIZE, on_ranks, on_two_ranks
 from tkernels.integrations.transformers import patch
 
@@ -135,9 +143,14 @@ OWN_LOSSES = [
 ]
 
 
+def with_an_even_vocabulary():
+    """transformers cannot gather the logits of uneven shards."""
+    return tiny("phi", vocab_size=VOCABULARY + 1)
+
+
 def own_step(spread, mesh, stats, arguments):
     """With statistics, the loss is made of them alone, so that only they can have the weight gathered."""
-    model = tiny("phi").to(arguments["labels"].device)
+    model = with_an_even_vocabulary().to(arguments["labels"].device)
     spread(model, mesh)
     output = tk.patch(model, stats=stats)(**arguments)
     loss = own_loss(output.token_stats) if stats else output.loss
@@ -206,7 +219,8 @@ def test_each_rank_has_its_own_loss_and_the_mean_gradient(ranks, setup):
 
 
 def assert_as_in_one_process(steps, stats, seeds):
-    stock, losses = tiny("phi"), []
+    stock = with_an_even_vocabulary()
+    losses = []
     for (loss, _, logits, token_stats), seed in zip(steps, seeds, strict=True):
         output = stock(**batch(seed=seed))
         every = stock_stats(output.logits, batch(seed=seed)["labels"])
