@@ -112,6 +112,69 @@ def test_the_tree_functions():
     assert _torch.tree_leaves(doubled) == [2, "b", 4]
 
 
+def test_register_pytree_node():
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+    _torch.register_pytree_node(Box, lambda box: ([box.value], None), lambda values, _: Box(*values))
+    assert _torch.tree_leaves(Box(3)) == [3]
+
+
+def test_data_parallel_copies_a_module_by_the_method_named_replicate():
+    linear = torch.nn.Linear(1, 1)
+    assert vars(getattr(linear, _torch.REPLICATE)())["in_features"] == 1
+    assert _torch.REPLICATE in torch.nn.parallel.replicate.__code__.co_names
+
+
+def test_tables_of():
+    linear = torch.nn.Linear(1, 1, bias=False)
+    linear.first = linear.second = torch.nn.ReLU()
+    linear.register_buffer("absent", None)
+    tables = _torch.tables_of(linear)
+    assert [list(table) for table in tables] == [["first", "second"], ["weight", "bias"], ["absent"]]
+    tables.buffers["absent"] = linear.weight.detach()
+    assert linear.absent is not None
+
+
+def test_bare_copy():
+    linear = torch.nn.Linear(1, 1).eval()
+    linear.child = torch.nn.ReLU()
+    linear.register_forward_hook(lambda *_: "hooked")
+    with mock.patch.object(torch, "compile", return_value=lambda *_: "compiled"):
+        linear.compile()
+    twin = _torch.bare_copy(linear)
+    assert torch.equal(twin(torch.ones(1)), linear.forward(torch.ones(1)))
+    assert (twin.training, list(twin.children())) == (True, [])
+    twin.bias = None
+    assert linear.bias is not None
+
+
+@pytest.mark.slow
+def test_uncompiled():
+    linear = torch.nn.Linear(1, 1)
+    assert _torch.uncompiled(torch.compile(linear, backend="eager")) is _torch.uncompiled(linear) is linear
+
+
+@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_has_backward_hooks(register):
+    module = torch.nn.ReLU()
+    with getattr(module, register)(print):
+        assert _torch.has_backward_hooks(module)
+    assert not _torch.has_backward_hooks(module)
+
+
+def test_forward_hooks_and_pre_hooks():
+    module = torch.nn.ReLU()
+    module.register_forward_hook(min)
+    module.register_forward_hook(max, prepend=True)
+    assert _torch.forward_hooks(module) == [max, min]
+    module.register_forward_pre_hook(lambda *_: pytest.fail("the hook is still there"))
+    _torch.forward_pre_hooks(module).clear()
+    module._forward_hooks.clear()
+    module(torch.ones(1))
+
+
 def test_pack_hook():
     assert _torch.pack_hook() is None
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):

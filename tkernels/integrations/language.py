@@ -4,8 +4,6 @@ import warnings
 
 import torch
 
-import tkernels as tk
-
 IGNORE_INDEX = -100
 LIGER_ADVICE = (
     "To keep Liger's other kernels, call tk.patch(trainer) before training, or give Liger the option"
@@ -28,11 +26,6 @@ class ObjectiveError(ValueError):
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def warn_idle(reason: str) -> None:
     warnings.warn(f"tkernels saves nothing in this step: {reason}", stacklevel=1)
-
-
-def check_budget(memory_budget: int | None) -> None:
-    """Raise now what the first step would."""
-    tk.nn.LinearCrossEntropyLoss(memory_budget=memory_budget)
 
 
 def insert_base(trainer: object, base: type) -> None:

@@ -49,7 +49,6 @@ def shape_of(head: Any) -> tuple[int, int]:
 def weight_of(head: Any) -> Tensor:
     has_trainable_rows = _is_from_peft(head, "TrainableTokensLayer")
     weight: Tensor = head.get_merged_weights(head.active_adapters) if has_trainable_rows else head.weight
-    check_weight(weight)
     return weight
 
 

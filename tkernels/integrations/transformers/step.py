@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 import tkernels as tk
 from tkernels import _torch
 from tkernels.integrations.language import IGNORE_INDEX, NotFusableError
-from tkernels.integrations.transformers.head import is_split_by_transformers, linear_of, weight_of
+from tkernels.integrations.transformers.head import check_weight, is_split_by_transformers, linear_of, weight_of
 from tkernels.integrations.transformers.spec import HeadSpec
 from tkernels.integrations.transformers.stand_in import KeyedStandIn, Request, Scaling, StandIn
 from tkernels.integrations.transformers.stats import loss_with_stats
@@ -113,7 +113,9 @@ class Step:
             if is_split_by_transformers(self.head) and not isinstance(rows, DTensor):
                 replicated = [Replicate() for _ in weight.placements]
                 rows = DTensor.from_local(rows, weight.device_mesh, replicated, run_check=False)
-        return local_head(rows, weight, _whole_bias(linear_of(self.head).bias, later_bias, weight))
+        head = local_head(rows, weight, _whole_bias(linear_of(self.head).bias, later_bias, weight))
+        check_weight(head.weight)
+        return head
 
     def _like_labels(self, stats: tk.TokenStats) -> dict[str, Tensor]:
         fills = {name: -1 if name == "argmax" else 0 for name in self.options.stats}

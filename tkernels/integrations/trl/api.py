@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tkernels.integrations.language import check_budget
+import tkernels as tk
 from tkernels.integrations.trl.heads import Divergence, LogProbs, Replacement
 
 _KINDS = (LogProbs, Divergence)
@@ -30,7 +30,8 @@ def patch(*, memory_budget: int | None = None) -> None:
         ImportError: TRL is not installed.
         RuntimeError: This TRL's heads are not those of versions 1.17 to 1.20. Nothing has been changed.
     """
-    check_budget(memory_budget)
+    # The module raises now what the first step would.
+    tk.nn.LinearCrossEntropyLoss(memory_budget=memory_budget)
     replacements = [_replacement(kind, memory_budget) for kind in _KINDS]
     for replacement in replacements:
         setattr(sys.modules[replacement.module], replacement.name, replacement)
