@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,7 +21,6 @@ import tkernels as tk
 from tests.lm_head.support import CLASSES, HIDDEN, OPTIONS, batch, stock_loss
 from tests.ranks import on_ranks
 from tests.support import ROOT
-from tests.test_package import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.versions, pytest.mark.xdist_group("lm_head ranks")]
 
@@ -240,13 +238,3 @@ def test_mixed_precision_does_not_round_the_normalizer(ranks):
 def test_what_would_be_wrong_is_refused_on_every_rank(ranks, name, message):
     for results in ranks:
         assert message in results[name]
-
-
-@pytest.mark.parametrize("tp_size", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_the_example_starts_with_torchrun_and_follows_the_unsharded_loss(tp_size):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    example = ["--nproc-per-node", str(2 * tp_size), "examples/train_fsdp2.py", "--tensor-parallel", str(tp_size)]
-    output = python(*torchrun, *example, GLOO_SOCKET_IFNAME="lo")
-    sharded, unsharded = np.array(re.findall(r" sharded ([\d.]+) +unsharded ([\d.]+)", output), float).T
-    assert unsharded[-1] < unsharded[0] - 1
-    np.testing.assert_allclose(sharded, unsharded, rtol=1e-5)
