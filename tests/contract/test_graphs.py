@@ -160,9 +160,9 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
     calls = {}
     run = Operator.run
 
-    def record(operator, *arguments):
-        calls.setdefault(operator, tuple(operator.schema.flatten(arguments)))
-        return run(operator, *arguments)
+    def record(operator, *operands):
+        calls.setdefault(operator, tuple(operator.schema.flatten(operator.schema.operands.gather(operands))))
+        return run(operator, *operands)
 
     arguments = kernels.arguments(case, shape=small(case))
     with monkeypatch.context() as patch:

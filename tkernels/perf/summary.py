@@ -81,8 +81,8 @@ def _method(report: Report) -> str:
         len(report.results) < report.planned
     )
     return (
-        "Each answer was checked first. Checks are off, and the gradient that reaches the loss is a 1 that is made ahead. "
-        f"{own} Configurations: {sources}.{cut}"
+        "Each answer was checked first. Checks are off, and the gradient that reaches the loss is a 1 that is made "
+        f"ahead. {own} Configurations: {sources}.{cut}"
     )
 
 
