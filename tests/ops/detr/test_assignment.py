@@ -64,6 +64,14 @@ def test_the_total_is_scipys(backend, kind, shape):
     assert_cheapest(backend, drawn(kind, *shape))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(20, 20), (22, 20)], ids=str)
+def test_the_total_is_scipys_where_most_columns_are_contested(backend, shape):
+    """Only here do searches go far enough to need the duals that earlier ones left."""
+    for seed in range(2):
+        assert_cheapest(backend, drawn("normal", *shape, seed))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", COSTS)
