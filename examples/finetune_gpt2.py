@@ -43,11 +43,11 @@ class AccuracyTrainer(Trainer):
         super().log(logs, *args, **kwargs)
 
 
-def finetune(patched: bool, steps: int, batch: int, length: int) -> dict[str, float]:
+def finetune(patched: bool, steps: int, batch: int, length: int, dtype: str = "float32") -> dict[str, float]:
     tokens = AutoTokenizer.from_pretrained(MODEL)("\n".join(topics.values()), verbose=False).input_ids
     sequences = torch.tensor(tokens[: (steps + 1) * batch * length]).view(-1, length)
     rows: Any = [{"input_ids": sequence, "labels": sequence} for sequence in sequences]
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
     heads_gave_logits: list[bool] = []
     model.lm_head.register_forward_hook(lambda _, args, output: heads_gave_logits.append(torch.is_tensor(output)))
 
@@ -90,11 +90,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=8, help="sequences a step")
     parser.add_argument("--length", type=int, default=256, help="tokens a sequence")
-    sizes = vars(parser.parse_args())
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    options = vars(parser.parse_args())
 
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        stock = pool.submit(finetune, patched=False, **sizes).result()
-        patched = pool.submit(finetune, patched=True, **sizes).result()
+        stock = pool.submit(finetune, patched=False, **options).result()
+        patched = pool.submit(finetune, patched=True, **options).result()
 
     print(f"{'':24} {'stock':>10} {'patched':>10}")
     for name in stock:

@@ -41,10 +41,11 @@ def test_distilgpt2_has_the_stock_loss_and_gradients(downloaded):
 
 @pytest.mark.exhaustive
 def test_the_example_follows_the_stock_losses_with_less_memory(downloaded):
-    output = python("examples/finetune_gpt2.py", "--steps=2", "--batch=4", "--length=128")
+    # In float32 the stock run's own losses drift by 3e-5.
+    output = python("examples/finetune_gpt2.py", "--steps=2", "--batch=4", "--length=128", "--dtype=float64")
     rows = re.findall(r"^(\S.*?) +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
     stock, patched = ({row[0]: float(row[column]) for row in rows} for column in (1, 2))
     assert (stock.pop("calls that built logits"), patched.pop("calls that built logits")) == (3, 0)
     assert patched.pop("peak MiB") < stock.pop("peak MiB")
     assert len(stock) == 6
-    assert patched == pytest.approx(stock, rel=1e-5)
+    assert patched == pytest.approx(stock, rel=1e-6)
