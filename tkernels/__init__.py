@@ -5,6 +5,7 @@ import sys
 
 from tkernels import _migrations, custom, distributed, fused, nn
 from tkernels._settings import configure
+from tkernels._version import __version__ as __version__
 from tkernels.host import operator as _operator
 from tkernels.integrations.dispatch import patch, unpatch
 from tkernels.ops.box_iou.api import box_iou_loss
@@ -22,8 +23,6 @@ from tkernels.ops.sigmoid.api import binary_cross_entropy_with_logits, sigmoid_f
 from tkernels.ops.target_assign.api import target_assign
 from tkernels.ops.token_stats.api import linear_token_stats, token_stats
 from tkernels.records import GroundTruth, LinearTeacher, TokenStats, TopKTeacher
-
-__version__ = "0.1.0"
 
 __all__ = [
     "GroundTruth",

@@ -130,7 +130,11 @@ def check(loss: CustomLoss, input: Tensor, target: Tensor, **options: Any) -> No
     arguments.require_tensor("input", input, arguments.FLOATS)
     if input.numel() == 0:
         raise ValueError("input must have an element to check; got an empty tensor")
-    step = functools.partial(loss.fused, target=target, **options | {"reduction": "none", "normalizer": None})
+    options.update(reduction="none", normalizer=None)
+
+    def step(input: Tensor) -> tuple[Tensor, Tensor]:
+        return loss.fused(input, target, **options)
+
     with configure(backend="reference"):
         expected = step(input.double())
     with configure(backend="triton", autotune=False):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tkernels import __version__
+from tkernels._version import __version__
 from tkernels.cli.bench import bench, plot
 from tkernels.cli.doctor import doctor
 from tkernels.cli.explain import explain

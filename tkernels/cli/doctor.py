@@ -5,8 +5,9 @@ import torch
 import typer
 from tabulate import tabulate
 
-from tkernels import __version__, _settings
+from tkernels import _settings
 from tkernels._triton import HAS_TRITON
+from tkernels._version import __version__
 from tkernels.cli.inputs import refuse
 from tkernels.ops.mean.api import mean
 from tkernels.perf.text import first_line

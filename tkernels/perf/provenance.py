@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import triton
 
-from tkernels import __version__
+from tkernels._version import __version__
 
 CHECKOUT = Path(__file__).parents[2]
 BASELINE_PACKAGES = ("liger-kernel", "torchvision", "trl")
