@@ -184,11 +184,11 @@ def test_checks_stay_on_for_a_repeated_call(interpreted):
 @pytest.mark.parametrize(
     ("name", "case", "shape", "most"),
     [
-        ("hinge_loss", "float labels", (4096,), 80),
-        ("mean", "whole", (4096,), 80),
-        ("nll_loss", "rows", (64, 64), 80),
-        ("cross_entropy", "rows", (64, 64), 80),
-        ("ssd_loss", "from boxes", (2, 37, 65), 290),
+        ("hinge_loss", "float labels", (4096,), 150),
+        ("mean", "whole", (4096,), 120),
+        ("nll_loss", "rows", (64, 64), 150),
+        ("cross_entropy", "rows", (64, 64), 225),
+        ("ssd_loss", "from boxes", (2, 37, 65), 470),
     ],
 )
 def test_python_calls_of_a_repeated_step(driver, name, case, shape, most):

@@ -92,8 +92,9 @@ def test_the_forward_streams_a_long_row_without_a_barrier(interpreted, smoothing
 def test_the_longest_ragged_row_that_registers_hold_does_not_spill(interpreted):
     with recording() as found:
         tk.fused.cross_entropy(*sketch(524, 30522), reduction="sum")
-    assert found[0].plan.config.kwargs["COLUMNS"] == 32768
-    assert compile_launch(found[0], "sm_90").spill_bytes == 0
+    (launch,) = [x for x in found if x.kernel.name == "cross_entropy_rows"]
+    assert launch.plan.config.kwargs["COLUMNS"] == 32768
+    assert compile_launch(launch, "sm_90").spill_bytes == 0
 
 
 @pytest.mark.slow
