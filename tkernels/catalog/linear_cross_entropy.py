@@ -69,8 +69,8 @@ def plain(draw: Sampler, shape: Shape) -> Arguments:
 
 def small_budget(draw: Sampler, shape: Shape) -> int:
     """One that cuts the logits into several tiles. A fixed one would cut a real shape into millions."""
-    tokens, _, classes = shape
-    return max(SMALL_BUDGET, tokens * classes // 32) * draw.dtype.itemsize
+    tokens, hidden, classes = shape
+    return max(SMALL_BUDGET, max(tokens, hidden) * classes // 32) * draw.dtype.itemsize
 
 
 def _chunked(draw: Sampler, shape: Shape) -> Arguments:

@@ -99,7 +99,12 @@ def _cover(call: Call, jobs: dict[Job, set[Key]]) -> None:
     """Add the cases that reach the call's keys, until no case reaches another."""
     op = call[0]
     missing = _keys_of_call(*call[1:]).difference(*jobs.values())
-    reached = {job: keys for job in _likely_jobs(*call) if (keys := _keys_of_job(job))} if missing else {}
+    reached: dict[Job, set[Key]] = {}
+    for job in _likely_jobs(*call) if missing else ():
+        reached[job] = _keys_of_job(job)
+        # A linear head's other cases take thousands of small tiles to try.
+        if missing <= reached[job]:
+            break
     while reached and missing & reached[best := max(reached, key=lambda job: len(missing & reached[job]))]:
         jobs[best] = reached[best]
         missing -= reached[best]
