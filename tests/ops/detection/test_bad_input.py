@@ -144,7 +144,7 @@ def test_a_bad_anchor_stops_a_loss_only_where_it_is_a_positive(backend, loss):
 
 
 @each_loss
-def test_anchors_that_do_not_count_get_no_gradient_whatever_the_upstream_is(backend, loss):
+def test_anchors_that_do_not_count_get_no_gradient_whatever_grad_output_is(backend, loss):
     scene = generate([1], cells=2).to(backend.device)
     scene.matches.fill_(-2)
     leaves = [prediction.requires_grad_() for prediction in scene[:2]]

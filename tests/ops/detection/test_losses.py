@@ -169,7 +169,7 @@ def test_a_nan_logit_shows_even_where_nothing_is_mined_but_not_where_it_is_ignor
 
 
 @pytest.mark.parametrize("gamma", [2.0, 0.0, 0.5])
-def test_the_focal_slope_is_accurate_entry_by_entry_into_the_tails(backend, gamma):
+def test_the_focal_gradient_is_accurate_entry_by_entry_into_the_tails(backend, gamma):
     logits = torch.cat([torch.linspace(-25, 25, 61), torch.tensor([-1e4, 1e4])])
     scene = one_image(logits, [0] * len(logits))
     scene.class_logits[0, :, 0] = logits
@@ -248,7 +248,7 @@ def test_negatives_that_cost_nothing_are_all_mined_when_the_quota_has_room(backe
     assert (logits_grad[0, 1:, 1] > 0).all()
 
 
-def test_a_confident_class_keeps_its_loss_and_its_slope(backend):
+def test_a_confident_class_keeps_its_loss_and_its_gradient(backend):
     """Each image has a positive and a negative, whose classes lead all the others together by that image's lead."""
     leads, classes = torch.tensor([12.0, 16, 17, 23, 30]), 21
     logits = torch.arange(5 * 2 * classes).sin().view(5, 2, classes)

@@ -241,7 +241,7 @@ def _smooth_l1(errors: Tensor) -> Tensor:
 
 
 def l1_losses(errors: Tensor) -> Tensor:
-    # The slope of abs would be 0 at a NaN, and hide it from a loss scaler.
+    # The gradient of abs would be 0 at a NaN, and hide it from a loss scaler.
     return errors * torch.where(errors.isnan(), errors, errors.sign()).detach()
 
 
