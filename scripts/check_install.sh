@@ -31,8 +31,8 @@ import os, sys
 if os.environ["TKERNELS_BACKEND"] == "auto":
     sys.modules["triton"] = None
 import torch, tkernels as tk
-from tkernels.ops.catalog import OPS
-from tkernels.ops.spec import Sampler
+from tkernels.catalog import OPS
+from tkernels.catalog.spec import Sampler
 
 assert "site-packages" in tk.__file__
 for op in OPS.values():
