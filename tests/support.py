@@ -72,7 +72,7 @@ def leads_family(op):
     return op is next(other for other in OPS.values() if other.eager.__module__ == op.eager.__module__)
 
 
-def leads_frame(op):
+def leads_template(op):
     """For what the ops of one template get from the same code. Detection stands for those on none."""
     return op.name in ("hinge_loss", "cross_entropy", "linear_cross_entropy", "ssd_loss")
 

@@ -172,7 +172,7 @@ def only_interprets(input, target):
             r"another gradient .* At \[2\].* 99 and torch 198",
         ),
         (overflows, lambda x, y: x.exp().log1p() - y, AssertionError, r"in torch.float32. At \[2\].* gives inf"),
-        pytest.param(only_interprets, lambda x, y: x - y, triton.CompilationError, "grad", marks=slow),
+        pytest.param(only_interprets, lambda x, y: x - y, triton.CompilationError, "LOSS_FN", marks=slow),
     ],
 )
 def test_check_finds_a_wrong_kernel(kernel, reference, error, message):
@@ -190,6 +190,7 @@ def test_check_finds_a_wrong_kernel(kernel, reference, error, message):
         (terms, lambda input, target, q: input, "q of .* must have a number or a bool as its default"),
         (terms, lambda input, target, kind="l1": input, "kind of .* must have a number or a bool"),
         (terms, lambda input, target, weight=1.0: input, "leave weight to tkernels"),
+        (terms, lambda input, target, options=1.0: input, "may not have an option named options"),
         (terms, lambda x, y, a=1, b=1, c=1, d=1, e=1, f=1: x, "may have 5 options that are numbers"),
     ],
 )
@@ -217,3 +218,54 @@ def test_a_function_that_reduces_is_refused():
     reduced = tk.custom.elementwise(terms)(lambda input, target: (input - target).mean())
     with pytest.raises(ValueError, match=r"must give a loss for each element, of shape \[3\]; got \[\]"):
         reduced(torch.ones(3), torch.ones(3))
+
+
+def test_an_integer_target_keeps_its_digits_in_float64(backend):
+    input = torch.tensor([1.7e9], dtype=torch.float64, device=backend.device)
+    assert squared_error(input, torch.tensor([1_700_000_051], device=backend.device)).item() == 51**2
+
+
+def test_a_target_and_a_weight_from_inference_mode(backend):
+    input, target = pair(backend.device)
+    with torch.inference_mode():
+        target, weight = target.clone(), target.abs()
+    loss = pinball_loss(input.requires_grad_(), target, weight=weight, reduction="sum")
+    assert_close((loss, *torch.autograd.grad(loss, input)), exact(input.detach(), target.clone(), 0.5, weight.clone()))
+
+
+@triton.jit
+def no_grad(input, target):
+    return (input - target) * (input - target)
+
+
+def test_a_kernel_without_its_gradient_is_named():
+    loss = tk.custom.elementwise(no_grad)(lambda input, target: (input - target).square())
+    with pytest.raises(triton.TritonError, match="must return the loss and its grad"):
+        tk.custom.check(loss, *pair())
+
+
+@triton.jit
+def past_a_literal(input, target):
+    return tl.maximum(input - target, 1.1) - 1.1, tl.where(input - target > 1.1, 1.0, 0.0)
+
+
+@slow
+def test_check_passes_a_hinge_whose_losses_are_mostly_zero():
+    loss = tk.custom.elementwise(past_a_literal)(lambda input, target: (input - target - 1.1).relu())
+    assert tk.custom.check(loss, torch.tensor([0.0, 0.5, 1.0, -1.0, 1.101, 2.0, 3.0]), torch.zeros(7)) is None
+
+
+@triton.jit
+def never_runs(input, target, delta):
+    return input, target
+
+
+@slow
+def test_a_number_that_changes_reaches_a_compiled_torch_function_as_a_number():
+    def huber(input, target, delta=1.0):
+        return torch.nn.functional.huber_loss(input, target, reduction="none", delta=delta)
+
+    loss = tk.custom.elementwise(never_runs)(huber)
+    step = torch.compile(lambda *tensors, delta: loss(*tensors, delta=delta), fullgraph=True, backend="aot_eager")
+    for delta in (0.5, 0.7, 0.9):
+        torch.testing.assert_close(step(*pair(), delta=delta), huber(*pair(), delta).mean())

@@ -17,6 +17,5 @@ except ImportError:
         Config=lambda kwargs, **options: SimpleNamespace(kwargs=kwargs, **options),
     )
     tl = ModuleType("triton.language")
-    tl.constexpr = lambda value: SimpleNamespace(value=value)
-    # The types that annotate a kernel's parameters.
-    tl.__getattr__ = lambda name: None
+    # Any other name is a type that annotates a kernel's parameter.
+    vars(tl).update(constexpr=lambda value: SimpleNamespace(value=value), __getattr__=lambda name: None)

@@ -39,9 +39,10 @@ class CustomLoss:
         functools.update_wrapper(self, reference)
         self._defaults = _read_options(kernel, reference)
         fields = [(name, bool if isinstance(default, bool) else Number) for name, default in self._defaults.items()]
+        options: Any = NamedTuple("CustomOptions", fields)  # type: ignore[misc]
         self._template = Elementwise(
             _new_operator_name(reference),
-            NamedTuple("CustomOptions", fields),
+            options,
             functools.partial(_each_loss, reference),
             kernel,
             is_custom=True,
@@ -143,7 +144,9 @@ def check(loss: CustomLoss, input: Tensor, target: Tensor, **options: Any) -> No
             step(input)
 
     for what, wanted, got, rounded in zip(("loss", "gradient"), expected, in_float64, in_own_type, strict=True):
-        typical = wanted.abs().nan_to_num(0, 0).median()
+        sizes = wanted.abs().nan_to_num(0, 0)
+        # Most of a hinge's losses may be 0.
+        typical = sizes[sizes > 0].median().nan_to_num(0)
         differs = ~torch.isclose(got, wanted, _TOLERANCE, _TOLERANCE * typical.item() + 1e-12, equal_nan=True)
         overflows = ~rounded.isfinite() & wanted.to(rounded.dtype).isfinite()
         for wrong, values, dtype in ((differs, got, torch.float64), (overflows, rounded, input.dtype)):
@@ -187,6 +190,8 @@ def _read_options(kernel: Any, reference: Callable[..., Tensor]) -> dict[str, fl
     for option, default in defaults.items():
         if option in _RESERVED:
             raise TypeError(f"{name} must give each element's loss, and leave {option} to tkernels")
+        if option in ("self", "options") or option.startswith("_"):
+            raise TypeError(f"{name} may not have an option named {option}")
         if not isinstance(default, numbers.Real):
             raise TypeError(f"{option} of {name} must have a number or a bool as its default")
     numeric = [option for option, default in defaults.items() if not isinstance(default, bool)]

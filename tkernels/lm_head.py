@@ -35,8 +35,8 @@ class LMHead(nn.Linear):
     `head(input)` gives what `nn.Linear` does, without `logit_scale` or `softcap`. `head(input, target)` gives
     `tkernels.linear_cross_entropy`, and builds no logits. It works under `fully_shard`, `ColwiseParallel` and both.
 
-    The options are those of `LinearCrossEntropyLoss`, whose `weight` is `class_weight` here. That is a buffer for all
-    the classes, and is not in the state dict.
+    The options are those of `LinearCrossEntropyLoss`, whose `weight` is `class_weight` here. That is for all the
+    classes. It is not in the state dict, and follows the input to its device.
 
     Example:
         >>> head = tk.nn.LMHead(16, 4)
@@ -45,8 +45,6 @@ class LMHead(nn.Linear):
         >>> head(torch.zeros(2, 5, 16), torch.zeros(2, 5, dtype=torch.long)).detach()
         tensor(1.3863)
     """
-
-    class_weight: Tensor | None
 
     def __init__(
         self,
@@ -73,7 +71,8 @@ class LMHead(nn.Linear):
             arguments.require_tensor("class_weight", class_weight, arguments.FLOATS)
             if class_weight.shape != (out_features,):
                 raise ValueError(f"class_weight must have shape [{out_features}]; got {list(class_weight.shape)}")
-        self.register_buffer("class_weight", class_weight, persistent=False)
+        # `to_empty` would wipe a buffer, and one that is not in the state dict would never be loaded again.
+        self.class_weight = class_weight
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
@@ -142,6 +141,8 @@ class LMHead(nn.Linear):
         if target is None:
             raise ValueError("normalizer and token_weight need a target; got target=None")
         head = local_head(input, self.weight, self.bias)
+        if self.class_weight is not None and self.class_weight.device != input.device and not input.is_meta:
+            self.class_weight = self.class_weight.to(input.device)
         return head.cross_entropy(
             target, weight=self.class_weight, token_weight=token_weight, normalizer=normalizer, **self._options()
         )

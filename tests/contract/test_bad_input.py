@@ -15,7 +15,7 @@ from tests.support import (
     filled_like_value,
     grad_output_for,
     has_normalizer,
-    leads_frame,
+    leads_template,
     plainest,
     tier,
 )
@@ -123,7 +123,7 @@ def test_bad_reduction_options(interpreted, op, options, message):
         op.function(**interpreted.arguments(plainest(op)), **options)
 
 
-@each_op(has_normalizer, quick=leads_frame)
+@each_op(has_normalizer, quick=leads_template)
 def test_unchecked_bad_normalizer_stops_the_step(backend, op):
     arguments = backend.arguments(plainest(op))
     for bad in (backend.tensor(-4), backend.tensor(math.inf, torch.float16), backend.tensor(math.nan)):

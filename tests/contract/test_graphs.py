@@ -17,7 +17,7 @@ from tests.support import (
     is_detection,
     is_sample,
     leads_family,
-    leads_frame,
+    leads_template,
     map_tensors,
     no,
     plainest,
@@ -38,7 +38,7 @@ def small(case, growth=0):
     return tuple(9 + 2 * axis + growth * (axis == 0) for axis in range(len(case.shape)))
 
 
-@each_case(quick=is_sample, versions=leads_frame, later_cases=False)
+@each_case(quick=is_sample, versions=leads_template, later_cases=False)
 def test_fullgraph_with_dynamic_shapes(backend, op, case):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(op.function, backend=counter, fullgraph=True, dynamic=True)
@@ -114,7 +114,7 @@ def test_fullgraph_with_no_axes(kernels, op):
     assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
 
 
-@each_op(lambda op: op.fused, quick=is_sample, ci=leads_frame)
+@each_op(lambda op: op.fused, quick=is_sample, ci=leads_template)
 def test_fused_fullgraph(backend, op):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     compiled = torch.compile(op.fused, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -130,7 +130,7 @@ def test_inductor_with_a_transposed_input(kernels, op):
     assert_accurate(op, arguments, grad_output, op.step(compiled, arguments, grad_output))
 
 
-@each_op(lambda op: op.labels, quick=is_sample, ci=leads_frame)
+@each_op(lambda op: op.labels, quick=is_sample, ci=leads_template)
 def test_checks_stay_in_a_compiled_graph(backend, op):
     name, bad = op.labels[0]
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
@@ -145,7 +145,7 @@ def test_checks_stay_in_a_compiled_graph(backend, op):
 
 
 @pytest.mark.parametrize("kind", [int, float])
-@each_op(has_normalizer, quick=is_sample, ci=leads_frame)
+@each_op(has_normalizer, quick=is_sample, ci=leads_template)
 def test_a_changing_normalizer_does_not_keep_recompiling(backend, op, kind):
     arguments = backend.arguments(plainest(op), shape=small(plainest(op)))
     counter = CompileCounterWithBackend("aot_eager")

@@ -15,7 +15,7 @@ from tests.support import (
     has_matmul,
     is_detection,
     is_loss,
-    leads_frame,
+    leads_template,
     map_tensors,
     max_elements,
     plainest,
@@ -65,7 +65,7 @@ def cost(op, shape, device):
 
 
 @pytest.mark.slow
-@each_op(ci=leads_frame)
+@each_op(ci=leads_template)
 def test_counted_bytes_and_memory_grow_linearly(interpreted, op):
     first, *rest = plainest(op).shape
     usual, tenfold = (cost(op, (first * times, *rest), "cpu") for times in (1, 10))

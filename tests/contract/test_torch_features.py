@@ -15,7 +15,7 @@ from tests.support import (
     has_own_host_code,
     is_detection,
     is_sample,
-    leads_frame,
+    leads_template,
     plainest,
 )
 from tkernels.catalog.spec import Sampler
@@ -130,7 +130,7 @@ def test_the_default_type_and_device_change_nothing(backend, op, default_float64
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@each_op(lambda op: op.fused, quick=is_sample, ci=leads_frame)
+@each_op(lambda op: op.fused, quick=is_sample, ci=leads_template)
 def test_a_grad_output_that_follows_the_batch_needs_no_new_graph(backend, op):
     def step(arguments):
         return op.fused(**arguments, grad_output=1 / len(arguments[first_name(arguments)]))

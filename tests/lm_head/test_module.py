@@ -123,3 +123,13 @@ def test_one_compiled_graph():
     models = head, torch.compile(head, fullgraph=True, backend="eager")
     expected, actual = (model(hidden, target, normalizer=torch.tensor(7)) for model in models)
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, head.weight)) for loss in (actual, expected)))
+
+
+def test_class_weights_outlast_a_start_on_the_meta_device():
+    class_weight = torch.tensor([1.0, 2.0, 5.0])
+    linear = torch.nn.Linear(4, 3, bias=False)
+    head = tk.nn.LMHead(4, 3, device="meta", class_weight=class_weight).to_empty(device="cpu")
+    head.load_state_dict(linear.state_dict())
+    input, target = torch.randn(6, 4), torch.arange(6) % 3
+    expected = torch.nn.functional.cross_entropy(linear(input), target, class_weight)
+    torch.testing.assert_close(head(input, target), expected)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.catalog import detection_baselines, detection_eager
+from tkernels.catalog import detection_eager
 from tkernels.catalog.detection_eager import BOXES_PER_IMAGE
 from tkernels.catalog.spec import Arguments, Case, Goal, Op, Sampler, Shape, Workload, standing_for
 from tkernels.host.arguments import acc_dtype
@@ -144,7 +144,7 @@ MATCH_BOXES = Op(
     differentiable=(),
     options={"threshold": [0.5, 0.625]},
     flops=lambda arguments: 12 * len(arguments["boxes"]) * arguments["anchors"].shape[-2],
-    baselines={"torchvision": detection_baselines.torchvision_matcher},
+    baselines={"torchvision": detection_eager.torchvision_matcher},
     traits=("per image",),
 )
 SSD_LOSS = _loss_op(
@@ -171,7 +171,7 @@ SSD_LOSS = _loss_op(
         "box_weights": [(1.0, 2.0, 3.0, 4.0)],
     },
     flops=lambda arguments: 5 * arguments["class_logits"].numel(),
-    baselines={"torchvision": detection_baselines.torchvision_ssd},
+    baselines={"torchvision": detection_eager.torchvision_ssd},
 )
 RETINANET_LOSS = _loss_op(
     _training_loss(api.retinanet_loss, rule="low_quality", background_threshold=0.4),
@@ -187,5 +187,5 @@ RETINANET_LOSS = _loss_op(
     },
     options={"alpha": [0.5, 0.75], "gamma": [0.0, 1.5], "box_weights": [(1.0, 2.0, 3.0, 4.0)]},
     flops=lambda arguments: 30 * arguments["class_logits"].numel(),
-    baselines={"torchvision": detection_baselines.torchvision_retinanet},
+    baselines={"torchvision": detection_eager.torchvision_retinanet},
 )

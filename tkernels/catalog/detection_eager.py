@@ -1,10 +1,13 @@
-"""Matching and the losses as a torch user would batch them, for images with equally many boxes.
+"""Matching and the losses as a torch user would batch them, and as torchvision does. Images have equally many boxes.
 
-It is the baseline of the benchmark and the oracle of the contract tests, so it shares no code with the ops.
+They are the baselines of the benchmark and the oracle of the contract tests, so they share no code with the ops.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -141,3 +144,53 @@ def _overlap_loss(boxes: Tensor, wanted: Tensor, kind: str) -> Tensor:
 
 def _sizes(boxes: Tensor) -> Tensor:
     return boxes[..., 2:] - boxes[..., :2]
+
+
+def torchvision_matcher() -> Callable[..., tuple[Tensor]]:
+    from torchvision.models.detection._utils import Matcher
+    from torchvision.ops import box_iou
+
+    def match(
+        anchors: Tensor, boxes: Tensor, rule: str, background_threshold: float, **unused: Tensor
+    ) -> tuple[Tensor]:
+        matcher = Matcher(0.5, background_threshold, allow_low_quality_matches=rule == "low_quality")
+        return (torch.stack([matcher(box_iou(own, anchors)) for own in boxes.split(BOXES_PER_IMAGE)]).int(),)
+
+    return match
+
+
+def torchvision_ssd() -> Callable[..., Tensor]:
+    from torchvision.models.detection._utils import BoxCoder, SSDMatcher
+    from torchvision.models.detection.ssd import SSD
+    from torchvision.ops import box_iou
+
+    model = SimpleNamespace(box_coder=BoxCoder((10.0, 10.0, 5.0, 5.0)), neg_to_pos_ratio=3.0)
+    matcher = SSDMatcher(0.5)
+
+    def compute_loss(targets: list[dict[str, Tensor]], outputs: object, anchors: list[Tensor]) -> object:
+        matches = [matcher(box_iou(target["boxes"], own)) for target, own in zip(targets, anchors, strict=True)]
+        return SSD.compute_loss(model, targets, outputs, anchors, matches)
+
+    return _on_stacked_boxes(compute_loss)
+
+
+def torchvision_retinanet() -> Callable[..., Tensor]:
+    from torchvision.models.detection._utils import Matcher
+    from torchvision.models.detection.retinanet import RetinaNet, RetinaNetHead
+
+    # Only the head's loss is used, so its layers are as small as they can be.
+    model = SimpleNamespace(head=RetinaNetHead(1, 1, 1), proposal_matcher=Matcher(0.5, 0.4, True))
+    return _on_stacked_boxes(functools.partial(RetinaNet.compute_loss, model))
+
+
+def _on_stacked_boxes(compute_loss: Callable[..., Any]) -> Callable[..., Tensor]:
+    def loss(
+        class_logits: Tensor, box_deltas: Tensor, boxes: Tensor, labels: Tensor, offsets: Tensor, anchors: Tensor
+    ) -> Tensor:
+        images = zip(boxes.split(BOXES_PER_IMAGE), labels.split(BOXES_PER_IMAGE), strict=True)
+        targets = [{"boxes": own_boxes, "labels": own_labels} for own_boxes, own_labels in images]
+        outputs = {"cls_logits": class_logits, "bbox_regression": box_deltas}
+        losses: dict[str, Tensor] = compute_loss(targets, outputs, [anchors] * len(targets))
+        return losses["classification"] + losses["bbox_regression"]
+
+    return loss

@@ -115,7 +115,9 @@ class Differentiable:
         def remember(ctx: Any, outputs: list[Tensor], arguments: Sequence[Any]) -> None:
             tensors: list[Tensor] = []
             ctx.hollow = Hollow.of(save(outputs, *arguments), tensors)
-            ctx.save_for_backward(*tensors)
+            # Autograd cannot save a tensor that was made in inference mode, but it can save a copy.
+            copies = any(ctx.needs_input_grad)
+            ctx.save_for_backward(*[x.clone() if copies and x.is_inference() else x for x in tensors])
 
         def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Any, ...]:
             grad_output = grad_outputs[:values] if values > 1 else grad_outputs[0]

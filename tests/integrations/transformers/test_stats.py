@@ -160,3 +160,21 @@ def test_one_compiled_graph(label_smoothing):
     stock, patched = with_patched_copy(tiny(num_hidden_layers=0), stats=EVERY, label_smoothing=label_smoothing)
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_same_own_loss(stock, patched, batch(), label_smoothing=label_smoothing)
+
+
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_beside_real_logits_they_follow_what_changes_those(return_dict):
+    _, patched = with_patched_copy(tiny("mixtral"), stats=["log_prob"])
+    patched.lm_head.register_forward_hook(lambda _, args, logits: logits / 2)
+    arguments = batch()
+    with torch.no_grad():
+        logits = patched.eval()(**arguments).logits
+        stats = patched(**arguments, return_dict=return_dict)[-1]
+    torch.testing.assert_close(stats.log_prob, stock_stats(logits, arguments["labels"]).log_prob)
+
+
+def test_a_second_derivative_is_refused():
+    _, patched = with_patched_copy(tiny(), stats=["entropy"])
+    entropy = patched(**batch()).token_stats.entropy.sum()
+    with pytest.raises(RuntimeError, match="no double backward"):
+        torch.autograd.grad(entropy, patched.lm_head.weight, create_graph=True)

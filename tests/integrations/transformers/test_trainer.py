@@ -307,7 +307,7 @@ def test_liger_keeps_its_other_kernels(tmp_path, monkeypatch):
         assert_trains_as_stock(stock, patched)
         assert_evaluates_as_stock(stock, patched)
         assert given[-1].keys().isdisjoint(on_a_cpu)
-        assert tk.unpatch(patched).args.liger_kernel_config is None
+        assert patched.args.liger_kernel_config is None
 
 
 @pytest.mark.slow
@@ -371,3 +371,38 @@ def test_what_cannot_be_done_raises_and_changes_nothing(name, settings, change, 
     with pytest.raises(ValueError, match=message):
         tk.patch(trainer, **options)
     assert state() == before
+
+
+class MovesItsInputs(transformers.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        return super().compute_loss(model, {name: value.to("cpu") for name, value in inputs.items()}, *args, **kwargs)
+
+
+class WantsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs, skip_logits=False)
+        loss = output.logits.square().mean()
+        return (loss, output) if return_outputs else loss
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = tiny()
+        self.config = self.inner.config
+
+    def forward(self, input_ids, labels=None):
+        return self.inner(input_ids, labels=labels)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"), [(tiny, MovesItsInputs), (tiny, WantsLogits), (Wrapper, transformers.Trainer)]
+)
+def test_an_evaluation_adds_nothing_to_the_inputs(make, kind, tmp_path):
+    stock, patched = (build(make(), tmp_path, kind=kind) for _ in range(2))
+    assert tk.patch(patched).evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-5)
+
+
+def test_trainers_smoothing_of_a_wrappers_logits_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="the logits of the Wrapper around the model"):
+        tk.patch(build(Wrapper(), tmp_path, label_smoothing_factor=0.1))

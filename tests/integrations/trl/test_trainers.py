@@ -106,7 +106,7 @@ def test_the_transformers_patch_points_to_this_one(name, patch_first, lora, tmp_
         warnings.simplefilter("default")
         logs, _ = train(trainer)
     (message,) = {str(warning.message) for warning in said if "tkernels" in str(warning.message)}
-    assert "Call tk.patch(trainer)" in message
+    assert "Unpatch the model, and call tk.patch(trainer)" in message
     assert logs == expected
 
 
@@ -199,3 +199,24 @@ def test_what_cannot_be_done_raises_and_changes_nothing(change, options, error, 
     with pytest.raises(error, match=message):
         tk.patch(trainer, **options)
     assert (type(trainer), is_patched()) == (kind, False)
+
+
+def test_a_smoother_of_the_users_is_refused_and_one_set_later_is_used(tmp_path):
+    class Doubling(transformers.trainer_pt_utils.LabelSmoother):
+        def __call__(self, *args, **kwargs):
+            return 2 * super().__call__(*args, **kwargs)
+
+    stock, patched = (build_trainer("SFT", tmp_path, label_smoothing_factor=0.1) for _ in range(2))
+    tk.patch(patched)
+    stock.label_smoother = patched.label_smoother = Doubling(0.1)
+    with pytest.raises(ValueError, match="label_smoother is not Trainer's own"):
+        tk.patch(stock)
+    actual, expected = (trainer.evaluate(trainer.train_dataset)["eval_loss"] for trainer in (patched, stock))
+    assert actual == pytest.approx(expected, rel=1e-5)
+    tk.unpatch(patched)
+
+
+def test_a_patch_of_the_process_outlasts_a_trainers(tmp_path):
+    patch(memory_budget=10**9)
+    tk.unpatch(tk.patch(build_trainer("SFT", tmp_path)))
+    assert importlib.import_module("trl.trainer.utils")._ChunkedLogProbFunction.memory_budget == 10**9

@@ -4,7 +4,8 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -31,8 +32,8 @@ _EVALUATION_MODE = (
 _LOGITS_WANTED = "skip_logits=False asks for the logits, and so for the model's own loss"
 _AROUND = "the head was called outside the patched forward, so it builds all logits with gradients on"
 _TRL = (
-    "this TRL trainer computes the loss in a head of its own, around the patch on its model. Call tk.patch(trainer)"
-    " instead, which has no z_loss, and takes SFT's smoothing from label_smoothing_factor"
+    "this TRL trainer computes the loss in a head of its own, around the patch on its model. Unpatch the model,"
+    " and call tk.patch(trainer), which has no z_loss, and takes SFT's smoothing from label_smoothing_factor"
 )
 _WATCH = "_tkernels_watch"
 
@@ -62,6 +63,7 @@ class Link:
     def __init__(self) -> None:
         self._model: weakref.ref[nn.Module] | None = None
         self.regularises = False
+        self.wants_only_loss = False
 
     @property
     def model(self) -> nn.Module | None:
@@ -72,6 +74,14 @@ class Link:
         if self.model is None:
             self._model = weakref.ref(model)
             self.regularises = options.regularises
+
+    @contextmanager
+    def evaluating(self, wants_only_loss: bool) -> Iterator[None]:
+        self.wants_only_loss = wants_only_loss
+        try:
+            yield
+        finally:
+            self.wants_only_loss = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, ()
@@ -124,7 +134,9 @@ class ModelForward(Override):
         return output
 
     def _skips_by_default(self) -> bool:
-        return self.module.training or (self.options.fused_eval and not wants_predictions())
+        return (
+            self.module.training or self.link.wants_only_loss or (self.options.fused_eval and not wants_predictions())
+        )
 
     def _step(self, arguments: dict[str, Any], is_fused: bool, smoothed: Smoothed | None) -> Step:
         head = plain_head(self.module)
@@ -142,12 +154,8 @@ class HeadForward(Override):
     def __call__(self, input: Tensor) -> Any:
         steps = _running.steps
         step = steps[-1] if steps else None
-        if step is not None and step.head is self.module:
-            if step.is_fused:
-                return step.run_head(input)
-            logits = self.run_stock(input)
-            step.read_logits(logits)
-            return logits
+        if step is not None and step.head is self.module and step.is_fused:
+            return step.run_head(input)
         logits = self.run_stock(input)
         if self.active and not steps and self.module.training and torch.is_grad_enabled():
             if self.link.regularises:
@@ -200,14 +208,21 @@ def _replacement_of(model: nn.Module | None) -> str | None:
 
 
 def _finished(output: Any, step: Step, smoothed: Smoothed | None) -> Any:
+    if not step.is_fused:
+        return with_token_stats(output, step.stats_of(_logits_of(output)))
     if step.computed is None:
         raise NotFusableError(
             f"its forward went around its head's forward, or another library replaced one. {LIGER_ADVICE}"
         )
-    if step.is_fused:
-        # Trainer's smoothing leaves out what the model adds to its cross entropy, such as a router's loss.
-        output = _without_logits(output, None if smoothed is None else step.computed.total())
+    # Trainer's smoothing leaves out what the model adds to its cross entropy, such as a router's loss.
+    output = _without_logits(output, None if smoothed is None else step.computed.total())
     return with_token_stats(output, step.computed.token_stats()) if step.options.stats else output
+
+
+def _logits_of(output: Any) -> Tensor:
+    """In a tuple, only losses come before them."""
+    logits: Tensor = next(x for x in output if x.ndim > 1) if isinstance(output, tuple) else output["logits"]
+    return logits
 
 
 def _without_logits(output: Any, new_loss: Tensor | None) -> Any:

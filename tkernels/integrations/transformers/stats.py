@@ -79,8 +79,10 @@ class _Recomputed(torch.autograd.Function):
         return tuple(value.clone() for value in values.values())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        # once_differentiable would let a gradient penalty through with its second derivative missing.
+        if torch.is_grad_enabled():
+            raise RuntimeError("token_stats have no double backward; for create_graph=True, unpatch the model")
         used = {name: grad for name, grad in zip(ctx.names, grad_outputs, strict=True) if grad is not None}
         leaves = [
             None if tensor is None else tensor.detach().requires_grad_(needs_grad)

@@ -85,26 +85,18 @@ class Step:
             skip_ignored=options.skip_ignored,
         )
         results = {"loss": loss, **self._like_labels(stats)}
-        self.computed = self._computed(results, target, later_bias)
+        # Trainer's smoothing divides by this count even where the model's own loss does not, as in BART and T5.
+        denominator = self.arguments.get("num_items_in_batch") if options.label_smoothing else None
+        self.computed = _Computed(results, self.spec, later_bias, target, self.ignore_index, denominator)
         kind = KeyedStandIn if hasattr(linear_of(self.head).weight, "ds_id") else StandIn
         return kind(dict(results), self.computed, (*hidden.shape[:-1], weight.shape[0]), hidden.dtype, Scaling(), False)
 
-    def read_logits(self, logits: Tensor) -> None:
-        """Take the statistics from the head's real output."""
+    def stats_of(self, logits: Tensor) -> tk.TokenStats:
+        """From the logits that the model has returned, which have had its bias, scale and softcap."""
         rows = whole_tensor(logits).flatten(0, -2)
-        later_bias = self.spec.later_bias(self.model)
-        if later_bias is not None:
-            rows = rows + later_bias.reshape(-1).to(rows.device)
         target = self.spec.target(self.arguments, self.ignore_index, rows.shape[0]).to(rows.device)
-        stats = tk.token_stats(
-            rows,
-            target,
-            stats=self.options.stats,
-            ignore_index=self.ignore_index,
-            logit_scale=self.spec.logit_scale,
-            softcap=self.spec.softcap,
-        )
-        self.computed = self._computed(self._like_labels(stats), target, later_bias)
+        stats = tk.token_stats(rows, target, stats=self.options.stats, ignore_index=self.ignore_index)
+        return tk.TokenStats(**self._like_labels(stats))
 
     def _local_head(self, rows: Tensor, weight: Tensor, later_bias: Tensor | None) -> LocalHead:
         if isinstance(weight, DTensor):
@@ -123,11 +115,6 @@ class Step:
             name: self.spec.like_labels(getattr(stats, name), fill, self.arguments, self.ignore_index)
             for name, fill in fills.items()
         }
-
-    def _computed(self, results: dict[str, Tensor], target: Tensor, later_bias: Tensor | None) -> "_Computed":
-        # Trainer's smoothing divides by this count even where the model's own loss does not, as in BART and T5.
-        denominator = self.arguments.get("num_items_in_batch") if self.options.label_smoothing else None
-        return _Computed(results, self.spec, later_bias, target, self.ignore_index, denominator)
 
 
 class _Computed:

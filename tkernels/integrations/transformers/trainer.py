@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,12 +18,6 @@ from tkernels.integrations.transformers.override import override_of
 _LIGER_LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
 
 
-@dataclass(frozen=True)
-class _Patched:
-    options: dict[str, Any]
-    stock_liger_config: dict[str, bool] | None
-
-
 def patch(trainer: Any, **options: Any) -> None:
     if trainer.compute_loss_func is not None:
         raise NotFusableError(
@@ -36,34 +30,40 @@ def patch(trainer: Any, **options: Any) -> None:
         _check_liger(trainer)
     # The last step that can raise, and the first that changes anything.
     api.patch(trainer.model, **options)
-    _restore(trainer)
-    trainer._tkernels = _Patched(options, trainer.args.liger_kernel_config)
-    if trainer.args.use_liger_kernel:
-        config = trainer.args.liger_kernel_config or {}
-        trainer.args.liger_kernel_config = {**config, **dict.fromkeys(_LIGER_LOSSES, False)}
+    trainer._tkernels_options = options
     insert_base(trainer, _FusedTrainer)
 
 
 def unpatch(trainer: Any) -> None:
     api.unpatch(trainer.model)
-    _restore(trainer)
-
-
-def _restore(trainer: Any) -> None:
-    if isinstance(trainer, _FusedTrainer):
-        trainer.args.liger_kernel_config = vars(trainer).pop("_tkernels").stock_liger_config
-        remove_base(trainer)
+    vars(trainer).pop("_tkernels_options", None)
+    remove_base(trainer)
 
 
 class _FusedTrainer(Trainer):
     """Whenever the model has lost its patch, this is the stock Trainer."""
 
-    _tkernels: _Patched
+    _tkernels_options: dict[str, Any]
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Liger is applied here. Its losses are off for this call alone, as other trainers may share the arguments."""
+        config = self.args.liger_kernel_config
+        if self.args.use_liger_kernel and _patched_forward(self.model) is not None:
+            self.args.liger_kernel_config = {**(config or {}), **dict.fromkeys(_LIGER_LOSSES, False)}
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.args.liger_kernel_config = config
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         smoother = self.label_smoother
         forward = _patched_forward(self.model)
-        if forward is None or not _is_stock(smoother) or "labels" not in inputs or self.compute_loss_func is not None:
+        if (
+            forward is None
+            or not is_stock_smoother(smoother)
+            or "labels" not in inputs
+            or self.compute_loss_func is not None
+        ):
             return super().compute_loss(model, inputs, *args, **kwargs)
         assert smoother is not None
         # Trainer's smoothing does not read shift_labels.
@@ -78,14 +78,15 @@ class _FusedTrainer(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if _patched_forward(self.model) is not None and prediction_loss_only:
-            inputs = {**inputs, "skip_logits": True}
-        return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        forward = _patched_forward(self.model)
+        # Not among the inputs, which a user's compute_loss or a wrapper of the model may take to be tensors.
+        with nullcontext() if forward is None else forward.link.evaluating(prediction_loss_only):
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """With `model_init`, every call of `train` builds a new model."""
         model = super().call_model_init(*args, **kwargs)
-        api.patch(model, **self._tkernels.options)
+        api.patch(model, **self._tkernels_options)
         return model
 
 
@@ -110,16 +111,26 @@ def _smoothed_loss(
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
 
-def _is_stock(smoother: LabelSmoother | None) -> bool:
+def is_stock_smoother(smoother: LabelSmoother | None) -> bool:
     return type(smoother) is LabelSmoother and smoother.ignore_index == IGNORE_INDEX
+
+
+def require_stock_smoother(smoother: LabelSmoother) -> None:
+    if not is_stock_smoother(smoother):
+        raise NotFusableError("trainer.label_smoother is not Trainer's own, and needs the logits")
 
 
 def _check_smoothing(trainer: Any, options: dict[str, Any]) -> None:
     if options.get("label_smoothing"):
         raise ValueError("label_smoothing must stay 0 for a trainer that has a label_smoothing_factor, which is fused")
-    if not _is_stock(trainer.label_smoother):
-        raise NotFusableError("trainer.label_smoother is not Trainer's own, and needs the logits")
+    require_stock_smoother(trainer.label_smoother)
     model = api.unwrap(trainer.model)
+    outer = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if outer is not model and not type(outer).__module__.startswith("peft."):
+        raise NotFusableError(
+            f"label_smoothing_factor smooths the logits of the {type(outer).__name__} around the model. To smooth the"
+            " model's own loss, set the factor to 0 and call tk.patch(trainer, label_smoothing=...)"
+        )
     # Trainer goes by the name of the class. FSDP2 makes a subclass, with a prefix.
     trainer_shifts = type(model).__name__.removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     if api.spec_of(model).shifts_labels != trainer_shifts:

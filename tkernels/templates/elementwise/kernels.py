@@ -62,9 +62,11 @@ def unpack_grad(byte):
 
 
 @triton.jit
-def read_elements(operand, position, sizes, mask, WIDTH: tl.constexpr):
+def read_elements(operand, position, sizes, mask, WIDTH: tl.constexpr, ACC: tl.constexpr):
     """A thread loads whole vectors, so it already holds an element's four numbers, and splitting them is free."""
-    values = upcast(load(operand, position, sizes, mask))
+    values = load(operand, position, sizes, mask)
+    # A large integer would lose digits on its way to float64 through float32.
+    values = values.to(ACC) if values.dtype.is_int() else upcast(values)
     if WIDTH == 1:
         return values
     else:
@@ -107,10 +109,10 @@ def elementwise(
         if has_part(count, BLOCK, EDGE):
             position, mask = part_lanes(count, BLOCK, EDGE)
             element, live = part_lanes(count, BLOCK, EDGE, WIDTH)
-            input = read_elements(reads.input, position, sizes, mask, WIDTH)
+            input = read_elements(reads.input, position, sizes, mask, WIDTH, total.dtype)
             wanted = live
             if not LAYOUT.has_labels:
-                target = read_elements(reads.target, position, sizes, mask, WIDTH)
+                target = read_elements(reads.target, position, sizes, mask, WIDTH, total.dtype)
             else:
                 start = count // 16 * 16 if EDGE else (tl.program_id(0) + 0 * count) * BLOCK
                 target, wanted, bad = read_one_hot(
@@ -118,13 +120,15 @@ def elementwise(
                 )
             if LAYOUT.is_custom:
                 # A user's function may give a constant, or another type.
-                loss, local_grad = LOSS_FN(input, target.to(input.dtype), *numbers, *reads.flags)
+                terms = LOSS_FN(input, target.to(input.dtype), *numbers, *reads.flags)
+                tl.static_assert(not isinstance(terms, tl.tensor), "a loss's kernel must return the loss and its grad")
+                loss, local_grad = terms
                 loss = (tl.zeros_like(input) + loss).to(input.dtype)
                 local_grad = (tl.zeros_like(input) + local_grad).to(input.dtype)
             elif reads.other is None:
                 loss, local_grad = LOSS_FN(input, target, *numbers, FLAGS)
             else:
-                other = read_elements(reads.other, position, sizes, mask, WIDTH)
+                other = read_elements(reads.other, position, sizes, mask, WIDTH, total.dtype)
                 loss, local_grad = LOSS_FN(input, target, *numbers, FLAGS, other)
             if writes.partial_counts is not None:
                 counted += tl.sum(wanted.to(tl.int32))

@@ -81,7 +81,9 @@ class Elementwise(ElementSpec):
         target = target.detach() if target.requires_grad else target
         target = arguments.signed(self._checked_target(target, input, weight, ignore_index))
         divisor = parse_normalizer(normalizer, reduction, input)
-        options = self.fields.traceable(options, input)
+        # A user's torch function may pass a number to where torch takes no tensor, as in huber_loss.
+        if not self.is_custom or uses_kernels(input):
+            options = self.fields.traceable(options, input)
         return Batch(input, target, weight, other, divisor, reduction, ignore_index, options)
 
     def _checked_target(self, target: Tensor, input: Tensor, weight: Tensor | None, ignore_index: int | None) -> Tensor:
