@@ -41,6 +41,7 @@ def test_import_loads_only_the_ops():
     assert [name for name in loaded if name.startswith(unwanted)] == []
 
 
+@pytest.mark.slow
 def test_without_triton_the_reference_runs_and_the_rest_says_why_not():
     output = script("""
         import sys
@@ -82,6 +83,7 @@ def test_kernels_run_and_are_metered_with_triton_interpret_set():
     assert script(code, TRITON_INTERPRET="1") == "InterpretedFunction\n"
 
 
+@pytest.mark.slow
 def test_runs_as_a_module():
     assert "cache folder" in python("-m", "tkernels", "doctor")
 

@@ -95,7 +95,7 @@ def test_each_function_in_a_record_gets_a_binary_of_its_own():
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("hinge_loss", "hinge_loss"), ("cross_entropy", "cross_entropy_rows")])
-def test_a_frames_binary_has_its_losss_name_and_few_parameters(name, kernel):
+def test_a_templates_binary_has_its_losss_name_and_few_parameters(name, kernel):
     case = plainest(OPS[name])
     launches = [x for _, x in launches_of(OPS[name], case.make(Sampler(torch.float32, "meta"), case.shape))]
     assert f".entry {kernel}(" in compile_launch(launches[0], "sm_90").text("ptx")

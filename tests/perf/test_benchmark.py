@@ -176,7 +176,7 @@ def test_below_sm_80_the_workloads_and_the_ceiling_are_float16_and_bfloat16_is_n
     job = benchmark.Job(op, op.workloads[0]._replace(dtype=torch.bfloat16), (64,), passes=("forward",))
     *_, report = benchmark.run([job], T4())
     assert list(statuses(report).values()) == ["ok", "ok", "unsupported"]
-    assert "a float16 matrix product" in " ".join(summary.for_console(report).split())
+    assert "a float16 matmul" in " ".join(summary.for_console(report).split())
 
 
 @pytest.mark.parametrize(

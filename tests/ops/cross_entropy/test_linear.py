@@ -92,7 +92,9 @@ def test_float32_weights_under_autocast(backend, schedule, dtype):
         assert torch.finfo(torch.float32).eps < error(got, wanted) <= 2 * error(torchs, wanted)
 
 
-@pytest.mark.parametrize("heavy", [False, True], ids=["plain", "heavy weights and z-loss"])
+@pytest.mark.parametrize(
+    "heavy", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["plain", "heavy weights and z-loss"]
+)
 @each_schedule
 def test_under_a_float16_loss_scale_classes_that_are_no_label_keep_their_gradient(backend, schedule, heavy):
     """Probabilities near 1 / 3000, over the tokens of a large batch, are 0 in float16 without the scale."""
@@ -110,6 +112,7 @@ def test_under_a_float16_loss_scale_classes_that_are_no_label_keep_their_gradien
         assert error(got.cpu()[part], wanted[part]) <= 2 * error(torchs.cpu()[part], wanted[part]) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_bfloat16_weight_gradient_over_32_chunks_is_as_accurate_as_over_one(backend, reduction, monkeypatch):
     monkeypatch.setattr(planner, "_chunk_rows", lambda work, budget, *_: 256 if budget > 1 else 8)
