@@ -1,5 +1,6 @@
 """Patched detectors of transformers against stock copies: every key of `loss_dict`, and every gradient."""
 
+import contextlib
 import copy
 import inspect
 import os
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers as tf
 from accelerate import PartialState
+from torch.utils._pytree import tree_map_only
 from transformers.loss.loss_rt_detr import RTDetrForObjectDetectionLoss
 
 import tkernels as tk
@@ -64,7 +66,9 @@ def train_step(model, counts):
 
 def assert_same_step(stock, patched, counts):
     (theirs, their_grads), (ours, our_grads) = train_step(stock, counts), train_step(patched, counts)
-    assert list(ours.loss_dict) == list(theirs.loss_dict)
+    assert [(key, term.requires_grad) for key, term in ours.loss_dict.items()] == [
+        (key, term.requires_grad) for key, term in theirs.loss_dict.items()
+    ]
     torch.testing.assert_close((ours.loss, ours.loss_dict), (theirs.loss, theirs.loss_dict), rtol=2e-6, atol=1e-7)
     torch.testing.assert_close(ours.auxiliary_outputs, theirs.auxiliary_outputs, rtol=0, atol=0)
     # Some gradients, such as that of a bias before a softmax, are all rounding error.
@@ -116,6 +120,54 @@ def test_a_patched_model_has_the_stock_losses_and_gradients(backend, name, count
 def test_evaluation_has_the_stock_loss_too():
     stock = model_of("RTDetr", num_denoising=0).eval()
     assert_same_step(stock, tk.patch(copy.deepcopy(stock)), (2, 1))
+
+
+@pytest.mark.parametrize("name", ["Yolos", pytest.param("RTDetr", marks=pytest.mark.slow)])
+def test_a_term_of_loss_dict_may_be_weighted_in_place(backend, name):
+    stock = model_of(name, num_denoising=0, decoder_layers=1).to(backend.device)
+    patched = tk.patch(copy.deepcopy(stock))
+
+    def reweight(model, inputs, output):
+        output.loss_dict["loss_bbox"] *= 3
+        output.loss = sum(output.loss_dict.values())
+
+    for model in (stock, patched):
+        model.register_forward_hook(reweight)
+    assert_same_step(stock, patched, (2,))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["RTDetr", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("Detr", "DeformableDetr"))]
+)
+def test_under_autocast_the_loss_is_the_stock_one_of_widened_predictions(backend, name):
+    model = model_of(name).to(backend.device)
+    stock, patched = model.loss_function, tk.patch(model).loss_function
+
+    def both(*args, **kwargs):
+        wide_args, wide_kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
+        with torch.autocast(backend.device, enabled=False):
+            theirs = stock(*wide_args, **wide_kwargs)
+        ours = patched(*args, **kwargs)
+        assert args[0].dtype == torch.bfloat16
+        torch.testing.assert_close(ours[:2], theirs[:2], rtol=2e-6, atol=1e-7)
+        return ours
+
+    def widened(tensor):
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    model.loss_function = both
+    with torch.autocast(backend.device, torch.bfloat16):
+        train_step(model, (3, 0, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_the_denoising_bug_is_judged_whatever_the_weights_and_the_default_device_are():
+    model = model_of("RTDetr", weight_loss_vfl=0.0)
+    refused = pytest.raises(ValueError, match="also matches the denoising queries")
+    with torch.device("meta"), refused if has_the_denoising_bug() else contextlib.nullcontext():
+        assert tk.patch(model).loss_function is detr.rt_detr_loss
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +235,7 @@ def test_a_loss_of_the_users_own_is_refused_by_name(yolos):
         ("DetrForSegmentation", "it is ForSegmentationLoss"),
         ("OwlViTForObjectDetection", "its forward does not call"),
         ("Mask2FormerForUniversalSegmentation", "its forward does not call"),
+        ("SegformerForSemanticSegmentation", ""),
     ],
 )
 def test_other_detectors_are_refused_by_name(name, reason):
@@ -192,6 +245,13 @@ def test_other_detectors_are_refused_by_name(name, reason):
         model = kind(kind.config_class(**options))
     with pytest.raises(ValueError, match=f"^tkernels cannot replace the loss of {name}: {reason}"):
         integration.patch(model)
+
+
+def test_a_language_model_is_no_detector_whatever_its_name():
+    class GPT2ForSegmentation(tf.GPT2LMHeadModel):
+        pass
+
+    assert not detr.is_detector(GPT2ForSegmentation(tf.GPT2Config(n_embd=4, n_head=1, n_layer=0)))
 
 
 def step_under_accelerate(rank, device):

@@ -4,7 +4,6 @@ Those models call `self.loss_function`, which can be set for one instance. Each 
 transformers', and returns the same (loss, loss_dict, auxiliary_outputs). Pickles of a patched model name them.
 """
 
-import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any, TypedDict, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, RTDetrConfig
 from transformers.loss.loss_deformable_detr import DeformableDetrForObjectDetectionLoss
 from transformers.loss.loss_for_object_detection import ForObjectDetectionLoss
 from transformers.loss.loss_rt_detr import RTDetrForObjectDetectionLoss
@@ -31,8 +30,11 @@ class Denoising(TypedDict):
 
 def is_detector(model: nn.Module) -> TypeGuard[PreTrainedModel]:
     """Whether `patch` is the one to take or to refuse this model."""
-    tasks = ("ForObjectDetection", "ForSegmentation", "ForInstanceSegmentation", "ForUniversalSegmentation")
-    return isinstance(model, PreTrainedModel) and any(kind.__name__.endswith(tasks) for kind in type(model).__mro__)
+    is_named_so = any(kind.__name__.endswith(("ForObjectDetection", "Segmentation")) for kind in type(model).__mro__)
+    if not is_named_so or not isinstance(model, PreTrainedModel):
+        return False
+    # A language model may have such a name too, if it writes its boxes or masks as tokens.
+    return model.get_output_embeddings() is None  # type: ignore[no-untyped-call]
 
 
 def patch(model: PreTrainedModel) -> None:
@@ -49,7 +51,7 @@ def patch(model: PreTrainedModel) -> None:
     if stock not in _REPLACEMENTS:
         known = ", ".join(function.__name__ for function in _REPLACEMENTS)
         raise _refusal(model, f"it is {getattr(stock, '__name__', stock)}, and not one of {known}")
-    if stock is RTDetrForObjectDetectionLoss and model.config.num_denoising > 0 and _matches_denoising(model.config):
+    if stock is RTDetrForObjectDetectionLoss and model.config.num_denoising > 0 and _matches_denoising():
         raise _refusal(
             model,
             f"this {stock.__name__} also matches the denoising queries, which is a bug. Upgrade transformers",
@@ -159,8 +161,8 @@ def rt_detr_loss(
         suffixes += [f"_dn_{index}" for index in range(len(class_layers))]
 
     weights = config.weight_loss_vfl, config.weight_loss_bbox, config.weight_loss_giou
-    table = torch.stack([weight * term for weight, term in zip(weights, terms, strict=True)], 1)
-    return table.sum(), _named(table, ("loss_vfl", "loss_bbox", "loss_giou"), suffixes), auxiliary
+    table = torch.stack([weight * term for weight, term in zip(weights, terms, strict=True)])
+    return table.sum(), _named(("loss_vfl", "loss_bbox", "loss_giou"), suffixes, table), auxiliary
 
 
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Losses]] = {
@@ -206,15 +208,15 @@ def _unweighted_losses(
     classification, l1, giou = terms
     loss = classification.add(l1, alpha=config.bbox_loss_coefficient).add(giou, alpha=config.giou_loss_coefficient)
     cardinality_errors = (is_object.sum(-1) - truth.offsets.diff()).abs().float().mean(-1)
-    table = torch.stack([*terms, cardinality_errors], 1)
-    suffixes = ["", *(f"_{index}" for index in range(len(table) - 1))]
-    return loss.sum(), _named(table, ("loss_ce", "loss_bbox", "loss_giou", "cardinality_error"), suffixes)
+    names = "loss_ce", "loss_bbox", "loss_giou", "cardinality_error"
+    suffixes = ["", *(f"_{index}" for index in range(len(loss) - 1))]
+    return loss.sum(), _named(names, suffixes, [*terms, cardinality_errors])
 
 
-def _named(table: Tensor, names: Sequence[str], suffixes: Sequence[str]) -> dict[str, Tensor]:
-    """Views of a table that has a row for each suffix."""
-    keys = [name + suffix for suffix in suffixes for name in names]
-    return dict(zip(keys, table.flatten().unbind(), strict=True))
+def _named(names: Sequence[str], suffixes: Sequence[str], table: Tensor | Sequence[Tensor]) -> dict[str, Tensor]:
+    """Views of a table with a row for each name. Autograd would refuse `loss_dict[key] *= 2` on those of `unbind`."""
+    rows = {name: table[index] for index, name in enumerate(names)}
+    return {name + suffix: row[index] for index, suffix in enumerate(suffixes) for name, row in rows.items()}
 
 
 def _denoising_matches(truth: tk.GroundTruth, queries: int, groups: int) -> Tensor:
@@ -229,17 +231,17 @@ def _calls_loss_function(model: PreTrainedModel) -> bool:
     return any("loss_function" in forward.__code__.co_names for forward in forwards)
 
 
-def _matches_denoising(config: PreTrainedConfig) -> bool:
+def _matches_denoising() -> bool:
     """Whether the main terms of transformers' loss depend on the denoising queries, as they once did."""
-    config = copy.copy(config)
-    config.auxiliary_loss = False
-    logits = torch.zeros(1, 2, len(config.id2label or ()), dtype=torch.float32, device="cpu")
-    boxes = logits.new_full((1, 2, 4), 0.5)
-    labels = [{"class_labels": logits.new_zeros(1, dtype=torch.long), "boxes": boxes[0, :1]}]
-    denoising = {"dn_num_split": [1, 1]}
+    # The model's own config could hide that behind a weight of 0.
+    config = RTDetrConfig(id2label={0: "object"}, auxiliary_loss=False)
     stock: Callable[..., Losses] = RTDetrForObjectDetectionLoss
-    with_one = stock(logits, labels, "cpu", boxes, config, denoising_meta_values=denoising)[0]
-    return bool(with_one != stock(logits[:, 1:], labels, "cpu", boxes[:, 1:], config)[0])
+    # That loss also makes tensors of its own, on the default device.
+    with torch.device("cpu"):
+        logits, boxes = torch.zeros(1, 2, 1, dtype=torch.float32), torch.full((1, 2, 4), 0.5, dtype=torch.float32)
+        labels = [{"class_labels": torch.tensor([0]), "boxes": boxes[0, :1]}]
+        with_one = stock(logits, labels, "cpu", boxes, config, denoising_meta_values={"dn_num_split": [1, 1]})[0]
+        return bool(with_one != stock(logits[:, 1:], labels, "cpu", boxes[:, 1:], config)[0])
 
 
 def _refusal(model: PreTrainedModel, reason: str) -> ValueError:

@@ -107,6 +107,14 @@ def test_a_crowd_of_several_rounds(backend, kind):
     assert_cheapest(backend, drawn(kind, 200, 4))
 
 
+def test_more_boxes_than_queries_take_about_a_step_for_each_query(interpreted):
+    """If the boxes entered one by one, each past the last query would search through all the queries."""
+    cost = drawn("normal", 56, 24)
+    interpreted.run(tk.linear_assignment, cost)
+    # Each step reads one query's costs.
+    assert interpreted.meter.events[0].read <= 2 * cost.nbytes
+
+
 def test_ties_go_to_the_lowest_free_column(kernels):
     assert kernels.run(tk.linear_assignment, kernels.tensor(torch.zeros(3, 5))).tolist() == [0, 1, 2, -1, -1]
 
