@@ -34,10 +34,13 @@ def scalars(value):
 
 
 def expected_call(launch):
-    names = [parameter.name for parameter in launch.kernel.function.params if not parameter.is_constexpr]
+    parameters = []
+    for parameter in launch.kernel.function.params:
+        if not parameter.is_constexpr:
+            value = launch.arguments[parameter.name]
+            parameters += [value] if parameter.do_not_specialize and type(value) is int else scalars(value)
     # Triton adds two pointers to scratch memory, which no kernel here needs.
-    parameters = [*scalars(tuple(launch.arguments[name] for name in names)), 0, 0]
-    return (*launch.plan.grid, 1, 1)[:3], 32 * launch.plan.config.num_warps, STREAM, parameters
+    return (*launch.plan.grid, 1, 1)[:3], 32 * launch.plan.config.num_warps, STREAM, [*parameters, 0, 0]
 
 
 def received_calls(libcuda, launch):
