@@ -298,9 +298,9 @@ def test_the_sweeps_move_4_bytes_a_logit(interpreted, monkeypatch):
 @pytest.mark.parametrize(
     ("head", "dtype", "options", "most"),
     [
-        ((768, 50257), BFLOAT16, {}, 18),
-        pytest.param((768, 50257), torch.float16, {}, 18, marks=pytest.mark.slow),
-        pytest.param((3584, 256000), BFLOAT16, {"softcap": 30.0}, 30, marks=pytest.mark.slow),
+        ((768, 50257), BFLOAT16, {}, 16),
+        pytest.param((768, 50257), torch.float16, {}, 16, marks=pytest.mark.slow),
+        pytest.param((3584, 256000), BFLOAT16, {"softcap": 30.0}, 28, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -314,6 +314,7 @@ def test_the_sweeps_have_wide_accesses_and_no_kernel_spills(interpreted, head, d
         if name in ("tile_powers", "tile_grads", "copy_rows"):
             assert (binary.loads[128] > 0, binary.stores[128] > 0) == (True, True)
         if name in ("tile_powers", "tile_grads"):
-            # The longest loop is the sweep. The others rescale, which is rare.
-            config = launch.plan.config
-            assert 5 < max(map(len, binary.loops)) * 32 * config.num_warps / config.kwargs["COLUMNS"] <= most
+            # Rescaling is rare, and ptxas may unroll it. What is left reads and writes each logit once.
+            sweep, config = binary.usual_step, launch.plan.config
+            assert binary.bits_moved(sweep) * 32 * config.num_warps == 2 * 16 * config.kwargs["COLUMNS"]
+            assert 5 < len(sweep) * 32 * config.num_warps / config.kwargs["COLUMNS"] <= most

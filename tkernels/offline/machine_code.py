@@ -69,9 +69,7 @@ class NvidiaBinary(Binary):
     @property
     def loops(self) -> list[list[str]]:
         """The opcodes of each loop that reaches global memory, less those of the loops inside it."""
-        # What follows the last exit is the slow path of a division, which jumps back without being a loop.
-        end = max(at for at, opcode, _ in self._instructions if opcode == "EXIT")
-        spans = sorted(span for span in self._jumps_back if span[1] < end)
+        spans = self._loop_spans
         own: dict[tuple[int, int], list[str]] = {span: [] for span in spans}
         for at, opcode, _ in self._instructions:
             if around := [span for span in spans if span[0] <= at <= span[1]]:
@@ -85,6 +83,26 @@ class NvidiaBinary(Binary):
         innermost = [x for x in jumps if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in jumps)]
         loops = [[opcode for at, opcode, _ in self._instructions if start <= at <= end] for start, end in innermost]
         return max([[], *loops], key=self.bits_moved)
+
+    @property
+    def usual_step(self) -> list[str]:
+        """The opcodes of the longest loop, less each branch in it that holds a loop of its own."""
+        start, end = max(self._loop_spans, key=lambda span: span[1] - span[0])
+        body = [instruction for instruction in self._instructions if start <= instruction[0] <= end]
+        skipped = [
+            (at, to)
+            for at, opcode, to in body
+            if opcode.startswith("BRA")
+            and to <= end
+            and any(at < first < last < to for first, last in self._loop_spans)
+        ]
+        return [opcode for at, opcode, _ in body if not any(branch < at < to for branch, to in skipped)]
+
+    @property
+    def _loop_spans(self) -> list[tuple[int, int]]:
+        # What follows the last exit is the slow path of a division, which jumps back without being a loop.
+        end = max(at for at, opcode, _ in self._instructions if opcode == "EXIT")
+        return sorted(span for span in self._jumps_back if span[1] < end)
 
     @property
     def _jumps_back(self) -> list[tuple[int, int]]:

@@ -218,17 +218,21 @@ def test_each_rank_has_its_own_loss_and_the_mean_gradient(ranks, setup):
         optimizer.zero_grad()
 
 
+def wanted_stats(logits, names, seed):
+    every = stock_stats(logits, batch(seed=seed)["labels"])
+    return tk.TokenStats(**{name: getattr(every, name) for name in names})
+
+
 def assert_as_in_one_process(steps, stats, seeds):
     stock = with_an_even_vocabulary()
     losses = []
     for (loss, _, logits, token_stats), seed in zip(steps, seeds, strict=True):
         output = stock(**batch(seed=seed))
-        every = stock_stats(output.logits, batch(seed=seed)["labels"])
-        expected = tk.TokenStats(**{name: getattr(every, name) for name in stats})
-        losses.append(own_loss(expected) if stats else output.loss)
+        losses.append(own_loss(wanted_stats(output.logits, stats, seed)) if stats else output.loss)
         torch.testing.assert_close(loss, losses[-1])
-        torch.testing.assert_close(token_stats, expected if stats else None)
-        assert logits.shape == output.logits.shape
+        # An evaluation's statistics are those of the logits that it returns, which FSDP2 may have rounded.
+        torch.testing.assert_close(logits, output.logits.to(logits.dtype))
+        torch.testing.assert_close(token_stats, wanted_stats(logits.float(), stats, seed) if stats else None)
     torch.stack(losses).mean().backward()
     for _, found, *_ in steps:
         assert_same_tensors(found, gradients(stock))

@@ -67,6 +67,9 @@ def _small_tile(problem: Problem) -> triton.Config:
             ROWS=COLUMN_MAJOR_ROWS,
             COLUMNS=width if problem.variant.direction == "row_per_thread" else 4,
         )
+    if width == 2048 and problem.variant.unsplit and not is_double:
+        # A head's tile has short rows in plenty. With 8 warps, adding to their stats spills on Triton 3.6.
+        return config(4, ROWS=1, COLUMNS=1024)
     tile = 512 if is_double else 1024 if width < 2048 else 2048
     return config(8, ROWS=max(tile // width, 1), COLUMNS=min(width, tile))
 
@@ -147,7 +150,7 @@ def _held_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     if direction == "row_per_thread" and gradient and columns == 16 and problem.dtype.itemsize == 2:
         return config(2, ROWS=64, COLUMNS=16)
     if direction == "column_major" and gradient and columns > 32 and problem.dtype != torch.float64:
-        return config(4, ROWS=COLUMN_MAJOR_ROWS, COLUMNS=8)
+        return config(4, ROWS=COLUMN_MAJOR_ROWS, COLUMNS=8 if pressure == "low" else 4)
     return _streamed_tile(problem, gpu)
 
 
