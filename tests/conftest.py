@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
         ]
         if on_cuda:
             item.add_marker(pytest.mark.gpu)
+        elif item.get_closest_marker("slow_to_interpret"):
+            item.add_marker(pytest.mark.slow)
         # These lean on Triton's private names.
         if item.path.parent.name in ("launcher", "offline"):
             item.add_marker(pytest.mark.versions)

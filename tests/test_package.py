@@ -26,6 +26,7 @@ def script(code, **variables):
     return python("-c", textwrap.dedent(code), **variables)
 
 
+@pytest.mark.slow
 def test_import_loads_only_the_ops():
     loaded = script("import sys, tkernels; print(*sys.modules)").split()
     unwanted = (

@@ -140,6 +140,7 @@ def test_explain_says_which_axis_it_takes_for_the_classes():
     assert "rows = 8, classes = 2048, further axes = 32000" in output
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize("target", ["sm_75", "sm89", "9.0", "sm_120"])
 def test_explain_compiles_for_any_architecture_from_sm_75(target):

@@ -41,7 +41,8 @@ def test_bench_without_a_gpu_writes_a_counted_report_that_plot_draws_again(bench
     assert {run.status for result in report.results for run in result.runs} <= {"ok", "unsupported", "absent"}
     assert tkernels("plot", tmp_path / "new" / "results.json", "--out", tmp_path / "again").exit_code == 0
     assert pictures(tmp_path / "again") == pictures(tmp_path / "new")
-    assert [content[:4] for content in pictures(tmp_path / "new").values()] == [b"\x89PNG"] * 1
+    drawn = {name: content[:4] for name, content in pictures(tmp_path / "new").items()}
+    assert drawn == dict.fromkeys(["traffic.png"] if names else ["traffic.png", "budgets.png"], b"\x89PNG")
 
 
 def test_a_second_run_keeps_the_firsts_results_and_compare_lists_regressions(bench, tmp_path, monkeypatch):

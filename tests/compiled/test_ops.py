@@ -14,7 +14,19 @@ from tests.compiled.calls import Call
 from tests.emulator.adapter import emulating
 from tests.ops.cross_entropy.oracle import assert_close, normal, step
 from tests.ops.tokens.test_top_k import exactly
-from tests.support import DTYPES, assert_accurate, cpu_step, grad_output_for, has_matmul, name_of, oracle, tier, turn_of
+from tests.support import (
+    DTYPES,
+    assert_accurate,
+    cpu_step,
+    every,
+    grad_output_for,
+    has_matmul,
+    name_of,
+    no,
+    oracle,
+    tier,
+    turn_of,
+)
 from tkernels.catalog import OPS
 from tkernels.host.arguments import acc_dtype
 from tkernels.launcher.kernel import Kernel
@@ -29,7 +41,7 @@ NARROW = (torch.float32, torch.bfloat16, torch.float16)
 WORST_CASES = ("mixed", "high", "low")
 
 
-def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
+def in_turn(group, *, ci_takes_every=1, versions=no, dtypes=DTYPES):
     """Each call in each type. In CI a call meets one type, and one way of being approximate."""
     earlier = Counter()
     for call in group:
@@ -37,22 +49,30 @@ def in_turn(group, *, ci_takes_every=1, versions=False, dtypes=DTYPES):
         earlier[call.op.name] += 1
         for index, dtype in enumerate(dtypes):
             chosen = turn % ci_takes_every == 0 and index == turn // ci_takes_every % len(dtypes)
-            marks, mode = tier(ci=chosen, versions=versions), WORST_CASES[(turn + index) % len(WORST_CASES)]
+            marks, mode = tier(ci=chosen, versions=versions(call)), WORST_CASES[(turn + index) % len(WORST_CASES)]
             yield pytest.param(call, dtype, mode, id=f"{call}-{name_of(dtype)}-{mode}", marks=marks)
+
+
+def own_calls():
+    """A head compiles many kernels, so the oldest stack takes only those of its cases that reach a new one."""
+    others = [call for call in calls.own_shapes() if not has_matmul(call.op)]
+    heads = [call for call in calls.own_shapes() if has_matmul(call.op)]
+    needed = calls.with_new_kernels(heads, others, torch.bfloat16)
+    return in_turn(calls.own_shapes(), versions=lambda call: call in others or call in needed)
 
 
 def benchmark_calls():
     """The oldest stack takes those with a kernel that no case reaches at its own shape."""
     needed = calls.with_new_kernels([call for call, _ in calls.benchmark_shapes()], calls.own_shapes(), torch.bfloat16)
     for call, dtype in calls.benchmark_shapes():
-        yield from in_turn([call], versions=call in needed, dtypes=[dtype])
+        yield from in_turn([call], versions=lambda each: each in needed, dtypes=[dtype])
 
 
 CALLS = [
-    *in_turn(calls.own_shapes(), versions=True),
+    *own_calls(),
     *benchmark_calls(),
-    *in_turn(calls.with_a_tensor_normalizer(), versions=True, dtypes=NARROW[:1]),
-    *in_turn(calls.split_rows([call for call, _ in calls.benchmark_shapes()]), versions=True, dtypes=NARROW),
+    *in_turn(calls.with_a_tensor_normalizer(), versions=every, dtypes=NARROW[:1]),
+    *in_turn(calls.split_rows([call for call, _ in calls.benchmark_shapes()]), versions=every, dtypes=NARROW),
     *in_turn(calls.stretched_shapes(), ci_takes_every=7, dtypes=NARROW),
     *in_turn(calls.other_layouts(), ci_takes_every=23),
 ]

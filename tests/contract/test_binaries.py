@@ -18,7 +18,6 @@ from tests.support import (
     is_original,
     is_sample,
     leads_family,
-    leads_template,
     name_of,
     plainest,
     tier,
@@ -79,7 +78,7 @@ def targets_and_types():
     for turn, op, case, title, first in cases_in_turn():
         for target, (index, dtype) in itertools.product(TARGETS, enumerate(DTYPES)):
             in_ci = target == "sm_90" and index == turn % len(DTYPES) and (first or not has_matmul(op))
-            marks = tier(quick=first and leads_template(op), ci=in_ci, versions=first)
+            marks = tier(quick=first and is_sample(op), ci=in_ci, versions=first)
             yield pytest.param(op, case, target, dtype, marks=marks, id=f"{title}-{target}-{name_of(dtype)}")
 
 

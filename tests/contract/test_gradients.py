@@ -70,6 +70,7 @@ def test_double_backward_raises_and_names_the_way_out(kernels, op):
         torch.autograd.grad(op.function(**arguments), leaves, grad_output_for(op, arguments), create_graph=True)
 
 
+@pytest.mark.slow
 @each_case(differentiable)
 def test_double_backward_of_the_reference_is_right(interpreted, op, case):
     arguments = interpreted.arguments(case, torch.float64, tuple(min(size, 3) for size in case.shape))

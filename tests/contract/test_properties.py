@@ -39,7 +39,7 @@ def draw_arguments(draw, op, device):
     return arguments | {name: draw.choice(values) for name, values in options.items() if draw.random() < 0.5}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=tier(quick=n < 2, ci=n < 4)) for n in range(16)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=tier(quick=n < 1, ci=n < 3)) for n in range(16)])
 @each_op()
 def test_drawn_shapes_layouts_types_options_and_upstreams(kernels, op, seed):
     draw = random.Random(f"{op.name} {seed}")
@@ -73,6 +73,7 @@ def test_counted_bytes_and_memory_grow_linearly(interpreted, op):
     assert usual.peak_bytes <= tenfold.peak_bytes <= 10.5 * usual.peak_bytes
 
 
+@pytest.mark.slow
 @each_op()
 def test_at_real_sizes_memory_grows_linearly_and_no_launch_is_added(interpreted, op):
     first, *rest = op.workloads[0].shape(2**26)

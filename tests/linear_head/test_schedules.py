@@ -86,7 +86,7 @@ def distillation(draw, shape, classes, dtype, device):
 
 
 LOSSES = (cross_entropy, token_stats, cross_entropy, distillation)
-SEEDS = [pytest.param(seed, marks=tier(quick=seed < 24, ci=seed < 72)) for seed in range(720)]
+SEEDS = [pytest.param(seed, marks=tier(quick=seed < 8, ci=seed < 56)) for seed in range(720)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

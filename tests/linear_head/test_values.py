@@ -202,6 +202,7 @@ def leaves_and_options(backend, way):
     return leaves, {"target": labels((6,), 150, backend.device), **GRAD_IN_FORWARD[way]}
 
 
+@pytest.mark.slow_to_interpret
 @each_way
 def test_a_backward_that_finds_no_buffers_gives_the_same_bits(backend, monkeypatch, way):
     forcing(monkeypatch, way)
@@ -221,6 +222,7 @@ def test_a_backward_that_finds_no_buffers_gives_the_same_bits(backend, monkeypat
         torch.testing.assert_close(grads, first, rtol=0, atol=0)
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("way", ["adding", "rows"])
 def test_the_first_of_two_calls_on_one_head_gives_way(backend, monkeypatch, way):
     forcing(monkeypatch, way)
@@ -294,13 +296,14 @@ def test_the_sweeps_move_4_bytes_a_logit(interpreted, monkeypatch):
         assert (len(moved) > 0, 4 * 4 * classes <= sum(moved) <= 4.05 * 4 * classes + 400) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("head", "dtype", "options", "most"),
     [
         ((768, 50257), BFLOAT16, {}, 16),
-        pytest.param((768, 50257), torch.float16, {}, 16, marks=pytest.mark.slow),
-        pytest.param((3584, 256000), BFLOAT16, {"softcap": 30.0}, 28, marks=pytest.mark.slow),
+        ((768, 50257), torch.float16, {}, 16),
+        ((3584, 256000), BFLOAT16, {"softcap": 30.0}, 28),
     ],
     ids=str,
 )

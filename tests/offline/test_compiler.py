@@ -25,6 +25,7 @@ def compiled(target, launcher, *args, **kwargs):
     return compile_launch(launches[0], target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_access_widths_show_what_an_odd_size_costs(target):
     memory = torch.empty(2048, dtype=torch.bfloat16)

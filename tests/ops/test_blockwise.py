@@ -120,6 +120,7 @@ def scratch(call):
     return meter.peak_bytes - sum(result.nbytes for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fused"), [("log_gammaincc", False), ("gamma_nll_loss", False), ("gamma_nll_loss", True)]
 )

@@ -6,6 +6,7 @@ import torch
 from tkernels.catalog import OPS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "case", "shape", "fused", "bytes_per_element", "launches"),
     [

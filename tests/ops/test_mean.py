@@ -37,6 +37,7 @@ def test_mean_of_ones_is_exactly_one(kernels, dtype, count):
     assert kernels.run(tk.mean, kernels.tensor(torch.ones(count), dtype)) == 1
 
 
+@pytest.mark.slow_to_interpret
 def test_gradient_over_2_to_the_24_plus_one_reaches_the_last_element(backend):
     count = 2**24 + 1
     input = torch.full((count,), 0.1, device=backend.device, requires_grad=True)

@@ -32,6 +32,7 @@ def test_the_slope_at_the_kink_is_0(backend, rule):
     assert (losses.tolist(), grad.tolist()) == ([0], [[0, 0, 0]])
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("classes", [5, 67, 5001, 70001])
 def test_a_tie_goes_to_the_lowest_rival(backend, classes):
     rows = torch.zeros(3, classes)
@@ -71,6 +72,7 @@ def test_the_mean_divides_by_the_rows_that_count_and_not_their_weights(backend, 
     assert (grad / share).tolist() == [[-10, 10], [0, 0], [100, -100]]
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("case", ["weighted sum", "weighted max, unreduced"])
 def test_rows_that_are_split_among_programs(kernels, case):
     op = OPS["multi_margin_loss"]

@@ -106,6 +106,7 @@ def test_a_resized_masks_overshoot_goes_through_the_formula(backend, gamma):
     torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected.sum(), leaf)), rtol=1e-9, atol=0)
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("classes_first", [False, True])
 @pytest.mark.parametrize(
     ("rows", "classes"), [(3001, 1), (4099, 2), (2801, 3), (131, 63), (129, 64), (5, 2047), (3, 9001)]

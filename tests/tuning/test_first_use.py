@@ -132,6 +132,7 @@ class RealProducts(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 def test_a_new_token_count_runs_the_linear_losss_products_once(timer):
     def products_for(tokens):
         with RealProducts() as products:

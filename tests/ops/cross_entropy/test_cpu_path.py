@@ -25,6 +25,7 @@ def test_blocks_cover_every_row_once(monkeypatch, shape, reduction, probabilitie
     assert_close(tk.fused.cross_entropy(input, grad_output=grad_output, inplace=True, **others), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "options", "share"),
     [

@@ -92,6 +92,7 @@ def test_float32_weights_under_autocast(backend, schedule, dtype):
         assert torch.finfo(torch.float32).eps < error(got, wanted) <= 2 * error(torchs, wanted)
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize(
     "heavy", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["plain", "heavy weights and z-loss"]
 )

@@ -23,6 +23,7 @@ def unproven():
     return choosing(lambda kernel, problem, gpu: next(iter(kernel.tiling.unproven(problem)), None))
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("dtype", [BFLOAT16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(5, 7), (3, 101), (3, 4, 9), (3, 9001), (2, 66001)], ids=str)
 def test_the_short_soft_cap(kernels, shape, dtype):
@@ -61,12 +62,13 @@ def test_only_16_bit_logits_under_a_cap_of_60_take_the_short_one(interpreted, ca
     assert launches(*sketch(300, 1000, dtype=dtype), softcap=cap)[0].plan.problem.variant.mode == formula
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("shape", "options", "limits"),
     [
         ((4096, 256000), {"softcap": 30.0}, (14, 18)),
-        pytest.param((2**20, 150), {}, (20, 20), marks=pytest.mark.slow),
+        ((2**20, 150), {}, (20, 20)),
     ],
     ids=str,
 )

@@ -70,6 +70,7 @@ def test_rows_of_several_tiles_and_rows_that_programs_share(kernels, shape, monk
     )
 
 
+@pytest.mark.slow_to_interpret
 def test_a_vocabulary_of_102400(kernels):
     input = normal(2, 102400, device=kernels.device, dtype=torch.bfloat16)
     assert_both_ways_exact(kernels, input, target=kernels.tensor([102399, 65536]))

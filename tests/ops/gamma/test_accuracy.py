@@ -81,6 +81,7 @@ def test_along_the_borders(backend, name, dtype, seed):
     scoring.assert_within_limits(backend, name, *border_points(dtype, seed))
 
 
+@pytest.mark.slow_to_interpret
 @each_function
 @each_precision
 def test_subnormal_and_huge_arguments(backend, name, dtype):

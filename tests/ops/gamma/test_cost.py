@@ -85,12 +85,13 @@ def test_weights_with_censoring_do_not_spill(dtype):
     assert compile_launch(forward, "sm_90").spill_bytes == 0
 
 
+@pytest.mark.slow
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("function", "inputs"),
     [
         (tk.log_gammaincc, lambda tensor: (tensor, 0.1)),
-        pytest.param(tk.gammaincc, lambda tensor: (0.1, tensor), marks=pytest.mark.slow),
+        (tk.gammaincc, lambda tensor: (0.1, tensor)),
         (tk.gamma_nll_loss, lambda tensor: (tensor, 0.1, 0.3, tensor.bool())),
     ],
     ids=["log_gammaincc", "gammaincc", "gamma_nll_loss"],

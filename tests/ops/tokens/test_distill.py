@@ -27,6 +27,7 @@ def assert_exact(backend, divergence, student, teacher, within=1e-5):
         assert error(grads, wanted) <= within
 
 
+@pytest.mark.slow_to_interpret
 @each_divergence
 def test_near_equal_models(backend, divergence):
     """Their KL is about 4e-7. A normaliser's rounding is 1e-4 of a gap, and enters the slopes and the TVD as such."""
@@ -39,6 +40,7 @@ def test_near_equal_models(backend, divergence):
         assert error(losses, torch.tensor(exact, dtype=torch.float64)) < 1e-5
 
 
+@pytest.mark.slow_to_interpret
 @each_divergence
 def test_a_divergence_is_never_negative_and_is_zero_for_equal_logits(backend, divergence):
     student = 3 * normal(64, 67)
@@ -138,6 +140,7 @@ def test_a_teacher_from_inference_mode(backend, kind):
     torch.testing.assert_close(step(loss, leaves, teacher=teacher, outputs=outputs), expected)
 
 
+@pytest.mark.slow_to_interpret
 def test_a_long_row_with_a_teacher_of_another_type_and_layout(backend):
     student, target = 2 * normal(3, 66001, dtype=torch.bfloat16), torch.tensor([66000, -100, 1])
     teacher = 2 * normal(66001, 3, seed=1).T

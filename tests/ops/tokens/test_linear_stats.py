@@ -68,6 +68,7 @@ def test_each_schedule(backend, forced, schedule, each, through, dtype):
     assert_stats_rival_torch(actual, leaves, through, **options)
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_float32_logits_keep_the_digits_that_bfloat16_would_round(backend, forced, schedule):
     forced(schedule)
@@ -103,6 +104,7 @@ def test_a_bad_label_stops_the_step(kernels, forced, each):
         tk.linear_token_stats(**given, target=target, stats=["entropy"])
 
 
+@pytest.mark.slow_to_interpret
 @pytest.mark.parametrize(("schedule", "skips"), [*[(x, False) for x in SCHEDULES], ("kept", True)])
 def test_a_loss_gives_stats_beside_it(backend, forced, schedule, skips):
     forced(schedule)

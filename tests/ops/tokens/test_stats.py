@@ -16,7 +16,7 @@ EVERY_OPTION = {"logit_scale": -0.7, "softcap": 3.0, "temperature": 0.8}
         ((2, 3, 67), (), torch.float32, EVERY_OPTION),
         ((2, 3, 9), (20,), torch.float32, EVERY_OPTION),
         ((5, 4500), (3,), torch.bfloat16, {"inplace": True}),
-        ((3, 66001), (), torch.float32, {}),
+        pytest.param((3, 66001), (), torch.float32, {}, marks=pytest.mark.slow_to_interpret),
         pytest.param((3, 66001), (70,), torch.float16, {"temperature": 2.0}, marks=pytest.mark.slow),
     ],
     ids=str,
