@@ -273,7 +273,7 @@ def _budgets(report: Report, results: list[Result]) -> Figure:
         axes.set_ylim(0, 1.12 * max(point(run)[1] for run in result.whole_runs))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         _plain_ticks(axes.xaxis, "{x:g}")
-    return _finished(figure, report, f"{'time' if is_timed else 'matrix matmuls'} against memory")
+    return _finished(figure, report, f"{'time' if is_timed else 'matmuls'} against memory")
 
 
 def _errors(report: Report, results: list[Result]) -> Figure:
