@@ -6,6 +6,7 @@ Give words to run only the breakages whose file has one of them in its path.
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import tomllib
@@ -64,6 +65,8 @@ def main(wanted: list[str]) -> int:
             process.join()
             path.write_text(source, encoding="utf-8")
             failed = [line for line in log.read_text().splitlines() if line.startswith("FAILED")]
+            if process.exitcode in (-signal.SIGABRT, -signal.SIGSEGV):
+                failed.append("FAILED by a crash, as after a store out of bounds")
             unnoticed += not failed
             print(f"{file}: {old!r} -> {new!r}\n    {failed[0] if failed else 'NO TEST FAILED'}", flush=True)
     return unnoticed
