@@ -58,6 +58,13 @@ def assert_compiles(launch, target):
         assert float_atomics(binary.text("ptx")) == []
 
 
+def worth_compiling(found, op, target):
+    """A head launches a kernel for tiles of many sizes. Spills depend on those, and are looked for on sm_90 alone."""
+    if target == "sm_90" or not has_matmul(op):
+        return found
+    return {(x.kernel, *(value is None for value in x.arguments.values())): x for x in found}.values()
+
+
 def float_atomics(ptx):
     return re.findall(r"\b(?:atom|red)\.[\w.:]*\.b?f(?:16|32|64)\w*", ptx)
 
@@ -84,7 +91,7 @@ def targets_and_types():
 
 @pytest.mark.parametrize(("op", "case", "target", "dtype"), list(targets_and_types()))
 def test_every_variant_compiles(op, case, target, dtype):
-    for launch in launches(op, case, dtype, large(case)):
+    for launch in worth_compiling(launches(op, case, dtype, large(case)), op, target):
         assert_compiles(launch, target)
 
 

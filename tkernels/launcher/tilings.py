@@ -7,6 +7,7 @@ from tkernels.launcher.plan import GRID_LIMITS, Gpu, Grid, Problem, ceil_div, cl
 WARP = 32
 # A warp has 64 threads on AMD's GPUs, and a program at most 1024.
 MAX_WARPS = 16
+SMALLEST_BLOCK = 1024
 # Enough programs to refill every multiprocessor a few times, so that the last wave is a small share.
 PROGRAMS_PER_MULTIPROCESSOR = 16
 # Below this, a second launch costs more than it saves.
@@ -37,14 +38,17 @@ def block_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
-    # Sixteen float64 values of each operand would spill, and a float32 gradient pass would take 64 registers.
-    hungry = problem.variant.register_pressure != "low" or problem.dtype.itemsize >= (
-        4 if problem.variant.gradient else 8
-    )
-    per_thread = 8 if hungry else 16
+    itemsize, variant = problem.dtype.itemsize, problem.variant
+    if variant.register_pressure != "low" or (variant.gradient and itemsize >= 4):
+        # With sixteen, a float32 gradient pass would take 64 registers.
+        per_thread = 8
+    else:
+        # A weighted forward of eight float64 values spills.
+        per_thread = 4 if itemsize == 8 else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
     if count <= MAX_WARPS * WARP * per_thread:
         warps = max(next_power_of_2(count) // (WARP * per_thread), 4)
+    warps = max(warps, SMALLEST_BLOCK // (WARP * per_thread))
     return config(warps, BLOCK=warps * WARP * per_thread)
 
 
@@ -76,7 +80,7 @@ def _matrix_grid(problem: Problem, config: triton.Config, gpu: Gpu) -> Grid:
 
 
 # For a problem of shape (elements,), visited with `blocks.flat`.
-STREAMING = Tiling(block_space(1024, 2048, 4096, 8192), _streaming_block, block_grid)
+STREAMING = Tiling(block_space(SMALLEST_BLOCK, 2048, 4096, 8192), _streaming_block, block_grid)
 
 # For a problem of shape (rows, columns), visited with `blocks.matrix`.
 MATRIX = Tiling(

@@ -312,10 +312,13 @@ def tile_grads(
 def _one_row_each(*shapes: tuple[int, int]) -> Tiling:
     """For a problem of shape (rows, columns). `shapes` are blocks and their warps, the heuristic's two first."""
     space = [config(warps, COLUMNS=columns) for columns, warps in shapes]
+    # More than two float64 values to a thread would spill.
+    for_float64 = config(8, COLUMNS=512)
     return Tiling(
         space,
-        lambda problem, gpu: space[problem.shape[1] > 512 and problem.dtype.itemsize < 8],
+        lambda problem, gpu: for_float64 if problem.dtype.itemsize == 8 else space[problem.shape[1] > 512],
         lambda problem, config, gpu: problem.shape[:1],
+        own_space=lambda problem: [for_float64] if problem.dtype.itemsize == 8 else [],
     )
 
 

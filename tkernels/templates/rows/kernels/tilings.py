@@ -51,10 +51,11 @@ def max_row_per_thread(dtype: torch.dtype, high_pressure: bool) -> int:
 
 
 def _has_high_pressure(problem: Problem) -> bool:
-    """In float64, so has any loss when a thread holds parts of several rows for their gradient."""
-    variant = problem.variant
-    holds_several = variant.gradient and variant.direction == "row_major" and 32 < problem.bucket[1] <= 512
-    return variant.register_pressure == "high" or (holds_several and problem.dtype == torch.float64)
+    """So has any loss when a thread holds parts of several rows, in float64 or beside their earlier stats."""
+    variant, columns = problem.variant, problem.bucket[1]
+    holds_several = variant.direction == "row_major" and columns <= 512
+    is_heavy = variant.unsplit or (problem.dtype == torch.float64 and columns > 32)
+    return variant.register_pressure == "high" or (holds_several and is_heavy)
 
 
 def _small_tile(problem: Problem) -> triton.Config:
@@ -67,9 +68,13 @@ def _small_tile(problem: Problem) -> triton.Config:
             ROWS=COLUMN_MAJOR_ROWS,
             COLUMNS=width if problem.variant.direction == "row_per_thread" else 4,
         )
-    if width == 2048 and problem.variant.unsplit and not is_double:
-        # A head's tile has short rows in plenty. With 8 warps, adding to their stats spills on Triton 3.6.
+    # ptxas spills a register or two if that fits one more block on a multiprocessor. These three avoid it.
+    if problem.variant.unsplit and width == 2048 and not is_double:
         return config(4, ROWS=1, COLUMNS=1024)
+    if problem.variant.unsplit and width == 64 and is_double:
+        return config(4, ROWS=4, COLUMNS=32)
+    if problem.variant.gradient and width == 128 and is_double:
+        return config(4, ROWS=2, COLUMNS=width)
     tile = 512 if is_double else 1024 if width < 2048 else 2048
     return config(8, ROWS=max(tile // width, 1), COLUMNS=min(width, tile))
 
