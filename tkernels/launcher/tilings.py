@@ -39,12 +39,12 @@ def _streaming_block(problem: Problem, gpu: Gpu) -> triton.Config:
     """Sixteen elements a thread make even one-byte accesses 128 bits wide. Small work gets one program."""
     (count,) = problem.shape
     itemsize, variant = problem.dtype.itemsize, problem.variant
-    if variant.register_pressure != "low" or (variant.gradient and itemsize >= 4):
-        # With sixteen, a float32 gradient pass would take 64 registers.
-        per_thread = 8
+    if itemsize == 8 and not variant.gradient:
+        # With eight, some float64 forwards spill.
+        per_thread = 4
     else:
-        # A weighted forward of eight float64 values spills.
-        per_thread = 4 if itemsize == 8 else 16
+        # With sixteen, a float32 gradient pass would take 64 registers.
+        per_thread = 8 if variant.register_pressure != "low" or (variant.gradient and itemsize >= 4) else 16
     warps = 8 if count >= 4096 * PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors else 4
     if count <= MAX_WARPS * WARP * per_thread:
         warps = max(next_power_of_2(count) // (WARP * per_thread), 4)
