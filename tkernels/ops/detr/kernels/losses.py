@@ -292,10 +292,10 @@ def _only_positives(launch):
 def _class_tile(problem: Problem, gpu: Gpu) -> triton.Config:
     """Narrow tiles, several to a row, so that 80, 81 or 91 classes leave few lanes idle."""
     _, queries, classes = problem.shape
-    # With 64-bit positions, the middle tile spills.
-    if classes <= 8 or queries >= 2**30:
-        return config(4, QUERIES=128, CLASSES=4)
-    return config(4, QUERIES=32, CLASSES=16) if classes <= 256 else config(4, QUERIES=8, CLASSES=64)
+    # With 64-bit positions, the narrower tiles spill.
+    if classes > 256 or queries >= 2**30:
+        return config(4, QUERIES=8, CLASSES=64)
+    return config(4, QUERIES=128, CLASSES=4) if classes <= 8 else config(4, QUERIES=32, CLASSES=16)
 
 
 _CLASS_TILES = Tiling(
