@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Extra requirements for the environment, such as exact versions.
-PINS ?=
+# The releases that CI has passed with, so that a new one elsewhere cannot fail a commit here.
+PINS ?= transformers==5.27.*
+TOOL_PINS = accelerate==1.16.* datasets==5.2.* liger-kernel==0.8.* mypy==2.5.* peft==0.22.* ruff==0.17.*
 BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 # One thread a process: the workers already fill the cores.
@@ -81,5 +82,5 @@ $(NEWEST_TRITON): | $(READY)
 # Few of the modules are ever imported, and Python compiles those then.
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile --editable ".[dev]" $(PINS:%="%")
+	$(BIN)/python -m pip install --no-compile --editable ".[dev]" $(patsubst %,"%",$(PINS) $(TOOL_PINS))
 	touch $@

@@ -22,8 +22,8 @@ BETAS = {"Distillation, KL": 0.0, "Distillation, JSD": 0.5}
 @pytest.fixture
 def trl_as_on_a_gpu(monkeypatch):
     """There its kernels and its products work in place. Elsewhere they make float32 temporaries."""
-    if not pytest.importorskip("trl").__version__.startswith("1.20."):
-        pytest.skip("the manual counts TRL 1.20")
+    if not pytest.importorskip("trl").__version__.startswith("1.21."):
+        pytest.skip("the manual counts TRL 1.21")
 
     def project(tile, hidden, weight, bias, start, end, dtype):
         torch.mm(hidden, weight[start:end].to(dtype).T, out=tile.view(dtype)[:, : end - start])

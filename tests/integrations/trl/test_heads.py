@@ -1,5 +1,6 @@
 """Each replacement against the function of TRL's that it replaces."""
 
+import functools
 import importlib
 import re
 import sys
@@ -48,16 +49,19 @@ def with_gradients(results, layer):
     return [*results, *torch.autograd.grad(total, [each for each in layer if each.requires_grad])]
 
 
-def log_probs(layer, outputs=EVERY_OUTPUT, support_ids=None, score_ids=None, softcap=3.0):
-    hidden, weight, bias = layer
+def log_probs(layer, outputs=EVERY_OUTPUT, support_ids=None, score_ids=None, softcap=3.0, **padding):
+    hidden, *weight_and_bias = layer
+    weight, bias = (each[: padding.get("vocab_size")] for each in weight_and_bias)
     targets = torch.arange(TOKENS, device=hidden.device)
     # Some targets are the likeliest class.
     targets[:3] = (hidden.float() @ weight.float().T + bias).argmax(-1)[:3]
-    results = functions()[0].apply(*layer, targets, 0.7, 16, softcap, 0.5, outputs, support_ids, score_ids)
+    results = functions()[0].apply(
+        *layer, targets, 0.7, 16, softcap, 0.5, outputs, support_ids, score_ids, *padding.values()
+    )
     return with_gradients(results, layer)
 
 
-def divergence(layer, teacher, beta=0.3, count=None, mask=(1, 1, 0, 1, 0, 0)):
+def divergence(layer, teacher, beta=0.3, count=None, mask=(1, 1, 0, 1, 0, 0), **padding):
     results = functions()[1](
         layer[0].view(2, TOKENS // 2, -1),
         teacher[0].view(2, TOKENS // 2, -1),
@@ -73,6 +77,7 @@ def divergence(layer, teacher, beta=0.3, count=None, mask=(1, 1, 0, 1, 0, 0)):
         student_final_logit_softcapping=3.0,
         teacher_final_logit_softcapping=2.0,
         temperature=0.7,
+        **padding,
     )
     return with_gradients(results, layer)
 
@@ -101,6 +106,19 @@ def test_score_ids_with_padding_and_repeats(backend):
 def test_each_divergence_and_gradient(beta, count, backend):
     student, teacher = head(backend.device), head(backend.device, 12, seed=1)
     assert_as_stock("linear_distill_loss", lambda: divergence(student, teacher, beta, count))
+
+
+@pytest.fixture
+def trl_with_padded_heads():
+    pytest.importorskip("trl", "1.21")
+
+
+@pytest.mark.parametrize("vocab_size", [CLASSES - 8, CLASSES])
+def test_the_rows_that_pad_a_head_are_not_scored(vocab_size, backend, trl_with_padded_heads):
+    student, teacher = head(backend.device), head(backend.device, 12, seed=1)
+    assert_as_stock("linear_token_stats", lambda: log_probs(student, vocab_size=vocab_size))
+    unpatch()
+    assert_as_stock("linear_distill_loss", lambda: divergence(student, teacher, vocab_size=vocab_size))
 
 
 @pytest.mark.versions
@@ -172,6 +190,16 @@ def test_a_call_that_the_ops_cannot_take_goes_to_trl_with_one_warning(reason, ca
     with pytest.warns(UserWarning, match=f"leaves the head to TRL.*{reason}"):
         torch.testing.assert_close(call(), expected, rtol=0, atol=0)
     torch.testing.assert_close(call(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "call", [log_probs, functools.partial(divergence, teacher=head(seed=1))], ids=["log_probs", "divergence"]
+)
+def test_a_call_that_goes_to_trl_keeps_its_padding(call, trl_with_padded_heads):
+    expected = call(partitioned(head()), vocab_size=CLASSES - 8)
+    patch()
+    with pytest.warns(UserWarning, match="leaves the head to TRL"):
+        torch.testing.assert_close(call(partitioned(head()), vocab_size=CLASSES - 8), expected, rtol=0, atol=0)
 
 
 def test_unpatch_restores_what_patch_found_however_often_it_ran():

@@ -28,7 +28,7 @@ def patch(*, memory_budget: int | None = None) -> None:
 
     Raises:
         ImportError: TRL is not installed.
-        RuntimeError: This TRL's heads are not those of versions 1.17 to 1.20. Nothing has been changed.
+        RuntimeError: This TRL's heads are not those of versions 1.17 to 1.21. Nothing has been changed.
     """
     # The module raises now what the first step would.
     tk.nn.LinearCrossEntropyLoss(memory_budget=memory_budget)
@@ -59,7 +59,7 @@ def _replacement(kind: type[Replacement], memory_budget: int | None) -> Replacem
     if not replacement.fits_stock():
         raise RuntimeError(
             f"tkernels cannot patch TRL {version}: {kind.module}.{kind.name} is missing, or its parameters are not"
-            " those of TRL 1.17 to 1.20. Nothing has been changed"
+            " those of TRL 1.17 to 1.21. Nothing has been changed"
         )
     return replacement
 

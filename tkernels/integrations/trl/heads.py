@@ -64,7 +64,7 @@ class LogProbs(Replacement):
             return False
         theirs = inspect.signature(self.stock.forward).parameters
         ours = inspect.signature(self.apply).parameters
-        return list(theirs)[1:] == list(ours) and theirs["outputs"].default == ours["outputs"].default
+        return _are_the_same(list(theirs)[1:], list(ours)) and theirs["outputs"].default == ours["outputs"].default
 
     def apply(
         self,
@@ -79,6 +79,7 @@ class LogProbs(Replacement):
         outputs: tuple[str, ...] = tuple(_STATS),
         support_ids: Tensor | None = None,
         score_ids: Tensor | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         self.note_call()
         if reason := _obstacle_in(hidden, weight, bias) or _obstacle_in_ids(support_ids, score_ids):
@@ -86,7 +87,8 @@ class LogProbs(Replacement):
                 raise ObjectiveError(reason)
             self.warn_once(reason)
             options = (temperature, chunk_size, final_logit_softcapping, logit_scale, outputs, support_ids, score_ids)
-            return tuple(self.stock.apply(hidden, weight, bias, targets, *options))
+            return tuple(self.stock.apply(hidden, weight, bias, targets, *options, *_if_given(vocab_size).values()))
+        weight, bias = _unpadded(weight, bias, vocab_size)
         shared: dict[str, Any] = {
             "linear_bias": bias,
             "stats": tuple(stat for output, stat in _STATS.items() if output in outputs),
@@ -129,7 +131,7 @@ class Divergence(Replacement):
 
     def fits_stock(self) -> bool:
         theirs = inspect.signature(self.stock).parameters if callable(self.stock) else ()
-        return list(theirs) == list(inspect.signature(self).parameters)
+        return _are_the_same(list(theirs), list(inspect.signature(self).parameters))
 
     def __call__(
         self,
@@ -147,6 +149,7 @@ class Divergence(Replacement):
         student_final_logit_softcapping: float | None = None,
         teacher_final_logit_softcapping: float | None = None,
         temperature: float = 1.0,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         self.note_call()
         hidden, weight, bias = _gathered(student_hidden_states, student_lm_head_weight, student_lm_head_bias)
@@ -170,15 +173,20 @@ class Divergence(Replacement):
                 student_final_logit_softcapping=student_final_logit_softcapping,
                 teacher_final_logit_softcapping=teacher_final_logit_softcapping,
                 temperature=temperature,
+                **_if_given(vocab_size),
             )
             return loss, entropy, count
+        weight, bias = _unpadded(weight, bias, vocab_size)
+        teacher_weight, teacher_bias = _unpadded(teacher_weight, teacher_bias, vocab_size)
         counts = completion_mask.reshape(hidden.shape[:-1]) != 0
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(hidden.device)
         loss, stats = tk.linear_distill_loss(
             hidden,
             weight,
-            tk.LinearTeacher(*teacher, teacher_logit_scale, teacher_final_logit_softcapping),
+            tk.LinearTeacher(
+                teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_final_logit_softcapping
+            ),
             torch.where(counts, 0, IGNORE_INDEX),
             linear_bias=bias,
             divergence="kl" if beta == 0 else "reverse_kl" if beta == 1 else "jsd",
@@ -195,6 +203,22 @@ class Divergence(Replacement):
         )
         assert stats.entropy is not None
         return loss, stats.entropy.sum(), counts.sum()
+
+
+def _are_the_same(theirs: list[str], ours: list[str]) -> bool:
+    """Before TRL 1.21, both functions lack their last parameter, `vocab_size`."""
+    return theirs in (ours, ours[:-1])
+
+
+def _if_given(vocab_size: int | None) -> dict[str, int]:
+    return {} if vocab_size is None else {"vocab_size": vocab_size}
+
+
+def _unpadded(weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> tuple[Tensor, Tensor | None]:
+    # Even a slice of every row would have its gradient copied into one of the whole head.
+    if vocab_size in (None, len(weight)):
+        return weight, bias
+    return weight[:vocab_size], None if bias is None else bias[:vocab_size]
 
 
 def _obstacle_in(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
