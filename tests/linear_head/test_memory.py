@@ -86,7 +86,12 @@ def test_a_larger_budget_buys_the_products_back(head, tokens, loss, trained, opt
     assert (count.matmuls <= matmuls, count.over_floor <= (megabytes + 3) * MB) == (True, True)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=tier(quick=x < 20, ci=x < 60)) for x in range(600)])
+# In this step, a logit takes so many bytes that the narrowest tile bounds the rows.
+COSTLY_LOGITS = 322
+SEEDS = [pytest.param(x, marks=tier(quick=x < 20, ci=x < 60 or x == COSTLY_LOGITS)) for x in range(600)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_step_holds_its_gradients_and_its_budget(seed):
     """Sizes and budgets are smaller than real ones, so that a step takes few launches."""
     draw = random.Random(seed)

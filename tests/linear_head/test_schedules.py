@@ -34,7 +34,8 @@ def cross_entropy(draw, shape, classes, dtype, device):
     options = some(
         draw, label_smoothing=0.1, z_loss=0.01, reduction="none", weight=normal(classes, device=device).exp()
     )
-    options |= some(draw, token_weight=normal(*shape, device=device, seed=5))
+    # Some weights are negative, but too few to cancel the loss, whose relative error would then mean nothing.
+    options |= some(draw, token_weight=normal(*shape, device=device, seed=5) + 1)
 
     def theirs(token_weight=None, **given):
         if token_weight is None:
@@ -85,6 +86,11 @@ def distillation(draw, shape, classes, dtype, device):
     return ours, theirs, options
 
 
+def centred(stock):
+    """With smoothing, torch's gradient can be 18 ulp from that in long double. Centring the logits takes this out."""
+    return lambda logits, *args, **kwargs: stock(logits - logits.logsumexp(1, keepdim=True), *args, **kwargs)
+
+
 LOSSES = (cross_entropy, token_stats, cross_entropy, distillation)
 SEEDS = [pytest.param(seed, marks=tier(quick=seed < 8, ci=seed < 56)) for seed in range(720)]
 
@@ -128,6 +134,8 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
             actual = run(ours, given, **spoiled, **own)
         else:
             actual = backend.run(run, ours, given, **spoiled, **own)
+    if dtype == torch.float64:
+        monkeypatch.setattr(torch.nn.functional, "cross_entropy", centred(torch.nn.functional.cross_entropy))
     torchs = run(theirs, leaves, **options)
     # In a single number, torch's own error may be small by luck.
     info, matmuls = torch.finfo(matmuls or dtype), None

@@ -188,7 +188,8 @@ class _Candidates(NamedTuple):
         classes = max(self.work.classes, 1)
         # Beside wide states, a tile of fewer rows is larger, unless the cast head bounds its width.
         max_rows = MAX_ROWS // 2 if work.hidden >= 4096 and not self.cast else MAX_ROWS
-        rows = self.fixed_rows or _chunk_rows(work, budget, of_row, max_rows)
+        # The two fifths that the rows leave must hold the narrowest tile.
+        rows = self.fixed_rows or _chunk_rows(work, budget, max(of_row, 3 * STEP * of_logit // 2), max_rows)
         fits = round_down((budget - rows * of_row) // (rows * of_logit + of_class), max(work.step, padded(1)))
         width = min(max(fits, _min_width(work)), self.cast or classes)
         if width < classes:
