@@ -25,7 +25,8 @@ from tests.support import (
 from tkernels.catalog.spec import Sampler
 from tkernels.host.operator import Operator
 from tkernels.launcher.execute import recording
-from tkernels.ops.mean.operators import MeanOptions as MeanOptions
+from tkernels.offline.torch_model import PoisonedMemory
+from tkernels.ops.mean.operators import MeanOptions
 
 
 @pytest.fixture(autouse=True)
@@ -162,7 +163,11 @@ def test_registered_ops_pass_opcheck(kernels, op, case, monkeypatch):
 
     def record(operator, *operands):
         calls.setdefault(operator, tuple(operator.schema.flatten(operator.schema.operands.gather(operands))))
-        return run(operator, *operands)
+        with PoisonedMemory():
+            outputs = run(operator, *operands)
+        # opcheck compares two runs, in which bytes that were never written often agree.
+        assert not any((x.isnan() if x.is_floating_point() else x == 0x55).any() for x in outputs), operator.registered
+        return outputs
 
     arguments = kernels.arguments(case, shape=small(case))
     with monkeypatch.context() as patch:

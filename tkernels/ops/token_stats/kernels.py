@@ -67,11 +67,13 @@ def pick_labels(labels, logits, first_class, width, picked, row_labels, ROWS: tl
     row = positions(tl.program_id(0), labels.tokens, ROWS)
     counted = tl.zeros((ROWS, BLOCK), tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
-        _, slot, _, label, counts, bad = read_block(labels, row, step, BLOCK)
+        _, slot, exists, label, counts, bad = read_block(labels, row, step, BLOCK)
         stop_if(bad, BAD_LABEL)
         column = label - first_class
         mine = counts & (column >= 0) & (column < width)
-        tl.store(picked + slot, tl.load(at(logits, row, labels.sizes, column), mine), mine)
+        # An operator's outputs must be the same on each run, so a label that does not count gets 0.
+        logit = tl.load(at(logits, row, labels.sizes, column), mine, other=0.0)
+        tl.store(picked + slot, logit, mine | (exists & ~counts))
         counted |= counts.to(tl.int32)
     tl.store(row_labels + row, tl.where(tl.max(counted, 1) > 0, COUNTS, IGNORED), row < labels.tokens)
 
@@ -87,8 +89,8 @@ def label_log_probs(
     for step in range(count_tiles(labels.each, BLOCK)):
         _, slot, exists, _, counts, _ = read_block(labels, row, step, BLOCK)
         z = read_logits(picked + slot, counts, numbers, LAYOUT, "")[0]
-        grads_at_labels = -neg_log_prob(z, row_max[:, None], rest[:, None])
-        tl.store(log_probs + slot, tl.where(counts, grads_at_labels, 0.0), exists)
+        log_prob = -neg_log_prob(z, row_max[:, None], rest[:, None])
+        tl.store(log_probs + slot, tl.where(counts, log_prob, 0.0), exists)
 
 
 @triton.jit
