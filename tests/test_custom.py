@@ -157,6 +157,14 @@ def overflows(input, target):
 
 
 @triton.jit
+def branches(input, target):
+    sign = tl.full(input.shape, -1.0, input.dtype)
+    if input > target:
+        sign = -sign
+    return sign * (input - target), sign
+
+
+@triton.jit
 def only_interprets(input, target):
     return input - target, {"grad": 1.0}.get("grad")
 
@@ -172,12 +180,34 @@ def only_interprets(input, target):
             r"another gradient .* At \[2\].* 99 and torch 198",
         ),
         (overflows, lambda x, y: x.exp().log1p() - y, AssertionError, r"in torch.float32. At \[2\].* gives inf"),
-        pytest.param(only_interprets, lambda x, y: x - y, triton.CompilationError, "LOSS_FN", marks=slow),
+        pytest.param(only_interprets, lambda x, y: x - y, triton.CompilationError, r'"grad": 1.0', marks=slow),
+        pytest.param(branches, lambda x, y: (x - y).abs(), triton.CompilationError, "if input > target", marks=slow),
+        (terms, lambda x, y: (-x * x).sqrt(), ValueError, "not finite for any of these elements"),
     ],
 )
 def test_check_finds_a_wrong_kernel(kernel, reference, error, message):
     with pytest.raises(error, match=message):
         tk.custom.check(tk.custom.elementwise(kernel)(reference), torch.tensor([-2.0, 3.0, 100.0]), torch.ones(3))
+
+
+@triton.jit
+def right_only_by_default(input, target, scale, doubled):
+    """Its gradient lacks both factors."""
+    return (2 if doubled else 1) * scale * (input - target), tl.full(input.shape, 1.0, input.dtype)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("given", "found"), [({"doubled": False}, "'scale': 0.75"), ({"scale": 1.0}, "'doubled': True")]
+)
+def test_check_varies_the_options_that_it_is_not_given(given, found):
+    @tk.custom.elementwise(right_only_by_default)
+    def loss(input, target, *, scale=1.0, doubled=False):
+        return (2 if doubled else 1) * scale * (input - target)
+
+    tk.custom.check(loss, *pair(), scale=1.0, doubled=False)
+    with pytest.raises(AssertionError, match=f"another gradient.*changed to {{{found}}}"):
+        tk.custom.check(loss, *pair(), **given)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ _TOLERANCE = 1e-6
 # A compiled graph finds an operator by its name, so no name is ever given out twice.
 _operator_names: set[str] = set()
 
+_Step = Callable[[Tensor], tuple[Tensor, Tensor]]
+
 
 class CustomLoss:
     """What `elementwise` makes of a function."""
@@ -121,28 +123,62 @@ def elementwise(kernel: Any) -> Callable[[Callable[..., Tensor]], CustomLoss]:
 def check(loss: CustomLoss, input: Tensor, target: Tensor, **options: Any) -> None:
     """Test a loss's kernel on these tensors against autograd of its torch function, in float64. It needs no GPU.
 
-    The kernel must also stay finite in `input`'s own type, and compile for an H100.
+    The kernel must also stay finite in `input`'s own type, and compile for an H100. Options that are not given are also
+    varied: each bool is flipped, and a number that is 0 or 1 becomes 0.25 or 0.75.
 
     Raises:
         AssertionError: With the element at which they differ most.
+        ValueError: No element has a finite loss.
     """
     if not isinstance(loss, CustomLoss):
         raise TypeError(f"loss must be one that tkernels.custom.elementwise made; got {loss!r}")
     arguments.require_tensor("input", input, arguments.FLOATS)
     if input.numel() == 0:
         raise ValueError("input must have an element to check; got an empty tensor")
-    options.update(reduction="none", normalizer=None)
+    given: dict[str, Any] = options | {"reduction": "none", "normalizer": None}
+    with configure(backend="reference"):
+        if not loss(input.detach().double(), target, **given).isfinite().any():
+            raise ValueError(f"{loss.__name__} is not finite for any of these elements, so there is nothing to check")
+    for varied in _variations({name: value for name, value in loss._defaults.items() if name not in given}):
+        step = functools.partial(loss.fused, target=target, **given, **varied)
+        # The interpreter runs code that the compiler refuses, and would blame the maths for an `if` on a tensor.
+        _compile(step, input)
+        if fault := _find_fault(step, input, target):
+            changes = f". The options were changed to {varied}" if varied else ""
+            raise AssertionError(f"the kernel of {loss.__name__} gives another {fault}{changes}")
 
-    def step(input: Tensor) -> tuple[Tensor, Tensor]:
-        return loss.fused(input, target, **options)
 
+def _variations(defaults: dict[str, float | bool]) -> list[dict[str, Any]]:
+    """No change, then the numbers off 0 and 1, and then each bool flipped as well."""
+    flags = {name: not value for name, value in defaults.items() if isinstance(value, bool)}
+    moved = {name: 0.75 if value else 0.25 for name, value in defaults.items() if name not in flags and value in (0, 1)}
+    return [{}, *[moved] * bool(moved), *[moved | {name: value} for name, value in flags.items()]]
+
+
+def _compile(step: _Step, input: Tensor) -> None:
+    # Only this function needs the compiler's imports.
+    from tkernels.offline.compiler import compile_launch
+
+    with configure(backend="triton", autotune=False), recording(this_thread_only=True) as launches:
+        step(input)
+    try:
+        for launch in launches:
+            # With TRITON_INTERPRET set, nothing can be compiled.
+            if isinstance(launch.kernel.function, triton.JITFunction):
+                compile_launch(launch, "sm_90")
+    except triton.CompilationError as error:
+        # The outer errors only show our kernels calling the user's.
+        innermost = error
+        while isinstance(innermost.__cause__, triton.CompilationError):
+            innermost = innermost.__cause__
+        raise innermost from innermost.__cause__
+
+
+def _find_fault(step: _Step, input: Tensor, target: Tensor) -> str | None:
     with configure(backend="reference"):
         expected = step(input.double())
     with configure(backend="triton", autotune=False):
         in_float64, in_own_type = step(input.double()), step(input)
-        with recording(this_thread_only=True) as launches:
-            step(input)
-
     for what, wanted, got, rounded in zip(("loss", "gradient"), expected, in_float64, in_own_type, strict=True):
         sizes = wanted.abs().nan_to_num(0, 0)
         # Most of a hinge's losses may be 0.
@@ -153,20 +189,13 @@ def check(loss: CustomLoss, input: Tensor, target: Tensor, **options: Any) -> No
             if wrong.any():
                 errors = torch.where(wrong, (values - wanted).abs().nan_to_num(torch.inf), -1)
                 place = tuple(int(index) for index in torch.unravel_index(errors.argmax(), input.shape))
-                raise AssertionError(
-                    f"the kernel of {loss.__name__} gives another {what} than its torch function, for "
-                    f"{int(wrong.sum())} of {input.numel()} elements in {dtype}. At {list(place)}, where the input is "
-                    f"{input[place].item():.8g} and the target {target[place].item():.8g}, the kernel gives "
-                    f"{values[place].item():.8g} and torch {wanted[place].item():.8g}"
+                return (
+                    f"{what} than its torch function, for {int(wrong.sum())} of {input.numel()} elements in {dtype}. "
+                    f"At {list(place)}, where the input is {input[place].item():.8g} and the target "
+                    f"{target[place].item():.8g}, the kernel gives {values[place].item():.8g} and torch "
+                    f"{wanted[place].item():.8g}"
                 )
-
-    # The interpreter accepts code that the compiler refuses. Only this function needs the compiler's imports.
-    from tkernels.offline.compiler import compile_launch
-
-    for launch in launches:
-        # With TRITON_INTERPRET set, nothing can be compiled.
-        if isinstance(launch.kernel.function, triton.JITFunction):
-            compile_launch(launch, "sm_90")
+    return None
 
 
 def _each_loss(reference: Callable[..., Tensor], input: Tensor, target: Tensor, options: Any) -> Tensor:
