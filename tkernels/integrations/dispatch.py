@@ -12,7 +12,8 @@ _Thing = TypeVar("_Thing")
 def patch(thing: _Thing, **options: Any) -> _Thing:
     """Make a trainer or a model compute its loss with tkernels. It is changed in place, and returned.
 
-    Only the library that `thing` comes from is imported. Patching again replaces the options.
+    Only the library that `thing` comes from is imported. Patching again replaces the options. A Trainer whose model
+    is already patched starts from that model's options.
 
     Args:
         thing: A trainer of transformers or TRL; a language model or a DETR of transformers, or a wrapper of one; or a

@@ -135,6 +135,16 @@ def test_a_z_loss_that_trainer_would_leave_out_raises(tmp_path):
         train(patched, tmp_path, label_smoothing_factor=0.1)
 
 
+def test_a_trainer_starts_from_the_options_of_its_patched_model(tmp_path):
+    def trainer(model):
+        return build(model, tmp_path, label_smoothing_factor=0.1)
+
+    expected = run(tk.patch(trainer(tiny()), z_loss=0.1))[1]
+    assert torch.equal(run(tk.patch(trainer(tk.patch(tiny(), z_loss=0.1)), stats=["argmax"]))[1], expected)
+    without = run(tk.patch(trainer(tk.patch(tiny(), z_loss=0.1)), z_loss=0.0))[1]
+    assert without[0] < expected[0] - 1
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:tkernels")
 @pytest.mark.parametrize("bf16", [pytest.param(False, marks=pytest.mark.exhaustive), True])

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +25,9 @@ def patch(trainer: Any, **options: Any) -> None:
             'compute_loss_func needs the logits. Drop it, call tk.patch(trainer, stats=["log_prob"]), and override'
             " compute_loss to make your loss from output.token_stats"
         )
+    # Errors send the users of a patched model here, and they must not lose its z-loss on the way.
+    if not isinstance(trainer, _FusedTrainer) and (forward := _patched_forward(trainer.model)):
+        options = asdict(forward.options) | options
     if trainer.label_smoother is not None:
         _check_smoothing(trainer, options)
     if trainer.args.use_liger_kernel:
