@@ -1,8 +1,8 @@
 """Cover a `launcher.layout.Matrix` in tiles. Grid axis 0 picks the rows; axis 1 shares out their columns.
 
 `rows` and `columns` are each (count, sizes, strides). ACCESS says which way memory runs, in aligned vectors of
-VECTOR elements: "row_major" a row, or "column_major" a column. "peeled" is across rows that start anywhere, as with
-50257 classes: their ragged ends are set apart, so that their bodies still move 128 bits at a time.
+VECTOR elements: "row_major" along a row, or "column_major" down a column. "peeled" is along rows that start anywhere,
+as with 50257 classes: their ragged ends are set apart, so that their bodies still move 128 bits at a time.
 """
 
 from tkernels._triton import tl, triton

@@ -286,7 +286,7 @@ def _timed(run: Run, step: Step, job: Job, timer: GpuTimer) -> Run:
     peak_bytes = timer.peak_bytes(step)
     wall_us = timer.wall_us(step) if job.op.elements(job.shape) <= LARGEST_WALL_TIMED else None
     if timer.syncs(step):
-        note = "waits for the host, so was timed without a graph"
+        note = "waits for the device, so was timed without a graph"
         device_us = timer.device_us(step)
     else:
         note = ""

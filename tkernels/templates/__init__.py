@@ -1,1 +1,1 @@
-"""A loss is a loss on a template. The template owns the rest: weights, reduction, backends, autograd and tiling."""
+"""A loss gives its formula to a template, which owns the rest: weights, reduction, backends, autograd and tiling."""

@@ -77,8 +77,8 @@ def overlap_terms(box, target, eps, KIND: tl.constexpr):
     for edge in tl.static_range(4):
         # An edge that moves outwards widens either the hull or the overlap. In a tie, it widens each by half.
         outwards = 1 if edge >= 2 else -1
-        primary = (box[edge] - target[edge]) * outwards
-        on_hull = tl.where(primary > 0, 1.0, tl.where(primary == 0, 0.5, 0.0))
+        overhang = (box[edge] - target[edge]) * outwards
+        on_hull = tl.where(overhang > 0, 1.0, tl.where(overhang == 0, 0.5, 0.0))
         shared_grad = (1 - on_hull) * overlap[1 - edge % 2]
         union_grad = size[1 - edge % 2] - shared_grad
         grad = (iou * union_grad - shared_grad) * per_union

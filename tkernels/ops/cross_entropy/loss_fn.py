@@ -70,9 +70,9 @@ def finish(stats, label, numbers, FLAGS: tl.constexpr):
     label_target = label.weight * on_target
     log_sum = log1p(rest)
     target_sum += label_target
-    entropy = target_sum * log_sum + add_gap(gap_sum, label_target, row_max - label.logit)
+    cross_entropy = target_sum * log_sum + add_gap(gap_sum, label_target, row_max - label.logit)
     lse = row_max + log_sum
-    return (entropy, z_loss * lse * lse), (row_max, rest, target_sum)
+    return (cross_entropy, z_loss * lse * lse), (row_max, rest, target_sum)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The best rival's gap alone. Its class and its gradient are saved, so the gradient reads no score.
+"""The best rival's gap alone. Its class and its gradient are saved, so the backward reads no score.
 
 The stats are that rival's score and class, and a sum of the scores that are NaN, which a GPU's maximum would drop.
 """

@@ -122,7 +122,7 @@ def _reference(batch: Batch) -> Tensor:
 
 
 def _floored_log(probability: Tensor, loss_floor: float, grad_floor: float) -> Tensor:
-    """log(max(p, loss_floor)), with a gradient of 1 / max(p, slope_floor) that does not vanish under the floors."""
+    """log(max(p, loss_floor)), with a gradient of 1 / max(p, grad_floor) that does not vanish under the floors."""
     raised = torch.where(probability < grad_floor, grad_floor + (probability - probability.detach()), probability)
     log = raised.log()
     return torch.where(probability < loss_floor, math.log(loss_floor) + (log - log.detach()), log)

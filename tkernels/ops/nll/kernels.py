@@ -78,7 +78,7 @@ def nll_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Write each gradient once: the gradient at a row's label and 0 elsewhere, with no fill and scatter."""
+    """Write each element once: the label's gradient, and 0 elsewhere, with no fill and scatter."""
     row, live, first = own_rows(rows, ROWS)
     label, weight, counts, _ = read_labels(labels, weights, row, rows[1], live, columns[0], ignore_index)
     factor = grad_scale(acc_scalar(scale, grads), divisor, divisor_pointer)

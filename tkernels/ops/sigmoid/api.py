@@ -35,13 +35,13 @@ def losses(logit: Tensor, target: Tensor, options: SigmoidOptions, pos_weight: T
     says_yes = logit > 0
     right, wrong = torch.where(says_yes, yes, no), torch.where(says_yes, no, yes)
     size = torch.where(says_yes, logit, -logit)
-    entropy = (yes + no) * (-size).exp().log1p() + wrong * torch.where(wrong == 0, 0.0, size)
+    cross_entropy = (yes + no) * (-size).exp().log1p() + wrong * torch.where(wrong == 0, 0.0, size)
     if options.gamma is None:
-        return entropy
+        return cross_entropy
     # Both bounds are past where the odds are 0. They keep 0 times infinity out of the focus's gradient.
     odds = (-size.clamp(max=1e4)).exp()
     miss = ((wrong + right * odds) / (1 + odds)).abs().clamp(min=torch.finfo(odds.dtype).tiny)
-    return (options.positive * yes + options.negative * no) * miss**options.gamma * entropy
+    return (options.positive * yes + options.negative * no) * miss**options.gamma * cross_entropy
 
 
 _RULE = TargetRule("it must be from 0 to 1", is_bad_target, loss_fn.is_bad_target)

@@ -100,15 +100,15 @@ def sums_by_class(labels, grad_output, row, place, label, DTYPE: tl.constexpr, B
     A difference from the token's total would lose the second beside a large first.
     """
     own = tl.zeros((row.shape[0], BLOCK, BLOCK), DTYPE)
-    rest = tl.zeros_like(own)
+    of_others = tl.zeros_like(own)
     earlier = tl.zeros(own.shape, tl.int32)
     for step in range(count_tiles(labels.each, BLOCK)):
         other_place, _, _, other, counts, _ = read_block(labels, row, step, BLOCK)
         g = tl.load(at(grad_output, row, labels.sizes, other_place), counts, other=0.0).to(DTYPE)[:, None, :]
         same = label[:, :, None] == other[:, None, :]
-        own, rest = own + tl.where(same, g, 0.0), rest + tl.where(same, 0.0, g)
+        own, of_others = own + tl.where(same, g, 0.0), of_others + tl.where(same, 0.0, g)
         earlier |= (same & (other_place[:, None, :] < place[:, :, None])).to(tl.int32)
-    return tl.sum(own, 2), tl.sum(rest, 2), tl.max(earlier, 2) == 0
+    return tl.sum(own, 2), tl.sum(of_others, 2), tl.max(earlier, 2) == 0
 
 
 @triton.jit
@@ -132,9 +132,9 @@ def label_grads(
     factor = quotient(tl.broadcast_to(numbers[0], (ROWS,)), 1 + stats[1])[:, None]
     for step in range(count_tiles(labels.each, BLOCK)):
         place, slot, exists, label, counts, _ = read_block(labels, row, step, BLOCK)
-        own, rest, is_first = sums_by_class(labels, of_log_probs, row, place, label, DTYPE, BLOCK)
+        own, of_others, is_first = sums_by_class(labels, of_log_probs, row, place, label, DTYPE, BLOCK)
         z, cap_grad = read_logits(picked + slot, counts, numbers, LAYOUT, "")
-        grad = logit_grads(z, 1.0, stats, own * factor, h[:, None] * factor, (s[:, None] - rest) * factor, FLAGS)
+        grad = logit_grads(z, 1.0, stats, own * factor, h[:, None] * factor, (s[:, None] - of_others) * factor, FLAGS)
         tl.store(grads_at_labels + slot, grad * cap_grad, exists)
         tl.store(columns + slot, tl.where(counts & is_first, label, -1), exists)
         total += tl.load(at(of_log_probs, row, labels.sizes, place), counts, other=0.0).to(DTYPE)

@@ -1,4 +1,4 @@
-"""The classes outside a token's labels as one outcome, for `Options.remainder`.
+"""The classes outside a token's labels as one outcome, for `StatsOptions.remainder`.
 
 Their share cannot come from the whole row's sum less the labels', which cancels where the labels have nearly all of it.
 So the pass leaves the labels out, and `saved` is the softmax of the other classes alone. The row kernel's gradient of

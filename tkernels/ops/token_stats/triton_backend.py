@@ -91,7 +91,7 @@ def backward(batch: Batch, outputs: StatsOutputs, grad_outputs: GradOutputs, til
 
 
 def _label_grads(batch: Batch, outputs: StatsOutputs, g: Tensor, h: Tensor | None, s: Tensor | None) -> list[Tensor]:
-    """The labels' columns and gradients, and `grad_output` that stands for them."""
+    """The labels' columns and gradients, and the logsumexp's `grad_output` that stands for them."""
     labels, (grad_output, of_entropy, of_logsumexp) = _iterate(batch, g, h, s)
     columns, grads, net = g.new_empty(g.shape, dtype=torch.int64), g.new_empty(g.shape), g.new_empty(batch.rows)
     _launch(

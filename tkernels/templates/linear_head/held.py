@@ -26,7 +26,7 @@ class Held:
         input_factors: Those of `InputSums`.
         stored: How many classes grad_in_forward need not build again.
         stores: Its kept tiles, each with its classes and its shifts.
-        rooms: recompute's, if it keeps its logits.
+        rooms: Those of the recompute schedule, if it keeps its logits.
     """
 
     grads: LayerGrads

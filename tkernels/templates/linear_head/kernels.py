@@ -25,7 +25,7 @@ LOWEST = tl.constexpr(-3.0e38)
 
 
 class Side(NamedTuple):
-    """A `tokens.Span`: its tensor with the sizes and strides of its leading axes, its first row, and any index."""
+    """A `layer.Span`: its tensor with the sizes and strides of its leading axes, its first row, and any index."""
 
     pointer: Any
     sizes: Any

@@ -154,9 +154,9 @@ class TritonBackend(Backend):
         grad_output: Tensor | None,
         scale: float,
         grad: Tensor,
-        extra_outputs: ExtraOutputs = (),
+        extra_grad_outputs: ExtraOutputs = (),
     ) -> None:
-        matrix, variant, layout, grads, arguments = self.describe(batch, grad, grad_output, extra_outputs)
+        matrix, variant, layout, grads, arguments = self.describe(batch, grad, grad_output, extra_grad_outputs)
         plan = plan_on(self.gradients, Problem(matrix.shape, batch.logits.dtype, variant), grad.device)
         arguments |= {"saved": saved, "grads": grads, "scale": scale}
         launch_kernel(self.gradients, plan, grad.device, **arguments, LAYOUT=layout)
@@ -299,12 +299,12 @@ class TritonBackend(Backend):
         batch: Batch,
         grad: Tensor | None = None,
         grad_output: Tensor | None = None,
-        extra_outputs: ExtraOutputs = (),
+        extra_grad_outputs: ExtraOutputs = (),
     ) -> KernelArgs:
         logits, common, window = batch.logits, batch.common, batch.window
         second = batch.probabilities if batch.teacher_logits is None else batch.teacher_logits
         label_logits = None if window is None else window.label_logits
-        by_row = batch.labels, label_logits, grad_output, contiguous(batch.rows), second, grad, *extra_outputs
+        by_row = batch.labels, label_logits, grad_output, contiguous(batch.rows), second, grad, *extra_grad_outputs
         matrix, (labels, at_labels, factors, slots, other, grads, *extras) = as_matrix(logits, (common.dim,), *by_row)
         assert slots is not None
 

@@ -1,1 +1,1 @@
-"""Device code. `entry` holds the kernels, and docs/gamma.md the formulas."""
+"""Device code. `entry` holds the kernels, and docs/internals/gamma.md the formulas."""

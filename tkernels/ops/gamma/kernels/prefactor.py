@@ -69,7 +69,7 @@ def normal_peak(a):
 def prefactor(a, x, gap, log_x, GRAD: tl.constexpr):
     """(L, y, y - L, h, k), where k = log x - psi(a + 1) is the gradient in a of the prefactor's logarithm.
 
-    Here and in the branches, a gradient in a is only computed if SLOPE, and otherwise means nothing.
+    Here and in the branches, a gradient in a is only computed if GRAD, and otherwise means nothing.
     """
     L, y, y_density = exponents(a, x, gap, log_x)
     v = 1 / (a + 1)

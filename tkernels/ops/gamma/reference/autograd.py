@@ -1,4 +1,4 @@
-"""Give the reference its gradients as gradients. Differentiating its value step by step would lose their accuracy."""
+"""Give autograd the gradients' own formulas. Differentiating the value step by step would lose their accuracy."""
 
 import math
 from collections.abc import Sequence
@@ -12,33 +12,35 @@ from tkernels.ops.gamma.reference.terms import terms
 
 
 def value(inputs: list[Tensor], formula: str) -> Tensor:
-    grad = inputs[0].requires_grad and torch.is_grad_enabled()
+    with_grad_a = inputs[0].requires_grad and torch.is_grad_enabled()
     # torch.compile refuses a Function that is given one tensor twice.
     views = [tensor.view_as(tensor) for tensor in inputs]
-    result: Tensor = _WithGrads.apply(formula, grad, *[*views, None, None, None][:5])[0]
+    result: Tensor = _WithGrads.apply(formula, with_grad_a, *[*views, None, None, None][:5])[0]
     return result
 
 
 def chained(grad: Tensor, grad_output: Tensor | float) -> Tensor:
-    """gradient * upstream, where 0 stays 0. A finite `grad_output` is left alone, for the second derivative."""
+    """grad * grad_output, where 0 stays 0. A finite `grad_output` is left alone, for the second derivative."""
     is_wild = ~grad_output.isfinite() if isinstance(grad_output, Tensor) else not abs(grad_output) < math.inf
     return torch.where((grad == 0) & is_wild, 0.0, grad * grad_output)
 
 
-def value_and_grads(inputs: list[Tensor], formula: str, grad: bool = True) -> list[Tensor]:
+def value_and_grads(inputs: list[Tensor], formula: str, with_grad_a: bool = True) -> list[Tensor]:
     # Traced, the unrolled sums are thousands of nodes, which take a minute to compile.
-    results: list[Tensor] = (_as_one_node if torch.compiler.is_compiling() else terms)(inputs, formula, grad)
+    results: list[Tensor] = (_as_one_node if torch.compiler.is_compiling() else terms)(inputs, formula, with_grad_a)
     return results
 
 
 @torch.library.custom_op("tkernels::gamma_reference", mutates_args=())
-def _as_one_node(inputs: list[Tensor], formula: str, grad: bool) -> list[Tensor]:
+def _as_one_node(inputs: list[Tensor], formula: str, with_grad_a: bool) -> list[Tensor]:
     results = [blockwise.Result(inputs[0].shape, inputs[0].dtype)] * 3
-    found = blockwise.evaluate(lambda *parts: terms(list(parts), formula, grad), inputs, results)
+    found = blockwise.evaluate(lambda *parts: terms(list(parts), formula, with_grad_a), inputs, results)
     return [result.contiguous() for result in found]
 
 
-_as_one_node.register_fake(lambda inputs, formula, grad: [inputs[0].new_empty(inputs[0].shape) for _ in range(3)])
+_as_one_node.register_fake(
+    lambda inputs, formula, with_grad_a: [inputs[0].new_empty(inputs[0].shape) for _ in range(3)]
+)
 
 
 class _WithGrads(torch.autograd.Function):
@@ -48,7 +50,7 @@ class _WithGrads(torch.autograd.Function):
     @staticmethod
     def forward(
         formula: str,
-        grad: bool,
+        with_grad_a: bool,
         first: Tensor,
         second: Tensor,
         third: Tensor | None,
@@ -56,11 +58,11 @@ class _WithGrads(torch.autograd.Function):
         fifth: Tensor | None,
     ) -> tuple[Tensor, ...]:
         inputs = [tensor for tensor in (first, second, third, fourth, fifth) if tensor is not None]
-        return tuple(value_and_grads(inputs, formula, grad))
+        return tuple(value_and_grads(inputs, formula, with_grad_a))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.formula, ctx.grad = inputs[:2]
+        ctx.formula, ctx.with_grad_a = inputs[:2]
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*output[1:], *[tensor for tensor in inputs[2:] if tensor is not None])
 
@@ -68,6 +70,6 @@ class _WithGrads(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         first, second, *inputs = ctx.saved_tensors
         # The saved gradients have no graph, and a second derivative needs one.
-        if torch.is_grad_enabled() or (ctx.needs_input_grad[2] and not ctx.grad):
+        if torch.is_grad_enabled() or (ctx.needs_input_grad[2] and not ctx.with_grad_a):
             _, first, second = value_and_grads(inputs, ctx.formula)
         return None, None, chained(first, grad_output), chained(second, grad_output), None, None, None

@@ -90,13 +90,13 @@ def prefactor(a: Tensor, x: Tensor, gap: Tensor, log_x: Tensor) -> Prefactor:
     return Prefactor(L, y, y_density, *choose(below_one, (1 + reciprocal_gamma_excess(little), little_k), (h, k)))
 
 
-def small_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
+def small_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, with_grad_a: bool) -> Tail:
     J = J_a = torch.zeros_like(a)
     for n in range(for_type(borders.SMALL_DEPTH, a), 0, -1):
         r = (a + n).reciprocal()
         step = x / -n
         J = step * (J + r)
-        J_a = step * J_a.addcmul(r, r, value=-1) if grad else J_a
+        J_a = step * J_a.addcmul(r, r, value=-1) if with_grad_a else J_a
     log_power, bracket = a * factors.L, 1 + a * J
     power = log_power.exp()
     G = factors.h * bracket
@@ -108,7 +108,7 @@ def small_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bo
     return Tail(upper, y, torch.where(upper, Q, G), by_a, odds * a * (-x).exp() / bracket)
 
 
-def temme_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
+def temme_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, with_grad_a: bool) -> Tail:
     s = relative_gap(a, x, gap)
     excess = atanh_excess(s)
     inverse_a = 1 / a
@@ -117,7 +117,7 @@ def temme_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bo
     eta = 2 * s * g
     B = B_inverse = B_eta = b_next = b_after = c_next = c_after = torch.zeros_like(a)
     for n in reversed(range(for_type(borders.TEMME_DEPTH, a))):
-        if grad:
+        if with_grad_a:
             c_next, c_after = (n + 2) * b_after.addcmul(inverse_a, c_after), c_next
             B_inverse = c_next.addcmul(B_inverse, eta)
             B_eta = B.addcmul(B_eta, eta)
@@ -133,29 +133,29 @@ def temme_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bo
     return Tail(upper, factors.y, G, side * Q_a / G, a * (factors.h / G))
 
 
-def series_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
+def series_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, with_grad_a: bool) -> Tail:
     S = one = torch.ones_like(a)
     S_a = torch.zeros_like(a)
     for n in range(for_type(borders.SERIES_DEPTH, a), 0, -1):
         r = (a + n).reciprocal()
         step = x * r
-        S, S_a = one.addcmul(step, S), step * S_a.addcmul(r, S, value=-1) if grad else S_a
+        S, S_a = one.addcmul(step, S), step * S_a.addcmul(r, S, value=-1) if with_grad_a else S_a
     return Tail(torch.zeros_like(a, dtype=torch.bool), factors.y, factors.h * S, factors.k + S_a / S, a / S)
 
 
-def fraction_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
+def fraction_branch(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, with_grad_a: bool) -> Tail:
     t = t_a = torch.zeros_like(a)
     for n in range(for_type(borders.FRACTION_DEPTH, a), 0, -1):
         denominator = gap + (2 * n + 1) + t
         t = (a - n) / denominator * n
-        t_a = (n + t.addcmul(t, t_a, value=-1)) / denominator if grad else t_a
+        t_a = (n + t.addcmul(t, t_a, value=-1)) / denominator if with_grad_a else t_a
     F = gap + 1 + t
     by_a = factors.k + 1 / a + (1 - t_a) / F
     return Tail(torch.ones_like(a, dtype=torch.bool), factors.y, factors.h * a / F, by_a, F)
 
 
-def smaller_tail(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bool) -> Tail:
-    """Unless `grad`, the result's gradient means nothing."""
+def smaller_tail(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, with_grad_a: bool) -> Tail:
+    """Unless `with_grad_a`, the result's gradient means nothing."""
     small = (a < 1) & (x < for_type(borders.SMALL_BELOW, a))
     temme = (a >= for_type(borders.TEMME_FROM, a)) & (relative_gap(a, x, gap).abs() <= 0.5)
     series = (x < a) & ~(small | temme)
@@ -168,5 +168,5 @@ def smaller_tail(a: Tensor, x: Tensor, gap: Tensor, factors: Prefactor, grad: bo
         (fraction, fraction_branch),
     ):
         own_a, own_x, own_gap, *own_factors = only_where(taken, a, x, gap, *factors)
-        tail = Tail(*choose(taken, branch(own_a, own_x, own_gap, Prefactor(*own_factors), grad), tail))
+        tail = Tail(*choose(taken, branch(own_a, own_x, own_gap, Prefactor(*own_factors), with_grad_a), tail))
     return tail

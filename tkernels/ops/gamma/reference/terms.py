@@ -11,25 +11,25 @@ from tkernels.ops.gamma.reference.method import Prefactor, Tail, choose, for_typ
 INF = math.inf
 
 
-def terms(inputs: list[Tensor], formula: str, grad: bool) -> list[Tensor]:
+def terms(inputs: list[Tensor], formula: str, with_grad_a: bool) -> list[Tensor]:
     """`formula` is "P", "Q", "log P", "log Q", "loss", or "weighted loss", whose last input is the weight.
 
-    Unless `grad`, the first gradient means nothing.
+    Unless `with_grad_a`, the first gradient means nothing.
     """
     if formula == "weighted loss":
-        return [_weigh(term, inputs[-1]) for term in terms(inputs[:-1], "loss", grad)]
+        return [_weigh(term, inputs[-1]) for term in terms(inputs[:-1], "loss", with_grad_a)]
     if formula == "loss":
-        return _loss_terms(inputs[0], inputs[1], inputs[2], inputs[3] if len(inputs) > 3 else None, grad)
-    return _tail_terms(inputs[0], inputs[1], formula.endswith("Q"), formula.startswith("log"), grad)
+        return _loss_terms(inputs[0], inputs[1], inputs[2], inputs[3] if len(inputs) > 3 else None, with_grad_a)
+    return _tail_terms(inputs[0], inputs[1], formula.endswith("Q"), formula.startswith("log"), with_grad_a)
 
 
-def _tail_terms(a: Tensor, x: Tensor, upper: bool, log: bool, grad: bool) -> list[Tensor]:
+def _tail_terms(a: Tensor, x: Tensor, upper: bool, log: bool, with_grad_a: bool) -> list[Tensor]:
     interior = (a >= 0) & (a < INF) & (x > 0) & (x < INF)
     outside = _or_nan((a >= 0) & (x >= 0) & (a != x), _tail_limits(a, x, upper, log))
     a, x = only_where(interior, a, x)
     shape = a.clamp(min=borders.MIN_SHAPE)
     factors = prefactor(shape, x, x - a, x.log())
-    tail = smaller_tail(shape, x, x - a, factors, grad)
+    tail = smaller_tail(shape, x, x - a, factors, with_grad_a)
     own = tail.upper == upper
     T, T_a = _tail_value(a, tail)
     density = torch.where(a < 0.5, factors.y, factors.y_density).exp() * _density_factor(a, factors)
@@ -58,7 +58,7 @@ def _tail_limits(a: Tensor, x: Tensor, upper: bool, log: bool) -> list[Tensor]:
     ]
 
 
-def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, grad: bool) -> list[Tensor]:
+def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, with_grad_a: bool) -> list[Tensor]:
     censored = torch.zeros_like(a, dtype=torch.bool) if event is None else event == 0
     valid = (a > 0) & (rate > 0) & (time >= 0)
     valid = valid if event is None else valid & (censored | (event == 1))
@@ -75,7 +75,7 @@ def _loss_terms(a: Tensor, rate: Tensor, time: Tensor, event: Tensor | None, gra
     factors = prefactor(shape, x, gap, log_rate + time.log())
     inside = [-(log_rate + _density_factor(a, factors).log() + factors.y_density), -(factors.k + 1 / a), gap / rate]
     if event is not None:
-        tail = smaller_tail(shape, x, gap, factors, grad)
+        tail = smaller_tail(shape, x, gap, factors, with_grad_a)
         log_Q, by_a = _log_tail(a, tail, tail.upper)
         T, _ = _tail_value(a, tail)
         by_rate = torch.where(tail.upper, 1.0, T / (1 - T)) * tail.elasticity / rate

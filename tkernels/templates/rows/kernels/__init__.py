@@ -1,1 +1,1 @@
-"""The kernels that pass rows with a loss, and their tilings."""
+"""The kernels that take rows through a loss, and their tilings."""

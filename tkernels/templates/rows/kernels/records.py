@@ -22,7 +22,7 @@ class LossFn(NamedTuple):
             times its factor, and so for each extra output that has a `grad_output`. They must be 0 for an ignored
             row, whose factors are 0.
         stats: How many tensors the stats are.
-        before: A loss that passes over the rows first, or (). Its `finish` gives only a tuple with some numbers for
+        before: A LossFn that passes over the rows first, or (). Its `finish` gives only a tuple with some numbers for
             each row, which `of_tile`, `merge` and `finish` then find after the options' numbers. Such rows are split
             only as a linear head's tiles, which then go by twice.
     """
