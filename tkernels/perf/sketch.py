@@ -7,7 +7,8 @@ kernels come from a few rows of the real length.
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -41,8 +42,8 @@ class _LikeCuda(TorchDispatchMode):
             # Registered as one op, but written in Python as many.
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
-        # A baseline asks the device whether its labels are good, how many count, and whether its `grad_output` is
-        # 1.
+        # A baseline asks the device whether its labels are good, how many count, and whether its
+        # `grad_output` is 1.
         if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default) and args[0].is_meta:
             return True if args[0].dtype == torch.bool or len(args) > 1 else 1
         if name_of(op) in ("mm", "addmm", "addmm_") and args[1].itemsize == 2:
@@ -71,8 +72,13 @@ def as_on_cuda() -> Iterator[None]:
         is_baseline = asking.startswith(LIGER_AND_TORCH) or (tensor.is_meta and asking.startswith(TRL))
         return _CudaByName(real.type) if is_baseline else real
 
+    def device_module(device: Any = None, stock: Any = torch.get_device_module) -> object:
+        """TRL makes its tensors' device the current one around a launch."""
+        return SimpleNamespace(device=nullcontext) if isinstance(device, _CudaByName) else stock(device)
+
     with (
         mock.patch.object(torch.Tensor, "device", property(device)),
+        mock.patch.object(torch, "get_device_module", device_module),
         mock.patch.object(torch.cuda, "is_available", return_value=True),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
         _LikeCuda(),  # type: ignore[no-untyped-call]
@@ -96,8 +102,8 @@ def small_shape(op: Op, shape: Shape) -> Shape:
     """A few rows. If those are still too many elements, the further axes of an image are cut, and then the rows."""
     sizes = list(op.few_rows(shape))
     while op.elements(sizes) > MAX_INTERPRETED:
-        extra_outputs = [axis for axis in range(2, len(sizes)) if sizes[axis] > 16]
-        longest = max(extra_outputs or range(len(sizes)), key=sizes.__getitem__)
+        further = [axis for axis in range(2, len(sizes)) if sizes[axis] > 16]
+        longest = max(further or range(len(sizes)), key=sizes.__getitem__)
         sizes[longest] = -(-sizes[longest] // 2)
     return tuple(sizes)
 
