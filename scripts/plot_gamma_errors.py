@@ -17,7 +17,7 @@ from tkernels.catalog import OPS
 
 
 def worst_scores(dtype: torch.dtype) -> list[float]:
-    """Of values, logarithms, slopes in a and slopes in x."""
+    """Of values, logarithms, gradients in a and gradients in x."""
     a, x, _, truth = scoring.golden_table()
     worst = torch.zeros(len(FUNCTIONS), 3)
     for row, name in enumerate(FUNCTIONS):

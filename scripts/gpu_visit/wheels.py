@@ -1,4 +1,4 @@
-"""Use a peer on a machine that has no network, and where nothing is installed."""
+"""Use a baseline on a machine that has no network, and where nothing is installed."""
 
 import sys
 import tempfile

@@ -97,15 +97,15 @@ def test_any_step_holds_its_gradients_and_its_budget(seed):
     draw = random.Random(seed)
     tokens, hidden = 2 * draw.randint(100, 1200), draw.choice([64, 200, 256, 512])
     classes, budget = draw.randint(1000, 24000), draw.choice([6, 8, 16, 64]) * 2**20
-    matmuls, weight_type = draw.choice(
+    matmul_dtype, weight_type = draw.choice(
         [(BFLOAT16, BFLOAT16), (torch.float16,) * 2, (BFLOAT16, FLOAT32), (FLOAT32,) * 2]
     )
-    input = sketch(2, tokens // 2 + 1, hidden, dtype=draw.choice([matmuls, weight_type]))[:, 1:]
+    input = sketch(2, tokens // 2 + 1, hidden, dtype=draw.choice([matmul_dtype, weight_type]))[:, 1:]
     input = draw.choice([input, input.contiguous(), input.transpose(0, 1).contiguous().transpose(0, 1)])
     weight = sketch(classes, hidden, dtype=weight_type)
     weight = weight.T.contiguous().T if draw.random() < 0.1 else weight
     bias = sketch(classes, dtype=weight_type) if draw.random() < 0.3 else None
-    teacher = tk.LinearTeacher(sketch(2, tokens // 2, 128, dtype=matmuls), sketch(classes, 128, dtype=weight_type))
+    teacher = tk.LinearTeacher(sketch(2, tokens // 2, 128, dtype=matmul_dtype), sketch(classes, 128, dtype=weight_type))
     loss, choices = draw.choice(
         [
             *[(cross_entropy, {"reduction": "none", "label_smoothing": 0.1, "z_loss": 0.1, "softcap": 9.0})] * 2,
@@ -116,7 +116,7 @@ def test_any_step_holds_its_gradients_and_its_budget(seed):
     )
     options = {name: value for name, value in choices.items() if draw.random() < 0.4}
     trained = draw.choice([(), FROZEN, TRAINED, (*TRAINED, *["bias"] * (bias is not None))])
-    with autocast(matmuls if matmuls != FLOAT32 else None):
+    with autocast(matmul_dtype if matmul_dtype != FLOAT32 else None):
         count = counted(loss, input, weight, trained, bias, memory_budget=budget, **options)
     ((work, plan),) = count.plans
     sums_all_tokens = plan.schedule == RECOMPUTE and len(rounds(work, plan.backward)) > 1

@@ -100,7 +100,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
     """The seed takes plans, losses and types in turn, and draws the rest."""
     draw, device = random.Random(seed), backend.device
     forcing(monkeypatch, PLANS[seed % 6])
-    dtype, matmuls = list(TYPES.values())[(seed // 24 + seed // 6 + seed) % 6]
+    dtype, autocast_dtype = list(TYPES.values())[(seed // 24 + seed // 6 + seed) % 6]
     shape, hidden, classes = (2, draw.choice([3, 5])), draw.choice([20, 64, 72]), draw.choice([50, 144, 331])
     ours, theirs, options = LOSSES[seed // 6 % 4](draw, shape, classes, dtype, device)
     options = {"target": labels(shape, classes, device)} | options | some(draw, softcap=5.0, logit_scale=-0.7)
@@ -118,7 +118,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
 
     def run(function, given, **more):
         def loss(**all_given):
-            with torch.autocast(device, matmuls, enabled=matmuls is not None):
+            with torch.autocast(device, autocast_dtype, enabled=autocast_dtype is not None):
                 value = function(**all_given)
             return value * (1 + torch.arange(value.numel(), device=value.device).view(value.shape) % 3)
 
@@ -138,7 +138,7 @@ def test_any_call_rivals_torch(backend, monkeypatch, seed):
         monkeypatch.setattr(torch.nn.functional, "cross_entropy", centred(torch.nn.functional.cross_entropy))
     torchs = run(theirs, leaves, **options)
     # In a single number, torch's own error may be small by luck.
-    info, matmuls = torch.finfo(matmuls or dtype), None
+    info, autocast_dtype = torch.finfo(autocast_dtype or dtype), None
     exact = run(
         theirs, *[{name: doubled(x) for name, x in leaves.items()}], **{k: doubled(x) for k, x in options.items()}
     )

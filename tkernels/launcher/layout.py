@@ -35,7 +35,7 @@ class IterationSpace(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A tensor seen as rows and columns, each of them a walk with the tensor's strides first.
+    """A tensor seen as rows and columns, each of them an `IterationSpace` with the tensor's strides first.
 
     `blocks.matrix` says what `access` and `vector` promise.
     """

@@ -13,11 +13,11 @@ from tkernels.perf.steps import Step
 from tkernels.perf.timer import GpuTimer
 
 # The arguments, two sets of results, and the temporaries of a reference and of the comparison.
-FLOORS_TO_CHECK = 8
+CHECK_MEMORY_FACTOR = 8
 
 
 def bytes_to_check(min_traffic: int, dtype: torch.dtype) -> int:
-    return FLOORS_TO_CHECK * min_traffic * acc_dtype(dtype).itemsize // dtype.itemsize
+    return CHECK_MEMORY_FACTOR * min_traffic * acc_dtype(dtype).itemsize // dtype.itemsize
 
 
 def disagreement(

@@ -117,7 +117,7 @@ def test_the_linear_loss_keeps_them_in_each_schedule(backend, reduction, rows):
 def test_ssd_keeps_confident_positives_and_mines_among_confident_negatives(kernels):
     """Each image has a positive and two negatives, of which the one with the smaller lead is the harder."""
     target = kernels.tensor([5, 0, 0] * 4)
-    logits = confident(target, 91, [primary + more for primary in LEADS for more in (0, 1, 0.5)])
+    logits = confident(target, 91, [lead + more for lead in LEADS for more in (0, 1, 0.5)])
     anchors = kernels.tensor([[0.0, 0.0, 1.0, 1.0]] * 3)
     others = {
         "box_deltas": logits.new_zeros(4, 3, 4),
