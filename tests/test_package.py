@@ -89,7 +89,7 @@ def test_runs_as_a_module():
     assert "cache folder" in python("-m", "tkernels", "doctor")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_svm_example_reaches_liblinears_optimum():
     output = python("examples/train_svm.py")
     reached, optimum = map(float, re.findall(r"^(?:tkernels|LIBLINEAR) +\w+ +([\d.]+)", output, re.MULTILINE))

@@ -17,6 +17,7 @@ def test_dpo_kto_and_grpo_equal_their_unfused_forms():
     assert difference.max() < 1e-5
 
 
+@pytest.mark.exhaustive
 def test_distilling_gpt2_lowers_the_divergence():
     require_model("distilbert/distilgpt2")
     require_model("openai-community/gpt2")
