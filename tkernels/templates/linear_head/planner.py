@@ -188,8 +188,7 @@ class _Candidates(NamedTuple):
         classes = max(self.work.classes, 1)
         # Beside wide states, a tile of fewer rows is larger, unless the cast head bounds its width.
         max_rows = MAX_ROWS // 2 if work.hidden >= 4096 and not self.cast else MAX_ROWS
-        # The two fifths that the rows leave must hold the narrowest tile.
-        rows = self.fixed_rows or _chunk_rows(work, budget, max(of_row, 3 * STEP * of_logit // 2), max_rows)
+        rows = self.fixed_rows or _chunk_rows(work, budget, of_row, max_rows, of_logit)
         fits = round_down((budget - rows * of_row) // (rows * of_logit + of_class), max(work.step, padded(1)))
         width = min(max(fits, _min_width(work)), self.cast or classes)
         if width < classes:
@@ -236,10 +235,14 @@ def _min_width(work: Work) -> int:
     return min(round_up(-(-max(work.classes, 1) // 3), 16), STEP)
 
 
-def _chunk_rows(work: Work, budget: int, of_row: int, most: int = MAX_ROWS) -> int:
-    """At most three fifths of the budget go to what the rows need beside the tile. Powers of two fill whole waves."""
+def _chunk_rows(work: Work, budget: int, of_row: int, most: int = MAX_ROWS, of_logit: int = 0) -> int:
+    """At most three fifths of the budget go to what the rows need beside the tile. Powers of two fill whole waves.
+
+    The other two fifths must hold the narrowest tile.
+    """
     least = min(-(-max(work.tokens, 1) // 3), STEP)
-    fits = budget * 3 // 5 // max(of_row, 3 * STEP * work.itemsize)
+    of_tile_row = STEP * max(of_logit, 2 * work.itemsize)
+    fits = budget * 3 // 5 // max(of_row, of_tile_row * 3 // 2)
     return _even(work.tokens, max(min(2 ** fits.bit_length() // 2, most), least), 16)
 
 
